@@ -1,0 +1,1 @@
+"""Triton kernels, one per file, and the table of vLLM kernels that they replace."""

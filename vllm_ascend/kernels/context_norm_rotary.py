@@ -1,0 +1,77 @@
+"""A draft's context keys, normalised and rotated for all of its layers in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_ascend.kernels.head_math import copy_heads, load_halves, norm_rotate_heads
+from vllm_ascend.kernels.tiling import check_positions, heads_per_tile, token_grid
+
+
+@triton.jit(do_not_specialize=["positions", "num_tokens"])
+def context_norm_rotary_kernel(
+    positions,
+    cos_sin_cache,
+    kv,
+    k_weights,
+    k_out,
+    v_out,
+    eps,
+    num_tokens,
+    LAYERS: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    WIDTH: tl.constexpr = HEADS * 2 * HALF
+    for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
+        row = tl.cast(token, tl.int64)
+        cos, sin = load_halves(cos_sin_cache + tl.load(positions + row) * 2 * HALF, HALF, BLOCK)
+        for layer in range(LAYERS):
+            first, second = load_halves(k_weights + layer * 2 * HALF, HALF, BLOCK)
+            source = kv + (row * LAYERS + layer) * 2 * WIDTH
+            offset = (layer * num_tokens + row) * WIDTH
+            norm_rotate_heads(
+                source, k_out + offset, first, second, cos, sin, eps, HEADS, TILE, HALF, BLOCK
+            )
+            copy_heads(source + WIDTH, v_out + offset, HEADS, TILE, 2 * HALF, 2 * HALF, 2 * BLOCK)
+
+
+def norm_rotate_context(
+    positions: torch.Tensor,
+    kv: torch.Tensor,
+    k_weights: torch.Tensor,
+    eps: float,
+    cos_sin_cache: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Turn (tokens, layers, 2, heads, head_size) into K and V, each with layers first."""
+    check_positions(positions, kv, "kv")
+    num_tokens, layers, planes, heads, head_size = kv.shape
+    if planes != 2 or k_weights.shape != (layers, head_size) or cos_sin_cache.shape[1] != head_size:
+        raise ValueError(
+            f"kv {tuple(kv.shape)} does not match weights {tuple(k_weights.shape)} "
+            f"and rotary dimension {cos_sin_cache.shape[1]}"
+        )
+
+    k, v = (kv.new_empty(layers, num_tokens, heads, head_size) for _ in range(2))
+    if num_tokens == 0:
+        return k, v
+
+    half = head_size // 2
+    context_norm_rotary_kernel[token_grid(num_tokens)](
+        positions.contiguous(),
+        cos_sin_cache.contiguous(),
+        kv.contiguous(),
+        k_weights.contiguous(),
+        k,
+        v,
+        eps,
+        num_tokens,
+        LAYERS=layers,
+        HEADS=heads,
+        TILE=heads_per_tile(heads, half),
+        HALF=half,
+        BLOCK=triton.next_power_of_2(half),
+    )
+    return k, v
