@@ -1,0 +1,1 @@
+"""Fits the demo drafts on SmolLM2's own answers."""

@@ -1,0 +1,1 @@
+"""Chip facts and runtime set-up. Nothing here imports vLLM."""

@@ -1,0 +1,69 @@
+"""Copies between the host and the device."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from vllm_ascend.sim import streams, trace
+from vllm_ascend.sim.launch import host_alias
+
+
+@trace.device_time
+def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    # Raise now for a bad shape, as PyTorch does, although the copy may run later.
+    source = source.expand(target.shape)
+    if target.numel() == 0:
+        return target
+    if target.is_cpu:
+        _download(target, source, non_blocking and target.is_pinned())
+    elif source.is_cpu:
+        _upload(target, source, non_blocking)
+    else:
+        _submit("copy", target, source)
+    return target
+
+
+def _submit(name: str, target: torch.Tensor, source: torch.Tensor) -> None:
+    to, of = host_alias(target), host_alias(source)
+    streams.current().submit(streams.Task(name, lambda: to.copy_(of), tensors=[target, source]))
+
+
+def _upload(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+    if not (non_blocking and source.is_pinned()):
+        streams.forbid_during_capture("A blocking copy, or one from unpinned memory,")
+        source = source.clone()
+    _submit("upload", target, source)
+    if not non_blocking:
+        streams.wait_for_current()
+
+
+def _download(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+    streams.forbid_during_capture("A copy to the host")
+    in_flight = torch.empty_like(target)
+    _submit("download", in_flight, source)
+    # Until it is awaited, a card's result may be missing or half there.
+    target.fill_(_poison(target.dtype))
+    streams.deliver_when_awaited(streams.current(), lambda: host_alias(target).copy_(in_flight))
+    if not non_blocking:
+        streams.wait_for_current()
+
+
+def _poison(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point:
+        return float("nan")
+    return True if dtype == torch.bool else torch.iinfo(dtype).max // 2
+
+
+def read_scalar(tensor: torch.Tensor) -> float:
+    return tensor.cpu().item()
+
+
+@trace.device_time
+def convert(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    """`Tensor.to`, which on the device answers a request for fp64 with fp32."""
+    if options.get("dtype") == torch.float64 and options.get("device", tensor.device).type != "cpu":
+        warnings.warn("The NPU has no fp64: using fp32.", stacklevel=1)
+        options["dtype"] = torch.float32
+    generic = torch._C.DispatchKey.CompositeExplicitAutograd
+    return torch.ops.aten._to_copy.default._op_dk(generic, tensor, **options)

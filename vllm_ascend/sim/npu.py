@@ -1,0 +1,100 @@
+"""`torch.npu`: the part of torch_npu's device module that vLLM and the plugin use."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_ascend.sim.graphs import (  # noqa: F401
+    ExternalEvent,
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+    is_current_stream_capturing,
+)
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str
+    soc_version: int
+    cards: int
+    vector_core_num: int
+
+
+_MODELS = {
+    "a2": _Model("Ascend910B3", soc_version=223, cards=8, vector_core_num=40),
+    "a3": _Model("Ascend910_9382", soc_version=253, cards=16, vector_core_num=48),
+}
+_model = _MODELS["a2"]
+
+Event = torch.Event
+Stream = torch.Stream
+current_device = torch.accelerator.current_device_index
+current_stream = torch.accelerator.current_stream
+empty_cache = torch.accelerator.empty_cache
+max_memory_allocated = torch.accelerator.max_memory_allocated
+mem_get_info = torch.accelerator.get_memory_info
+memory_allocated = torch.accelerator.memory_allocated
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
+set_device = torch.accelerator.set_device_index
+set_stream = torch.accelerator.set_stream
+synchronize = torch.accelerator.synchronize
+
+
+def stream(stream: torch.Stream) -> torch.Stream:
+    # A fresh object, because torch.Stream keeps the stream to restore on itself.
+    return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)  # type: ignore[attr-defined]
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def device_count() -> int:
+    """CANN reads ids up to the first invalid one, and sees no device unless they ascend."""
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    if visible is None:
+        return _model.cards
+    ids = []
+    for text in visible.split(" ")[0].split(","):
+        if not text.isdigit() or int(text) >= _model.cards:
+            break
+        ids.append(int(text))
+    return len(ids) if ids == sorted(set(ids)) else 0
+
+
+def get_device_name(device: Any = None) -> str:
+    return _model.name
+
+
+def get_soc_version() -> int:
+    return _model.soc_version
+
+
+@dataclass(frozen=True)
+class _Properties:
+    name: str
+    vector_core_num: int
+    total_memory: int
+
+
+def get_device_properties(device: Any = None) -> _Properties:
+    return _Properties(_model.name, _model.vector_core_num, mem_get_info()[1])
+
+
+def manual_seed_all(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)  # The device draws from the host's generator.
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

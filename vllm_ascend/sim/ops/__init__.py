@@ -1,0 +1,15 @@
+"""torch_npu's operators, with the limits that its documents and CANN's source give them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_ascend.sim.ops import attention, layers, moe, registry  # noqa: F401
+
+
+def define(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
+    for schema, kernel in registry.KERNELS.items():
+        library.impl(library.define(schema), kernel, "PrivateUse1")
+    names = {schema.split("(")[0].split(".")[0] for schema in registry.KERNELS}
+    return {name: getattr(torch.ops.npu, name) for name in names}

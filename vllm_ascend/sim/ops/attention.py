@@ -1,0 +1,223 @@
+"""Fused attention in its paged TND form, and the cache write.
+
+Limits are from op-plugin's documents and ops-transformer's tiling checks. Where those differ,
+this accepts only what all allow, or what the official plugin relies on.
+"""
+
+import itertools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_ascend.sim.launch import Operator
+from vllm_ascend.sim.ops.registry import require, vendor_op
+
+Tensor = torch.Tensor
+UNLIMITED = 2147483647
+WORKSPACE_BYTES = 1 << 16
+NO_MASK, CAUSAL, BAND = 0, 3, 4
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None,"
+    " SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None,"
+    " Tensor? dequant_scale1=None, Tensor? quant_scale1=None, Tensor? dequant_scale2=None,"
+    " Tensor? quant_scale2=None, Tensor? quant_offset2=None, Tensor? antiquant_scale=None,"
+    " Tensor? antiquant_offset=None, Tensor? key_antiquant_scale=None,"
+    " Tensor? key_antiquant_offset=None, Tensor? value_antiquant_scale=None,"
+    " Tensor? value_antiquant_offset=None, Tensor? block_table=None,"
+    " Tensor? query_padding_size=None, Tensor? kv_padding_size=None,"
+    " Tensor? key_shared_prefix=None, Tensor? value_shared_prefix=None,"
+    " SymInt[]? actual_shared_prefix_len=None, Tensor? query_rope=None, Tensor? key_rope=None,"
+    " Tensor? key_rope_antiquant_scale=None, int num_heads=1, float scale=1.0,"
+    ' int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH",'
+    " int num_key_value_heads=0, int sparse_mode=0, int inner_precise=0, int block_size=0,"
+    " int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0,"
+    " bool softmax_lse_flag=False"
+)
+
+
+def attention_dtypes() -> tuple[torch.dtype, ...]:
+    """The one relaxation of the hardware's rules: fp32, so that tests can compare exactly."""
+    exact = os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
+    return (torch.float16, torch.bfloat16, *([torch.float32] if exact else []))
+
+
+def attend(
+    query: Tensor,
+    caches: tuple[Tensor, Tensor],
+    blocks: Tensor,
+    kv_len: int,
+    scale: float,
+    reach: tuple[int, int],
+) -> Tensor:
+    """One request. A row sees `reach` keys before and after its own; with none it is NaN."""
+    blocks = blocks[: -(-kv_len // caches[0].shape[1])].long()
+    require(((blocks >= 0) & (blocks < len(caches[0]))).all(), "block ids are inside the cache")
+    rows, _, head_size = query.shape
+    before, after = reach
+    first = max(0, kv_len - rows - before)  # Earlier blocks may have been given away.
+    key, value = (
+        cache[blocks].flatten(0, 1)[first:kv_len].float().view(kv_len - first, -1, head_size)
+        for cache in caches
+    )
+    grouped = query.float().view(rows, key.shape[1], -1, head_size).permute(1, 2, 0, 3)
+    scores = grouped @ key.permute(1, 2, 0)[:, None] * scale
+    if before < kv_len or after < rows - 1:
+        ahead = torch.arange(first, kv_len) - torch.arange(kv_len - rows, kv_len)[:, None]
+        scores.masked_fill_((ahead > after) | (ahead < -before), -torch.inf)
+    mixed = scores.softmax(-1) @ value.transpose(0, 1)[:, None]
+    return mixed.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+@dataclass
+class _Call:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    atten_mask: Tensor | None = None
+    block_table: Tensor | None = None
+    actual_seq_lengths: list[int] | None = None
+    actual_seq_lengths_kv: list[int] | None = None
+    num_heads: int = 1
+    num_key_value_heads: int = 0
+    scale: float = 1.0
+    pre_tokens: int = UNLIMITED
+    next_tokens: int = UNLIMITED
+    input_layout: str = "BSH"
+    sparse_mode: int = 0
+    block_size: int = 0
+
+    def __post_init__(self) -> None:
+        if self.input_layout != "TND" or self.block_table is None:
+            raise NotImplementedError("The software NPU's attention is paged and TND only.")
+        self._check_tensors(self.block_table)
+        self._check_lengths(self.block_table)
+        self._check_mask()
+
+    def _check_tensors(self, table: Tensor) -> None:
+        query, key, value = self.query, self.key, self.value
+        require(query.dtype == key.dtype == value.dtype, "Q, K and V have one dtype")
+        require(query.dtype in attention_dtypes(), "Q, K and V are fp16 or bf16")
+        require(all(t.is_contiguous() for t in (query, key, value)), "Q, K and V are contiguous")
+        require(query.dim() == 3 and query.shape[1] == self.num_heads, "the query is (T, N, D)")
+        require(query.shape[2] in (64, 128, 192), "the head size is 64, 128 or 192")
+        kv_heads = self.num_key_value_heads or self.num_heads
+        groups, rest = divmod(self.num_heads, kv_heads)
+        require(self.num_heads <= 256, "there are at most 256 heads")
+        require(not rest and groups <= 64, "each KV head serves a whole number of heads, up to 64")
+        require(self.block_size in (128, 256, 384, 512), "the block size is 128, 256, 384 or 512")
+        page = (self.block_size, kv_heads * query.shape[2])
+        require(key.shape == value.shape and key.shape[1:] == page, "caches are (blocks, size, H)")
+        require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
+
+    def _check_lengths(self, table: Tensor) -> None:
+        ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
+        require(0 < len(ends) <= 4096, "there are 1 to 4096 query lengths")
+        require(ends[0] > 0 and ends == sorted(ends), "query lengths are cumulative, without a 0")
+        require(ends[-1] == len(self.query), f"the last query length is T: {ends[-1]} is not")
+        require(len(kv_lens) >= len(ends), "each request has a KV length")
+        require(len(table) >= len(ends), "each request has a row in the block table")
+        capacity = table.shape[1] * self.block_size
+        require(min(kv_lens) >= 0 and max(kv_lens) <= capacity, "KV lengths fit the block table")
+
+    def _check_mask(self) -> None:
+        mask = self.atten_mask
+        require(self.sparse_mode in (NO_MASK, CAUSAL, BAND), "sparse_mode is 0, 3 or 4")
+        require((mask is None) == (self.sparse_mode == NO_MASK), "modes 3 and 4 alone take a mask")
+        if mask is not None:
+            require(mask.shape == (2048, 2048), "the mask is the (2048, 2048) template")
+            require(mask.dtype in (torch.int8, torch.uint8, torch.bool), "the mask is 8-bit")
+
+    def launch(self, output: Tensor, workspace: Tensor | None) -> None:
+        ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
+        scale = self.scale  # The task must not keep the device tensors in `self` alive.
+        reach = {
+            NO_MASK: (UNLIMITED, UNLIMITED),
+            CAUSAL: (UNLIMITED, 0),
+            BAND: (self.pre_tokens, self.next_tokens),
+        }[self.sparse_mode]
+
+        def compute(
+            output: Tensor, query: Tensor, key: Tensor, value: Tensor, table: Tensor, *rest: Tensor
+        ) -> None:
+            if rest[0] is not None:
+                require(rest[0][1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
+            spans = itertools.pairwise([0, *ends])
+            for (start, end), kv_len, blocks in zip(spans, kv_lens, table, strict=False):
+                rows = query[start:end]
+                if kv_len == 0 or start == end:
+                    output[start:end] = torch.nan  # No source says what such rows hold.
+                else:
+                    output[start:end] = attend(rows, (key, value), blocks, kv_len, scale, reach)
+
+        tensors = (self.query, self.key, self.value, self.block_table, self.atten_mask, workspace)
+        Operator("fused_infer_attention_score", compute)(output, *tensors)
+
+
+@vendor_op(f"npu_fused_infer_attention_score({_ARGUMENTS}) -> (Tensor, Tensor)")
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    output = torch.empty_like(query)
+    _Call(query, key, value, **options).launch(output, None)
+    return output, query.new_empty(0, dtype=torch.float32)
+
+
+@vendor_op(
+    f"npu_fused_infer_attention_score.out({_ARGUMENTS}, Tensor? workspace=None, Tensor(a!)[] out)"
+    " -> (Tensor(a!), Tensor(b!))"
+)
+def fused_attention_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    out: list[Tensor],
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    output, lse = out
+    require(output.shape == query.shape and output.dtype == query.dtype, "out is like the query")
+    require(workspace is None or workspace.nbytes >= WORKSPACE_BYTES, "the workspace is whole")
+    _Call(query, key, value, **options).launch(output, workspace)
+    return output, lse
+
+
+@vendor_op(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
+def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    _Call(query, key, value, **options)
+    return query.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
+
+
+@vendor_op(
+    "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache,"
+    " Tensor(b!) value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None,"
+    " Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()"
+)
+def scatter_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    cache_mode: str = "PA_NZ",
+) -> None:
+    tensors = (key, value, key_cache, value_cache)
+    require(cache_mode == "Norm", "a plain cache takes cache_mode='Norm'")
+    require(len({t.dtype for t in tensors}) == 1, "K, V and the caches have one dtype")
+    require(all(t.is_contiguous() for t in tensors), "K, V and the caches are contiguous")
+    require(key.dim() == 3 and key_cache.shape[2:] == key.shape[1:], "K is (T, Nkv, D)")
+    require(slot_mapping.dtype in (torch.int32, torch.int64), "slots are int32 or int64")
+    require(slot_mapping.shape == key.shape[:1] == value.shape[:1], "each row has one slot")
+    Operator("scatter_pa_kv_cache", _scatter)(*tensors, slot_mapping)
+
+
+def _scatter(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    kept = slots >= 0  # scatter_pa_kv_cache_normal.h skips negative slots.
+    slots = slots[kept].long()
+    listed = slots.tolist()
+    require(len(set(listed)) == len(listed), "slots are unique")
+    require(max(listed, default=0) < keys.shape[0] * keys.shape[1], "slots are inside the cache")
+    keys.flatten(0, 1)[slots] = key[kept]
+    values.flatten(0, 1)[slots] = value[kept]

@@ -1,0 +1,105 @@
+"""Norms, activation and rotary embedding. Limits are from op-plugin's pages for each."""
+
+import torch
+import torch.nn.functional as F
+
+from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
+
+Tensor = torch.Tensor
+
+
+def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    wide = x.float()
+    dims = tuple(range(-gamma.dim(), 0))
+    rstd = (wide.square().mean(dims, keepdim=True) + epsilon).rsqrt()
+    return (wide * rstd * gamma).to(x.dtype), rstd
+
+
+def _norm_shapes(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    rstd = x.new_empty(x.shape[: -gamma.dim()] + (1,) * gamma.dim(), dtype=torch.float32)
+    return x.new_empty(x.shape), rstd
+
+
+def _check_norm(x: Tensor, gamma: Tensor) -> None:
+    require(x.dtype in FLOATS and 2 <= x.dim() <= 8, "the input is float, with 2 to 8 dimensions")
+    require(gamma.shape == x.shape[-gamma.dim() :], "gamma has the input's last dimensions")
+
+
+@vendor_op("npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+def rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    _check_norm(input, gamma)
+    require(gamma.dtype in (input.dtype, torch.float32), "gamma has the input's dtype or fp32")
+    return launch("rms_norm", _rms_norm, input, gamma, epsilon, shapes=_norm_shapes)
+
+
+@vendor_op(
+    "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def add_rms_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_norm(x1, gamma)
+    require(x1.shape == x2.shape and x1.numel(), "x1 and x2 have one shape, and are not empty")
+    require(x1.dtype == x2.dtype == gamma.dtype, "x1, x2 and gamma have one dtype")
+    return launch(
+        "add_rms_norm",
+        lambda a, b, g: (*_rms_norm(total := a + b, g, epsilon), total),
+        *(x1, x2, gamma),
+        shapes=lambda a, b, g: (*_norm_shapes(a, g, epsilon), a.new_empty(a.shape)),
+    )
+
+
+@vendor_op("npu_swiglu(Tensor input, int dim=-1) -> Tensor")
+def swiglu(input: Tensor, dim: int = -1) -> Tensor:
+    require(input.dtype in FLOATS and input.numel(), "the input is float and not empty")
+    require(input.is_contiguous(), "the input is contiguous")
+    require(input.shape[dim] % 2 == 0, "the split dimension is even")
+
+    def compute(x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, dim)
+        return (F.silu(gate) * up).to(x.dtype)
+
+    return launch("swiglu", compute, input, shapes=lambda x: x.new_empty(x.chunk(2, dim)[0].shape))
+
+
+@vendor_op(
+    "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *,"
+    " int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default')"
+    " -> (Tensor, Tensor)"
+)
+def mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: list[int] | None = None,
+    rotary_mode: str = "half",
+) -> tuple[Tensor, Tensor]:
+    width = cos_sin_cache.shape[-1]
+    multiple = 16 if query.dtype == torch.float32 else 32
+    require(rotary_mode in ("half", "interleave"), "rotary_mode is 'half' or 'interleave'")
+    require(not any(mrope_section or ()), "1-D positions take the section [0, 0, 0]")
+    require(positions.dtype in (torch.int32, torch.int64), "positions are int32 or int64")
+    require(query.dim() == key.dim() == 2, "query and key are (tokens, heads * head_size)")
+    require(positions.shape == query.shape[:1] == key.shape[:1], "each row has one position")
+    require(query.dtype == key.dtype == cos_sin_cache.dtype, "all floats have one dtype")
+    require(head_size % multiple == width % multiple == 0, f"sizes are multiples of {multiple}")
+
+    def compute(positions: Tensor, table: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        cos, sin = table[positions.long(), None].float().chunk(2, -1)
+        first, second = slice(0, width // 2), slice(width // 2, width)
+        if rotary_mode == "interleave":
+            first, second = slice(0, width, 2), slice(1, width, 2)
+        results = []
+        for rows in inputs:
+            x = rows.float().unflatten(1, (-1, head_size))
+            y = x.clone()
+            y[..., first] = x[..., first] * cos - x[..., second] * sin
+            y[..., second] = x[..., second] * cos + x[..., first] * sin
+            results.append(y.flatten(1).to(rows.dtype))
+        return tuple(results)
+
+    return launch("mrope", compute, positions, cos_sin_cache, query, key)

@@ -1,0 +1,1 @@
+"""Triton kernels on the software NPU: Triton's own front end, then C."""
