@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_ascend.kernels.head_math import copy_heads, load_halves, norm_rotate_heads
-from vllm_ascend.kernels.tiling import check_positions, heads_per_tile, token_grid
+from vllm_ascend.kernels.tiling import QUERY_TILE, check_positions, heads_per_tile, token_grid
 
 
 @triton.jit(do_not_specialize=["positions", "num_tokens"])
@@ -70,7 +70,7 @@ def norm_rotate_context(
         num_tokens,
         LAYERS=layers,
         HEADS=heads,
-        TILE=heads_per_tile(heads, half),
+        TILE=heads_per_tile(heads, half, QUERY_TILE),
         HALF=half,
         BLOCK=triton.next_power_of_2(half),
     )

@@ -57,7 +57,7 @@ def norm_rotate_heads(
         mask = (heads < HEADS) & (columns < HALF)
         first = tl.load(source + offsets, mask=mask, other=0.0).to(tl.float32)
         second = tl.load(source + HALF + offsets, mask=mask, other=0.0).to(tl.float32)
-        squares = tl.sum(first * first, axis=1) + tl.sum(second * second, axis=1)
+        squares = tl.sum(first * first + second * second, axis=1)
         scale = tl.rsqrt(squares * (0.5 / HALF) + eps)[:, None]
         first, second = first * scale, second * scale
         tl.store(target + offsets, first * first_cos - second * second_sin, mask=mask)

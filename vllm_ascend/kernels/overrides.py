@@ -1,5 +1,92 @@
-"""The one table of vLLM kernels that we replace or re-tile."""
+"""The one table of vLLM kernels that we replace or re-tile. docs/kernels.md has the evidence."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from vllm import SamplingParams
+from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.worker.gpu.sample import logit_bias, logprob, thinking_budget
+from vllm.v1.worker.gpu.spec_decode import adaptive_verification, rejection_sampler
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
+
+from vllm_ascend.kernels import noise, torch_ops
+from vllm_ascend.kernels.adapters import Respelled, Retiled
+from vllm_ascend.kernels.dflash_inputs import dflash_inputs_kernel
+from vllm_ascend.kernels.grammar_mask import grammar_mask_kernel
+from vllm_ascend.kernels.ngram_scan import ngram_scan_kernel
+from vllm_ascend.kernels.penalties import penalties_kernel
+from vllm_ascend.kernels.slot_mapping import slot_mapping_kernel
+from vllm_ascend.kernels.thinking_tokens import load_token
+
+_GPU = "vllm.v1.worker.gpu"
+_SAMPLE = f"{_GPU}.sample"
+_SPEC = f"{_GPU}.spec_decode"
 
 
+def _warm_up_params(
+    stock: Callable[[], SamplingParams] = SamplingParams.for_sampler_warmup,
+) -> SamplingParams:
+    # A default argument, because the dispatcher rebinds every module's copy of what it replaces.
+    params = stock()
+    params.thinking_token_budget = 1
+    return params
+
+
+def _logits_grid(args: dict[str, Any]) -> tuple[int]:
+    return (triton.cdiv(args["num_logits"], args["BLOCK_SIZE"]),)
+
+
+OVERRIDES: dict[str, Any] = {
+    # Rejected by Huawei's compiler.
+    f"{_SAMPLE}.gumbel.tl_rand32": noise.philox_uniform,
+    f"{_SPEC}.rejection_sampler_utils._rejection_kernel": Respelled(rejection._rejection_kernel),
+    f"{_SPEC}.rejection_sampler_utils._compute_cumulative_log_p_kernel": Respelled(
+        rejection._compute_cumulative_log_p_kernel
+    ),
+    # The skip is only a shortcut. Always taking it leaves one variant to warm up.
+    f"{_SPEC}.rejection_sampler_utils._resample_kernel": Retiled(
+        Respelled(rejection._resample_kernel), SKIP_MASKED_BLOCKS=True
+    ),
+    f"{_SAMPLE}.thinking_budget._update_committed_marker_cache_kernel": Respelled(
+        thinking_budget._update_committed_marker_cache_kernel
+    ),
+    f"{_SAMPLE}.thinking_budget._load_effective_token": load_token,
+    f"{_SAMPLE}.penalties._penalties_kernel": penalties_kernel,
+    f"{_SAMPLE}.logprob._fill_logprob_token_ids_kernel": torch_ops.fill_logprob_token_ids,
+    f"{_SAMPLE}.output._compact_sampling_mask_triton": torch_ops.compact_sampling_mask,
+    f"{_GPU}.metrics.logits.get_num_nans": torch_ops.count_nans,
+    # Compiled to something else, with no error.
+    f"{_SAMPLE}.gumbel._murmur3_rotl32": noise.rotate_left,
+    f"{_SAMPLE}.gumbel._murmur3_fmix32": noise.avalanche,
+    f"{_SAMPLE}.gumbel.murmur3_uniform32": noise.hashed_uniform,
+    f"{_GPU}.structured_outputs._apply_grammar_bitmask_kernel": grammar_mask_kernel,
+    f"{_SPEC}.dflash.speculator._prepare_dflash_inputs_kernel": dflash_inputs_kernel,
+    # Bound by scalar loops in a decode step. These run over a whole tile, however little is live.
+    f"{_GPU}.block_table._compute_slot_mappings_kernel": slot_mapping_kernel,
+    f"{_SPEC}.ngram.speculator._ngram_scan_kernel": ngram_scan_kernel,
+    f"{_SPEC}.rejection_sampler._gather_draft_sampled_kernel": Retiled(
+        rejection_sampler._gather_draft_sampled_kernel, _logits_grid, BLOCK_SIZE=16
+    ),
+    f"{_SPEC}.adaptive_verification._assign_draft_token_budget_kernel": Retiled(
+        adaptive_verification._assign_draft_token_budget_kernel, BLOCK_REQS=32
+    ),
+    # Would compile while serving: vLLM's warm-up misses these kernels or some of their variants.
+    "vllm.sampling_params.SamplingParams.for_sampler_warmup": _warm_up_params,
+    f"{_SAMPLE}.logprob._topk_log_softmax_kernel": Retiled(
+        triton.jit(
+            logprob._topk_log_softmax_kernel.fn, do_not_specialize=["topk", "topk_ids_stride"]
+        ),
+        TOPK_BLOCK_SIZE=32,
+    ),
+    f"{_SAMPLE}.logit_bias._bias_kernel": Retiled(
+        logit_bias._bias_kernel, CHECK_ALL_MASKED_ROWS=True, LOGITS_BLOCK_SIZE=2048
+    ),
+}
+
+
+@functools.cache
 def register() -> None:
     """Install the table in vLLM's kernel dispatcher. Later calls do nothing."""
+    register_kernels(OVERRIDES)

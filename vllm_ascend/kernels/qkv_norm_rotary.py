@@ -6,7 +6,14 @@ import triton.language as tl
 
 from vllm_ascend.kernels.head_math import copy_heads, load_halves, norm_rotate_heads
 from vllm_ascend.kernels.rotary import can_rotate
-from vllm_ascend.kernels.tiling import check_positions, dense_rows, heads_per_tile, token_grid
+from vllm_ascend.kernels.tiling import (
+    KEY_TILE,
+    QUERY_TILE,
+    check_positions,
+    dense_rows,
+    heads_per_tile,
+    token_grid,
+)
 
 
 @triton.jit(do_not_specialize=["positions", "num_tokens", "qkv_stride"])
@@ -93,8 +100,8 @@ def split_norm_rotate(
         qkv.stride(0),
         Q_HEADS=num_heads,
         KV_HEADS=num_kv_heads,
-        Q_TILE=heads_per_tile(num_heads, half),
-        KV_TILE=heads_per_tile(num_kv_heads, half),
+        Q_TILE=heads_per_tile(num_heads, half, QUERY_TILE),
+        KV_TILE=heads_per_tile(num_kv_heads, half, KEY_TILE),
         HALF=half,
         BLOCK=triton.next_power_of_2(half),
     )

@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 
 from vllm_ascend.kernels.head_math import copy_heads, load_halves
-from vllm_ascend.kernels.tiling import check_positions, dense_rows, heads_per_tile, token_grid
+from vllm_ascend.kernels.tiling import (
+    KEY_TILE,
+    QUERY_TILE,
+    check_positions,
+    dense_rows,
+    heads_per_tile,
+    token_grid,
+)
 
 MAX_HEAD_SIZE = 256
 
@@ -126,6 +133,7 @@ def rotate(
     q_heads = query.shape[1] // head_size
     k_heads = 0 if key is None else key.shape[1] // head_size
     key = query if key is None else dense_rows(key)
+    width = head_size // 2 if is_neox else head_size
     rotary_kernel[token_grid(num_tokens)](
         positions.contiguous(),
         cos_sin_cache.contiguous(),
@@ -138,8 +146,8 @@ def rotate(
         key.stride(0),
         Q_HEADS=q_heads,
         K_HEADS=k_heads,
-        Q_TILE=heads_per_tile(q_heads, head_size // 2),
-        K_TILE=heads_per_tile(k_heads, head_size // 2),
+        Q_TILE=heads_per_tile(q_heads, width, QUERY_TILE),
+        K_TILE=heads_per_tile(k_heads, width, KEY_TILE),
         HEAD_SIZE=head_size,
         HALF=rotary_dim // 2,
         BLOCK=triton.next_power_of_2(rotary_dim // 2),

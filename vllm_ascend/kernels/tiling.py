@@ -5,13 +5,15 @@ import triton
 
 from vllm_ascend.device.runtime import vector_cores
 
-# Half-head elements in one tile: as many as leave headroom in the Unified Buffer.
-_TILE_ELEMENTS = 2048
+# Elements in a tile of half-heads. A query tile and a key tile together, double-buffered, leave
+# headroom in the Unified Buffer. Interleaved pairs need twice the room.
+QUERY_TILE = 2048
+KEY_TILE = 512
 
 
-def heads_per_tile(num_heads: int, half_width: int) -> int:
-    """The smallest power of two that covers the heads, up to what fits on chip."""
-    fitting = _TILE_ELEMENTS // triton.next_power_of_2(half_width)
+def heads_per_tile(num_heads: int, half_width: int, elements: int) -> int:
+    """The smallest power of two that covers the heads, up to `elements`."""
+    fitting = elements // triton.next_power_of_2(half_width)
     return min(triton.next_power_of_2(max(num_heads, 1)), fitting)
 
 

@@ -1,0 +1,16 @@
+"""Unpack the one-bit-per-token masks of grammars and prompts."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_bits(words, start, vocab_size, BLOCK: tl.constexpr):
+    """The bits of tokens start..start + BLOCK, as booleans."""
+    offsets = start // 32 + tl.arange(0, BLOCK // 32)
+    packed = tl.load(words + offsets, mask=offsets < tl.cdiv(vocab_size, 32), other=0)
+    # A shift by a vector becomes a scalar loop, so build 2**bit in a float's exponent instead.
+    bit = tl.arange(0, 32)
+    powers = ((tl.minimum(bit, 30) + 127) << 23).to(tl.float32, bitcast=True).to(tl.int32)
+    powers = tl.where(bit == 31, -powers - powers, powers)
+    return tl.reshape(packed[:, None] & powers[None, :], (BLOCK,)) != 0

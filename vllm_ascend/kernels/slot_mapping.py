@@ -1,0 +1,57 @@
+"""The cache slot of each token in a step.
+
+vLLM's kernel runs five scalar loops of 1,024 iterations for every request, even for one token.
+"""
+
+import triton
+import triton.language as tl
+from vllm.v1.worker.gpu.buffer_utils import _load_ptr
+
+from vllm_ascend.kernels.paging import slots_of
+
+_TILE = tl.constexpr(128)
+
+
+@triton.jit
+def slot_mapping_kernel(
+    max_num_tokens,
+    idx_mapping,
+    query_start_loc,
+    positions,
+    table_addresses,
+    table_strides,
+    block_sizes,
+    enabled_groups,
+    sharded_groups,
+    slot_mappings,
+    slot_mappings_stride,
+    cp_rank,
+    CP_SIZE: tl.constexpr,
+    CP_INTERLEAVE: tl.constexpr,
+    PAD_ID: tl.constexpr,
+    TRITON_BLOCK_SIZE: tl.constexpr,
+):
+    tl.static_assert(CP_SIZE == 1, "context parallelism is not supported")
+    tl.static_assert(PAD_ID == -1)
+    group, request = tl.program_id(0), tl.program_id(1)
+    slots = slot_mappings + group * slot_mappings_stride
+    start = tl.load(query_start_loc + request)
+    # One more program than requests is launched, to pad the rest of the buffer.
+    end, state = max_num_tokens + 0 * start, tl.full((), -1, tl.int64)
+    if request < tl.num_programs(1) - 1:
+        end = tl.load(query_start_loc + request + 1)
+        state = tl.load(idx_mapping + request).to(tl.int64)
+
+    if (state >= 0) & (tl.load(enabled_groups + group) != 0):
+        width = tl.load(table_strides + group)
+        table_row = _load_ptr(table_addresses + group, tl.int32) + state * width
+        size = tl.load(block_sizes + group)
+        for first in range(start, end, _TILE):
+            tokens = first + tl.arange(0, _TILE)
+            tile = tl.load(positions + tokens, mask=tokens < end, other=0).to(tl.int32)
+            found = slots_of(tile, tokens < end, table_row, width, size, size, NULL_SLOT=True)
+            tl.store(slots + tokens, found, mask=tokens < end)
+    else:
+        for first in range(start, end, TRITON_BLOCK_SIZE):
+            padding = first + tl.arange(0, TRITON_BLOCK_SIZE)
+            tl.store(slots + padding, PAD_ID, mask=padding < end)
