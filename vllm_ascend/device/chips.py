@@ -2,14 +2,28 @@
 
 from dataclasses import dataclass
 
+# Fused attention documents blocks of 128, and its tiling source these head sizes.
+BLOCK_SIZE = 128
+HEAD_SIZES = (64, 128, 192)
+
 
 @dataclass(frozen=True)
 class Chip:
     name: str
-    soc_versions: range  # torch_npu's NpuVariables.h
+    soc_prefix: str  # torch_npu's NpuVariables.h
+    # What a communicator takes unless HCCL expands operators on the vector cores.
+    streams_per_communicator: int
 
 
 CHIPS = {
-    "a2": Chip("Atlas A2", soc_versions=range(220, 226)),
-    "a3": Chip("Atlas A3", soc_versions=range(250, 257)),
+    "a2": Chip("Atlas A2", soc_prefix="Ascend910B", streams_per_communicator=40),
+    "a3": Chip("Atlas A3", soc_prefix="Ascend910_93", streams_per_communicator=55),
 }
+
+
+def chip_of(soc_name: str) -> Chip:
+    for chip in CHIPS.values():
+        # A bare "Ascend910B" belongs to the generation before A2.
+        if soc_name.startswith(chip.soc_prefix) and soc_name != chip.soc_prefix:
+            return chip
+    raise RuntimeError(f"The chip {soc_name} is not supported: this plugin serves Atlas A2 and A3.")

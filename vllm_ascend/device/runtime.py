@@ -1,10 +1,57 @@
 """Questions to the device and its driver."""
 
 import functools
+import importlib
+import os
+import re
+from pathlib import Path
 
 import torch
+
+from vllm_ascend.device.chips import Chip, chip_of
+
+DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
+
+
+def load_torch_npu() -> None:
+    try:
+        importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(
+            f"This machine has an Ascend card, but torch_npu does not load: {error}\n"
+            "Install torch_npu 2.14.0 over the CPU build of torch 2.14.0, and run "
+            "`source /usr/local/Ascend/ascend-toolkit/set_env.sh`. "
+            "`vllm-ascend check` looks for the usual causes."
+        ) from error
+
+
+@functools.cache
+def current_chip() -> Chip:
+    if not torch.npu.device_count():
+        raise RuntimeError(
+            "No NPU is visible. ASCEND_RT_VISIBLE_DEVICES "
+            f"({os.environ.get('ASCEND_RT_VISIBLE_DEVICES')!r}) must list ids that exist, "
+            "in ascending order and without spaces."
+        )
+    # Unlike get_soc_version, this leaves the runtime uninitialised, so the process may fork.
+    return chip_of(torch.npu.get_device_name(0))
 
 
 @functools.cache
 def vector_cores() -> int:
     return torch.npu.get_device_properties(torch.npu.current_device()).vector_core_num
+
+
+def driver_version(file: Path = DRIVER_VERSION_FILE) -> str | None:
+    found = re.search(r"^Version=(\S+)", file.read_text(), re.MULTILINE) if file.exists() else None
+    return found[1] if found else None
+
+
+def hccl_uses_vector_cores() -> bool:
+    return os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV"
+
+
+def attention_dtypes() -> tuple[torch.dtype, ...]:
+    """Tests may add fp32, to compare tokens exactly. A card's attention would reject it."""
+    exact = os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
+    return (torch.bfloat16, torch.float16, *([torch.float32] if exact else []))

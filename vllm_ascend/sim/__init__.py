@@ -27,6 +27,11 @@ def _memory_bytes() -> int:
     return int(float(text) * 2**30)
 
 
+def _training_attention(*args: object, **kwargs: object) -> None:
+    """transformers imports this name whenever it finds torch_npu."""
+    raise NotImplementedError("The software NPU has no npu_fusion_attention.")
+
+
 @functools.cache
 def install(chip: str) -> None:
     """Makes this process's `npu` device a software A2 or A3."""
@@ -47,6 +52,7 @@ def install(chip: str) -> None:
     streams.serve_device_guard(_library("npu_sim", "FRAGMENT"))
     torch.ops.npu_sim.start(npu.device_count(), memory)
     aten.bind(_library("aten", "IMPL"))
+    os.register_at_fork(before=npu._note_initialization)
     hccl.register()
     backend.register(library)
 
@@ -54,6 +60,7 @@ def install(chip: str) -> None:
     vars(torch_npu).update(
         ops.define(_library("npu", "DEF")),
         npu=npu,
+        npu_fusion_attention=_training_attention,
         _C=types.SimpleNamespace(_weak_ref_tensor=torch.ops.npu_sim.weak_alias.default),
         __spec__=importlib.machinery.ModuleSpec("torch_npu", None),
         __version__="2.14.0+software",

@@ -94,7 +94,7 @@ def _accumulating_in_fp32(matmul: Function) -> Function:
 
     def compute(*args: torch.Tensor, **kwargs: Any) -> torch.Tensor:
         dtype = args[0].dtype
-        if args[-2].shape[-2] <= 8 or "out" in kwargs or any(a.dtype != dtype for a in args):
+        if args[-2].shape[-2] <= 5 or "out" in kwargs or any(a.dtype != dtype for a in args):
             return matmul(*args, **kwargs)
         return matmul(*(a.float() for a in args), **kwargs).to(dtype)
 

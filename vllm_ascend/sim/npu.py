@@ -22,16 +22,16 @@ from vllm_ascend.sim.graphs import (  # noqa: F401
 @dataclass(frozen=True)
 class _Model:
     name: str
-    soc_version: int
     cards: int
     vector_core_num: int
 
 
 _MODELS = {
-    "a2": _Model("Ascend910B3", soc_version=223, cards=8, vector_core_num=40),
-    "a3": _Model("Ascend910_9382", soc_version=253, cards=16, vector_core_num=48),
+    "a2": _Model("Ascend910B3", cards=8, vector_core_num=40),
+    "a3": _Model("Ascend910_9382", cards=16, vector_core_num=48),
 }
 _model = _MODELS["a2"]
+_initialized_in = 0  # A process id.
 
 Event = torch.Event
 Stream = torch.Stream
@@ -42,7 +42,6 @@ max_memory_allocated = torch.accelerator.max_memory_allocated
 mem_get_info = torch.accelerator.get_memory_info
 memory_allocated = torch.accelerator.memory_allocated
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
-set_device = torch.accelerator.set_device_index
 set_stream = torch.accelerator.set_stream
 synchronize = torch.accelerator.synchronize
 
@@ -73,8 +72,26 @@ def get_device_name(device: Any = None) -> str:
     return _model.name
 
 
-def get_soc_version() -> int:
-    return _model.soc_version
+def is_initialized() -> bool:
+    return _initialized_in == os.getpid() or (not _initialized_in and max_memory_allocated() > 0)
+
+
+def _is_in_bad_fork() -> bool:
+    return _initialized_in not in (0, os.getpid())
+
+
+def _note_initialization() -> None:
+    global _initialized_in
+    if is_initialized():
+        _initialized_in = os.getpid()
+
+
+def set_device(device: torch.device | int) -> None:
+    global _initialized_in
+    if _is_in_bad_fork():
+        raise RuntimeError("Cannot re-initialize the NPU in a forked subprocess: use spawn.")
+    _initialized_in = os.getpid()
+    torch.accelerator.set_device_index(device)
 
 
 @dataclass(frozen=True)
@@ -90,10 +107,6 @@ def get_device_properties(device: Any = None) -> _Properties:
 
 def manual_seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)  # The device draws from the host's generator.
-
-
-def _is_in_bad_fork() -> bool:
-    return False
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -10,6 +10,7 @@ from vllm_ascend.sim.ops import attention, layers, moe, registry  # noqa: F401
 
 def define(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
     for schema, kernel in registry.KERNELS.items():
-        library.impl(library.define(schema), kernel, "PrivateUse1")
+        library.define(schema)
+        library.impl(schema.split("(")[0], kernel, "PrivateUse1")
     names = {schema.split("(")[0].split(".")[0] for schema in registry.KERNELS}
     return {name: getattr(torch.ops.npu, name) for name in names}

@@ -117,8 +117,8 @@ class _Call:
         require(0 < len(ends) <= 4096, "there are 1 to 4096 query lengths")
         require(ends[0] > 0 and ends == sorted(ends), "query lengths are cumulative, without a 0")
         require(ends[-1] == len(self.query), f"the last query length is T: {ends[-1]} is not")
-        require(len(kv_lens) >= len(ends), "each request has a KV length")
-        require(len(table) >= len(ends), "each request has a row in the block table")
+        require(len(kv_lens) == len(ends), "each request has one KV length")
+        require(len(table) == len(ends), "each request has one row in the block table")
         capacity = table.shape[1] * self.block_size
         require(min(kv_lens) >= 0 and max(kv_lens) <= capacity, "KV lengths fit the block table")
 

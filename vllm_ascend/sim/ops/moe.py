@@ -118,7 +118,7 @@ def token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tens
     require(sorted_indices.shape == (probs.numel(),), "each weight has one index")
 
     def compute(rows: Tensor, indices: Tensor, probs: Tensor) -> Tensor:
-        # Documented as unique too, but the official plugin repeats one for other ranks' experts.
+        require(len(indices.unique()) == len(indices), "indices are unique")
         require(((indices >= 0) & (indices < len(rows))).all(), "indices are in range")
         picked = rows[indices.long()].float().unflatten(0, probs.shape)
         return (picked * probs[..., None]).sum(1).to(rows.dtype)

@@ -1,0 +1,186 @@
+"""Real vLLM engines, each in a process of its own.
+
+The processes are forked from one that has already imported vLLM, which saves most of a start.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import struct
+import tempfile
+import traceback
+import uuid
+from pathlib import Path
+
+import cloudpickle
+
+import vllm_ascend
+
+# Only the software NPU can attend in fp32. Elsewhere tests allow near-ties instead.
+EXACT = bool(vllm_ascend.software_chip())
+DEFAULTS = dict(
+    dtype="float32" if EXACT else "bfloat16",
+    max_model_len=512,
+    max_num_seqs=8,
+    kv_cache_memory_bytes=64 << 20,
+    disable_log_stats=False,
+    use_tqdm_on_load=False,
+    worker_extension_cls="tests.support.probe.Probe",
+)
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+def greedy(max_tokens=24, **options):
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **options)
+
+
+def enter_private_network():
+    """vLLM's data-parallel stores listen on every interface, so give them only a loopback."""
+    new_network, new_user = 0x40000000, 0x10000000
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.unshare(new_network | (new_user if os.geteuid() else 0)):
+        raise OSError(ctypes.get_errno(), "Cannot create a network namespace")
+    set_flags, up = 0x8914, 1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+class _InProcess:
+    """One replica, stepped by its caller, so that batches are the same in every run."""
+
+    def __init__(self, options):
+        from vllm import LLM
+
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        self.llm = LLM(**options)
+
+    def generate(self, prompts, params, ranks):
+        return self.llm.generate(prompts, params, use_tqdm=False)
+
+    def rpc(self, method, *args):
+        return self.llm.collective_rpc(method, args=args)
+
+
+class _DataParallel:
+    """Several replicas behind AsyncLLM, as `vllm serve` runs them."""
+
+    def __init__(self, options):
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.size = options["data_parallel_size"]
+        self.run = asyncio.new_event_loop().run_until_complete
+        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
+
+    def generate(self, prompts, params, ranks):
+        params = params if isinstance(params, list) else [params] * len(prompts)
+        ranks = ranks or [index % self.size for index in range(len(prompts))]
+
+        async def one(prompt, param, rank):
+            stream = self.llm.generate(prompt, param, uuid.uuid4().hex, data_parallel_rank=rank)
+            return [output async for output in stream][-1]
+
+        async def every():
+            return await asyncio.gather(*map(one, prompts, params, ranks))
+
+        return self.run(every())
+
+    def rpc(self, method, *args):
+        return self.run(self.llm.collective_rpc(method, args=args))
+
+
+def _serve(pipe, options, env):
+    os.setsid()
+    os.environ.update(env)
+    multiprocessing.current_process()._config["daemon"] = False
+    try:
+        if options.get("data_parallel_size", 1) > 1:
+            if EXACT:
+                enter_private_network()
+            host = _DataParallel(options)
+        else:
+            host = _InProcess(options)
+        pipe.send((None, None))
+    except BaseException:
+        pipe.send((traceback.format_exc(), None))
+        return
+    while True:
+        function, args = cloudpickle.loads(pipe.recv_bytes())
+        try:
+            pipe.send((None, function(host, *args)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+
+
+class Engine:
+    """Takes the arguments of vllm.LLM, over DEFAULTS. Use it as a context manager."""
+
+    def __init__(self, model, env=None, **options):
+        options = DEFAULTS | options | {"model": model}
+        exact = {"VLLM_ASCEND_SIM_TEST_FP32": "1"} if options["dtype"] == "float32" else {}
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(
+            target=_serve, args=(theirs, options, exact | (env or {})), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        try:
+            self._answer()
+        except BaseException:
+            self.close()
+            raise
+
+    def _answer(self):
+        error, result = self._pipe.recv()
+        if error:
+            raise RuntimeError(f"In the engine's process:\n{error}")
+        return result
+
+    def _on_host(self, function, *args):
+        self._pipe.send_bytes(cloudpickle.dumps((function, args)))
+        return self._answer()
+
+    def call(self, function, *args):
+        """Returns function(llm, *args), run in the engine's process."""
+        return self._on_host(lambda host: function(host.llm, *args))
+
+    def generate(self, prompts, params=None, ranks=None):
+        """Returns RequestOutputs. A prompt is text or a list of token ids."""
+        prompts = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts]
+        return self._on_host(lambda host: host.generate(prompts, params or greedy(), ranks))
+
+    def tokens(self, prompts, params=None, ranks=None):
+        return [list(o.outputs[0].token_ids) for o in self.generate(prompts, params, ranks)]
+
+    def on_workers(self, function):
+        """Returns function(worker) from every worker, by data-parallel rank and then by rank."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "function").write_bytes(cloudpickle.dumps(function))
+            self._on_host(lambda host: host.rpc("run_from", folder))
+            return [pickle.loads(f.read_bytes()) for f in sorted(Path(folder).glob("result-*"))]
+
+    def counter(self, name):
+        """A Prometheus counter of the engine, such as vllm:spec_decode_num_drafts."""
+        from vllm.v1.metrics.reader import get_metrics_snapshot
+
+        return self.call(lambda _: sum(m.value for m in get_metrics_snapshot() if m.name == name))
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()

@@ -1,0 +1,56 @@
+"""Watches a worker from the inside, without changing what it does or when it waits."""
+
+import pickle
+from pathlib import Path
+
+import torch
+
+
+class Probe:
+    """A worker extension."""
+
+    def run_from(self, folder):
+        result = pickle.loads(Path(folder, "function").read_bytes())(self)
+        name = f"result-{self.parallel_config.data_parallel_index}-{self.rank}"
+        Path(folder, name).write_bytes(pickle.dumps(result))
+
+
+def watch_drafts(worker):
+    runner = worker.model_runner
+    proposer, states = runner.speculator, runner.req_states
+    propose = proposer.propose
+    worker.seen_drafts = []
+
+    def watched(*args, **kwargs):
+        tokens = propose(*args, **kwargs)
+        if not kwargs.get("dummy_run") and kwargs["num_speculative_tokens"]:
+            slots = args[0].idx_mapping
+            logits = getattr(proposer, "draft_logits", None)
+            worker.seen_drafts.append(
+                (
+                    states.all_token_ids.gpu[slots],
+                    states.num_computed_tokens.gpu[slots],
+                    tokens.clone(),
+                    tokens[..., None].clone() if logits is None else logits.values[slots],
+                )
+            )
+        return tokens
+
+    proposer.propose = watched
+
+
+def take_drafts(worker):
+    """Maps each context, with its anchor token, to the tokens and logits drafted for it."""
+    drafts = {}
+    for step in worker.seen_drafts:
+        for history, computed, tokens, logits in zip(*(t.cpu() for t in step), strict=True):
+            drafts[tuple(history[: computed + 1].tolist())] = tokens.tolist(), logits.float().numpy()
+    worker.seen_drafts.clear()
+    return drafts
+
+
+@torch.inference_mode()
+def poison_cache(worker):
+    """Makes any read of a key that no request has written show in the output."""
+    for cache in worker.model_runner.kv_caches:
+        cache[1:].fill_(torch.nan)  # Block 0 is vLLM's null block, which padding reads.

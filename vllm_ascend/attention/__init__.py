@@ -1,0 +1,1 @@
+"""Attention backends, the cache layout, and the only host reads of lengths."""

@@ -1,0 +1,94 @@
+"""What both attention backends share: capabilities, the cache layout and the cache write."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+import torch_npu
+from vllm.utils.torch_utils import get_dtype_size
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+
+from vllm_ascend.device.chips import BLOCK_SIZE, HEAD_SIZES
+
+
+class AscendBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", "float16", "bfloat16"]
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [BLOCK_SIZE]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(HEAD_SIZES)
+
+    @classmethod
+    def supports_dtype(cls, dtype: torch.dtype) -> bool:
+        return True  # The platform has checked it.
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """Two head slots make vLLM allocate all of a layer's keys, then all of its values."""
+        row_bytes = spec.num_kv_heads * spec.head_size * get_dtype_size(spec.dtype)
+        return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LHBNC,)
+
+
+class AscendAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        **features: Any,
+    ) -> None:
+        features.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
+        if used := [name for name, value in features.items() if value is not None]:
+            raise ValueError(f"This model's attention uses {used[0]}, which Ascend's lacks.")
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.window = sliding_window
+
+    def planes(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
+        keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size)).unbind(1)
+        return keys, values
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        # Padding has slot -1, which the operator skips (scatter_pa_kv_cache_normal.h).
+        rows = min(len(key), len(slot_mapping))
+        torch_npu.npu_scatter_pa_kv_cache(
+            key[:rows].contiguous(),
+            value[:rows].contiguous(),
+            *self.planes(kv_cache),
+            slot_mapping[:rows],
+            cache_mode="Norm",
+        )

@@ -1,0 +1,187 @@
+"""Attention on torch_npu's fused operator, which takes its lengths as host lists."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch_npu
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.kv_cache_interface import KVCacheSpec
+
+from vllm_ascend.attention import lengths
+from vllm_ascend.attention.base import AscendAttention, AscendBackend
+from vllm_ascend.attention.padding import fit_to_rows
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
+
+NO_MASK, CAUSAL, BAND = 0, 3, 4  # The operator's sparse_mode.
+
+
+@functools.cache
+def _mask_template(device: int) -> torch.Tensor:
+    """The operator stretches this one mask over any length. 1 hides a key."""
+    return torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1).to(f"npu:{device}")
+
+
+@dataclass
+class FusedMetadata:
+    builder: "FusedMetadataBuilder"
+    block_table: torch.Tensor
+    lengths: lengths.Lengths
+    causal: bool
+    _arguments: dict[int | None, dict[str, Any]] = field(default_factory=dict)
+
+    def arguments(self, num_rows: int | None) -> dict[str, Any]:
+        """The operator's arguments that change from step to step, built once for all layers."""
+        if num_rows not in self._arguments:
+            table_rows, width = self.block_table.shape
+            ends, kv_lens = fit_to_rows(*self.lengths(), num_rows, table_rows, width * BLOCK_SIZE)
+            self._arguments[num_rows] = {
+                "actual_seq_lengths": ends,
+                "actual_seq_lengths_kv": kv_lens,
+                "block_table": self.block_table[: len(ends)],
+            }
+        return self._arguments[num_rows]
+
+
+class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self,
+        kv_cache_spec: KVCacheSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.source: lengths.LengthSource = lengths.from_device  # The runner may know better.
+        self.latest: FusedMetadata
+        self._roomy_table: torch.Tensor | None = None
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> FusedMetadata:
+        return self._build(common_attn_metadata, self.source)
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> FusedMetadata:
+        return self._build(common_attn_metadata, lengths.from_host)
+
+    def _build(self, common: CommonAttentionMetadata, source: lengths.LengthSource) -> FusedMetadata:
+        table = common.block_table_tensor
+        requests, rows = common.num_reqs, common.num_actual_tokens
+        offsets = common.query_start_loc_cpu.numpy()
+        if offsets[-1] < rows and offsets[-2] < offsets[-1]:
+            # Every request is real, yet rows are left over: their filler needs one more row.
+            if self._roomy_table is None:
+                most = self.vllm_config.scheduler_config.max_num_seqs
+                self._roomy_table = table.new_zeros(most + 1, table.shape[1])
+            self._roomy_table[:requests] = table[:requests]
+            table = self._roomy_table[: requests + 1]
+        self.latest = FusedMetadata(self, table, source(common), bool(common.causal))
+        return self.latest
+
+
+class FusedAttention(AscendAttention):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._mask = _mask_template(torch.npu.current_device())
+
+    def _options(self, causal: bool) -> dict[str, Any]:
+        options = {
+            "num_heads": self.num_heads,
+            "num_key_value_heads": self.num_kv_heads,
+            "scale": self.scale,
+            "input_layout": "TND",
+            "block_size": BLOCK_SIZE,
+            "sparse_mode": NO_MASK,
+        }
+        if self.window is not None:
+            reach = self.window - 1  # Both ends of the band are inclusive.
+            options.update(sparse_mode=BAND, pre_tokens=reach, next_tokens=0 if causal else reach)
+        elif causal:
+            options.update(sparse_mode=CAUSAL)
+        if options["sparse_mode"] != NO_MASK:
+            options.update(atten_mask=self._mask)
+        return options
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: FusedMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # Memory profiling, before there is a cache.
+            return output.zero_()
+        caches = [plane.flatten(2) for plane in self.planes(kv_cache)]
+        options = self._options(attn_metadata.causal)
+        query, lse = query.contiguous(), query.new_empty(0, dtype=torch.float32)
+        attend = torch_npu.npu_fused_infer_attention_score.out
+
+        if (graph := AclGraph.capturing) is None:
+            arguments = attn_metadata.arguments(None)
+            real = arguments["actual_seq_lengths"][-1]
+            attend(query[:real], *caches, out=[output[:real], lse], **options, **arguments)
+            if real < len(output):
+                output[real:].zero_()  # Expert routing must not meet NaN, even in padding.
+            return output
+
+        rows, builder = len(query), attn_metadata.builder
+        workspace = graph.shared_scratch(
+            builder,
+            lambda: torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+                query, *caches, **options, **attn_metadata.arguments(rows)
+            ),
+        )
+        options.update(out=[weak_ref(output), lse], workspace=workspace)
+        graph.add_task(
+            functools.partial(attend, weak_ref(query), *caches, **options),
+            lambda: builder.latest.arguments(rows),
+        )
+        return output
+
+
+class FusedAttentionBackend(AscendBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[FusedAttention]:
+        return FusedAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[FusedMetadataBuilder]:
+        return FusedMetadataBuilder
+
+
+def read_lengths_from(source: lengths.LengthSource, attn_groups: list[list[Any]]) -> bool:
+    """Returns whether any of the groups needs host lengths at all."""
+    shared = lengths.OncePerStep(source)
+    builders = [
+        builder
+        for groups in attn_groups
+        for group in groups
+        for builder in group.metadata_builders
+        if isinstance(builder, FusedMetadataBuilder)
+    ]
+    for builder in builders:
+        builder.source = shared
+    return bool(builders)

@@ -1,0 +1,75 @@
+"""Exact lengths on the host, where fused attention needs them.
+
+Under speculation vLLM knows only upper bounds there, because the device decides how many
+drafts are rejected. An upper bound would attend to rejected tokens: fluent, wrong text.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+# Returns cumulative query lengths and KV lengths. It may wait for a copy, so it is called as
+# late as possible: after the graph that needs the lengths has been launched.
+Lengths = Callable[[], tuple[list[int], list[int]]]
+LengthSource = Callable[[CommonAttentionMetadata], Lengths]
+
+
+@functools.cache
+def _copy_stream() -> torch.Stream:
+    return torch.npu.Stream()
+
+
+def start_read(*tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+    """Copies on a side stream. Waiting on the compute stream behind a graph would hang."""
+    stream = _copy_stream()
+    stream.wait_stream(torch.npu.current_stream())
+    with torch.npu.stream(stream):
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = stream.record_event()
+
+    def finish() -> list[np.ndarray]:
+        copied.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return finish
+
+
+def query_ends(common: CommonAttentionMetadata) -> list[int]:
+    return common.query_start_loc_cpu.tolist()[1:]
+
+
+def from_host(common: CommonAttentionMetadata) -> Lengths:
+    """Exact without speculation, and good enough for a dummy batch."""
+    bounds = common.seq_lens_cpu_upper_bound
+    kv_lens = common.query_start_loc_cpu.diff() if bounds is None else bounds
+    lengths = query_ends(common), kv_lens.tolist()
+    return lambda: lengths
+
+
+def from_device(common: CommonAttentionMetadata) -> Lengths:
+    """Right for any method, at the price of a read."""
+    finish = start_read(common.query_start_loc, common.seq_lens)
+
+    @functools.cache
+    def lengths() -> tuple[list[int], list[int]]:
+        starts, kv_lens = finish()
+        return starts[1:].tolist(), kv_lens.tolist()
+
+    return lengths
+
+
+class OncePerStep:
+    """Shares one source's answer among a model's cache groups."""
+
+    def __init__(self, source: LengthSource) -> None:
+        self._source = source
+        self._step: torch.Tensor | None = None
+
+    def __call__(self, common: CommonAttentionMetadata) -> Lengths:
+        # vLLM makes this tensor anew for each forward pass, and gives it to every group.
+        if common.query_start_loc_cpu is not self._step:
+            self._step, self._lengths = common.query_start_loc_cpu, self._source(common)
+        return self._lengths

@@ -1,0 +1,83 @@
+"""Fills in what the user left unset, from the plan, and checks what they did set."""
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config.utils import is_runtime_default
+from vllm.logger import init_logger
+
+from vllm_ascend.device.chips import BLOCK_SIZE, Chip
+from vllm_ascend.plan import report
+from vllm_ascend.plan.config import deployment_of, plan_of
+from vllm_ascend.plan.model import default_sizes
+from vllm_ascend.plan.streams import driver_has_limit
+
+logger = init_logger(f"vllm.{__name__}")
+
+# A 64-layer model takes 65 graphs for each piecewise size, and one for each FULL size.
+DEFAULT_MODE = CUDAGraphMode.FULL_DECODE_ONLY
+MODE_BY_LEVEL = {0: CUDAGraphMode.NONE, 1: CUDAGraphMode.PIECEWISE}
+
+
+def apply_defaults(config: VllmConfig, chip: Chip) -> None:
+    """vLLM calls this again whenever it copies the configuration, so it is idempotent."""
+    compilation = config.compilation_config
+    compilation.mode = CompilationMode.NONE
+    if is_runtime_default(compilation.cudagraph_mode):
+        compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
+    if not config.cache_config.user_specified_block_size:
+        config.cache_config.block_size = BLOCK_SIZE
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "vllm_ascend.worker.worker.AscendWorker"
+    _fit_scheduler_to_drafts(config, chip)
+    _choose_graph_sizes(config, chip)
+
+
+def _fit_scheduler_to_drafts(config: VllmConfig, chip: Chip) -> None:
+    scheduler, deployment = config.scheduler_config, deployment_of(config, chip)
+    verify_len = deployment.verify_len
+    if not deployment.admitted:
+        raise ValueError(
+            f"--max-num-batched-tokens {deployment.token_budget} cannot hold one request's "
+            f"{verify_len} rows. Use at least {verify_len}."
+        )
+    if deployment.admitted < deployment.max_active_seqs:
+        if scheduler.max_num_active_seqs is not None:
+            logger.warning("Lowering --max-num-active-seqs to %d.", deployment.admitted)
+        scheduler.max_num_active_seqs = deployment.admitted
+    if 0 < scheduler.long_prefill_token_threshold < verify_len:
+        # vLLM 0.36.0 cuts a padded one-token prompt at this, then asserts that it is whole.
+        logger.warning(
+            "Raising --long-prefill-token-threshold from %d to %d, the rows of one verification.",
+            scheduler.long_prefill_token_threshold,
+            verify_len,
+        )
+        scheduler.long_prefill_token_threshold = verify_len
+
+
+def _choose_graph_sizes(config: VllmConfig, chip: Chip) -> None:
+    options = config.compilation_config
+    legacy = (options.cudagraph_capture_sizes, options.max_cudagraph_capture_size)
+    if not options.cudagraph_mode or legacy != (None, None):
+        return
+    sizes = default_sizes(deployment_of(config, chip))
+    decode = (
+        options.decode_cudagraph_capture_request_sizes,
+        options.max_decode_cudagraph_capture_requests,
+    )
+    if decode == (None, None):
+        options.decode_cudagraph_capture_request_sizes = sizes.decode_requests
+    if options.max_decode_cudagraph_capture_tokens is None:
+        options.max_decode_cudagraph_capture_tokens = sizes.decode_token_cap
+    prefill = (
+        options.prefill_cudagraph_capture_token_sizes,
+        options.max_prefill_cudagraph_capture_tokens,
+    )
+    if prefill == (None, None):
+        options.prefill_cudagraph_capture_token_sizes = sizes.prefill_tokens
+
+
+def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:
+    plan = plan_of(config, chip)
+    if not plan.fits_streams and driver_has_limit(driver):
+        raise ValueError(f"Under driver {driver}, {report.stream_limit(plan)}")
+    for limit in report.limits(plan):
+        logger.warning_once("%s", str(limit))

@@ -1,0 +1,1 @@
+"""ACL graphs. Nothing here knows about attention."""

@@ -1,0 +1,125 @@
+"""An ACL graph that refreshes its own tasks, with the interface of torch.cuda.CUDAGraph."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch_npu
+
+from vllm_ascend.plan.streams import ADVICE
+
+# CANN's code for it, and the text of older drivers (vllm-ascend's FAQ).
+OUT_OF_STREAMS = ("207008", "EL0009", "Alloc sq cq fail")
+
+
+def weak_ref(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory without owning it, so that other graphs in the pool can reuse it."""
+    return torch_npu._C._weak_ref_tensor(tensor)
+
+
+@functools.cache
+def _update_stream() -> torch.Stream:
+    return torch.npu.Stream()
+
+
+@functools.cache
+def capture_stream() -> torch.Stream:
+    """torch_npu hands out 32 streams in turn, so a new one might be the update stream."""
+    _update_stream()
+    return torch.npu.Stream()
+
+
+@contextmanager
+def _explaining_stream_shortage() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in OUT_OF_STREAMS):
+            raise RuntimeError(f"The card ran out of streams for graphs. {ADVICE}") from error
+        raise
+
+
+@dataclass(slots=True)
+class _Task:
+    launch: Callable[..., object]
+    arguments: Callable[[], dict[str, Any]]
+    handle: object
+    updated: Any
+
+
+class AclGraph:
+    capturing: ClassVar["AclGraph | None"] = None
+
+    def __init__(self) -> None:
+        self._graph = torch.npu.NPUGraph()
+        self._tasks: list[_Task] = []
+        self._shared: dict[Hashable, torch.Tensor] = {}
+
+    def capture_begin(self, pool: Any = None) -> None:
+        with _explaining_stream_shortage():
+            self._graph.capture_begin(pool=pool)
+        AclGraph.capturing = self
+
+    def capture_end(self) -> None:
+        AclGraph.capturing = None
+        self._shared.clear()
+        with _explaining_stream_shortage():
+            self._graph.capture_end()
+
+    def shared_scratch(self, key: Hashable, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """One tensor for all of this graph's tasks that ask for `key`."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return weak_ref(self._shared[key])
+
+    def add_task(
+        self, launch: Callable[..., object], arguments: Callable[[], dict[str, Any]]
+    ) -> None:
+        """Captures `launch(**arguments())`, and repeats that call at each replay.
+
+        A graph freezes host arguments. This is how one operator gets new ones.
+        """
+        stream, updated = torch.npu.current_stream(), torch.npu.ExternalEvent()
+        updated.wait(stream)
+        updated.reset(stream)
+        torch.npu.graph_task_group_begin(stream)
+        launch(**arguments())
+        self._tasks.append(_Task(launch, arguments, torch.npu.graph_task_group_end(stream), updated))
+
+    def replay(self) -> None:
+        if not self._tasks:
+            self._graph.replay()
+            return
+        # The order is that of CANN's guide to task updates. Without the wait, an update could
+        # overtake the previous replay; after the replay, the same wait would deadlock.
+        stream = _update_stream()
+        stream.wait_stream(torch.npu.current_stream())
+        self._graph.replay()
+        begin, end = torch.npu.graph_task_update_begin, torch.npu.graph_task_update_end
+        with torch.npu.stream(stream):
+            for task in self._tasks:
+                arguments = task.arguments()  # May wait for a copy, with the graph already queued.
+                begin(stream, task.handle)
+                task.launch(**arguments)
+                end(stream)
+                task.updated.record(stream)
+
+    def reset(self) -> None:
+        self._graph.reset()
+        self._tasks.clear()
+
+
+@contextmanager
+def capture(graph: AclGraph, pool: Any = None, stream: object = None) -> Iterator[None]:
+    """Stands in for torch.cuda.graph. The `stream` that vLLM passes is a stale cached one."""
+    torch.npu.synchronize()
+    with torch.npu.stream(capture_stream()):
+        graph.capture_begin(pool)
+        try:
+            with _explaining_stream_shortage():
+                yield
+        finally:
+            graph.capture_end()

@@ -1,0 +1,3 @@
+"""Layers on the vendor's operators and our kernels. Importing this registers them with vLLM."""
+
+from vllm_ascend.ops import activation, moe, norm, rotary  # noqa: F401

@@ -1,0 +1,45 @@
+"""Qwen3's QKV split, Q and K norms and rotary embedding in one kernel, for its drafts too."""
+
+import functools
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.models.qwen3 import Qwen3Attention
+from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Attention
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
+
+from vllm_ascend.kernels.qkv_norm_rotary import can_fuse, split_norm_rotate
+
+
+def is_fusable(layer: Any) -> bool:
+    if type(layer) not in (Qwen3Attention, Qwen3MoeAttention, DFlashQwen3Attention):
+        return False
+    rope = layer.rotary_emb
+    return (
+        hasattr(layer, "q_norm")
+        and getattr(layer, "v_scale", None) is None
+        and type(rope).forward_native is RotaryEmbedding.forward_native
+        and can_fuse(rope.head_size, rope.rotary_dim, rope.is_neox_style)
+    )
+
+
+def _forward(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
+    qkv = layer.qkv_proj(hidden_states)[0]
+    inputs = split_norm_rotate(
+        positions,
+        qkv,
+        layer.q_norm.weight,
+        layer.k_norm.weight,
+        layer.q_norm.variance_epsilon,
+        layer.rotary_emb._match_cos_sin_cache_dtype(qkv),
+        layer.num_heads,
+        layer.num_kv_heads,
+    )
+    return layer.o_proj(layer.attn(*inputs))[0]
+
+
+def fuse_attention_inputs(model: torch.nn.Module) -> None:
+    """On CUDA a torch.compile pass does this. vLLM has no registry for these layers."""
+    for layer in filter(is_fusable, model.modules()):
+        layer.forward = functools.partial(_forward, layer)

@@ -1,0 +1,26 @@
+"""Changes to vLLM and PyTorch where they have no seam, one file for each.
+
+tests/ut/patches holds a test for each, which fails once it is unneeded or its target changes.
+"""
+
+import functools
+import importlib
+
+# Any process may build a configuration or run the scheduler.
+EVERYWHERE = ("batch_defaults", "speculators_causality", "placeholder_metrics")
+IN_WORKER = ("cuda_names", "empty_grid", "graph_capture", "no_uva", "weak_ref")
+
+
+@functools.cache
+def _apply(name: str) -> None:
+    importlib.import_module(f"{__name__}.{name}").apply()
+
+
+def apply() -> None:
+    for name in EVERYWHERE:
+        _apply(name)
+
+
+def apply_in_worker() -> None:
+    for name in IN_WORKER:
+        _apply(name)

@@ -1,0 +1,34 @@
+"""Makes the default token budget hold a verification of every sequence.
+
+Cause: EngineArgs fills in its default before any platform hook runs, and a hook cannot tell
+that default from a user's value. Remove when vLLM's default allows for draft tokens.
+"""
+
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_ascend.plan.model import default_token_budget
+
+create_speculative_config = EngineArgs.create_speculative_config
+set_batch_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
+
+
+def _remember_draft_tokens(self: Any, *args: Any, **kwargs: Any) -> Any:
+    config = create_speculative_config(self, *args, **kwargs)
+    self._draft_tokens = config.num_speculative_tokens if config else 0
+    return config
+
+
+def _set_batch_defaults(self: Any, *args: Any, **kwargs: Any) -> None:
+    unset = self.max_num_batched_tokens is None
+    set_batch_defaults(self, *args, **kwargs)
+    if draft_tokens := vars(self).pop("_draft_tokens") * unset:
+        self.max_num_batched_tokens = default_token_budget(
+            self.max_num_batched_tokens, self.max_num_seqs, draft_tokens
+        )
+
+
+def apply() -> None:
+    EngineArgs.create_speculative_config = _remember_draft_tokens  # type: ignore[method-assign]
+    EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = _set_batch_defaults  # type: ignore[method-assign]

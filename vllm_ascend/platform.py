@@ -1,0 +1,162 @@
+"""The Ascend platform. vLLM imports this very early, so most imports here are local."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_ascend.device import runtime
+from vllm_ascend.plan.sizes import fewest_sizes
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.kernel import IrOpPriorityConfig
+
+BACKENDS = {
+    "CUSTOM": "vllm_ascend.attention.fused.FusedAttentionBackend",
+    "FLASH_ATTN": "vllm_ascend.attention.flash.FlashAttentionBackend",
+}
+
+
+class AscendPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "npu"
+    device_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    simple_compile_backend = "eager"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_device_key = "NPU"
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]
+
+    # Configuration
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        if dtype not in runtime.attention_dtypes():
+            name = str(dtype).removeprefix("torch.")
+            raise ValueError(f"--dtype {name} is not supported on Ascend. Use bfloat16 or float16.")
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        raise ValueError(f"The quantization {quant} is not supported on Ascend. Use bf16 weights.")
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_ascend.defaults import apply_defaults
+        from vllm_ascend.refusals import refuse_unsupported
+
+        if vllm_config.model_config is not None:
+            cls.check_if_supports_dtype(vllm_config.model_config.dtype)
+            refuse_unsupported(vllm_config)
+            apply_defaults(vllm_config, runtime.current_chip())
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_ascend.defaults import check_plan
+
+        if vllm_config.model_config is not None:
+            check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())
+        # A forked child cannot use an initialised runtime, and vLLM checks only for CUDA's.
+        if torch.npu.is_initialized():
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    # Device
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return torch.npu.get_device_name(device_id)
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.npu.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.npu.manual_seed_all(seed)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return torch.npu.memory_allocated(device)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return runtime.vector_cores()
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_ascend.distributed.communicator.HcclCommunicator"
+
+    # Operators
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are CUDA's, and absent from a build for a card."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import vllm_ascend.ops  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        return IrOpPriorityConfig.with_default(["ascend", "native"], gelu_and_mul_sparse=["native"])
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm_ascend.kernels import overrides
+
+        overrides.register()
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        name = "CUSTOM" if selected_backend is None else selected_backend.name
+        if name not in BACKENDS:
+            raise ValueError(
+                f"--attention-backend {name} is not supported on Ascend. "
+                "Leave it unset, or use FLASH_ATTN for the flash-attn-npu package."
+            )
+        reasons = resolve_obj_by_qualname(BACKENDS[name]).validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if reasons:
+            raise ValueError(f"Ascend's attention cannot serve this model: {'; '.join(reasons)}.")
+        return BACKENDS[name]
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True  # Without it, a draft's causal and non-causal layers would share metadata.
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """The runner binds caches by layer name, so a draft may repeat a layer's number."""
+
+    # Graphs
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return torch.npu.is_current_stream_capturing()
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        return fewest_sizes(max_requests)
+
+    @classmethod
+    def get_varlen_decode_cudagraph_capture_grid(
+        cls, max_tokens: int, dense_head: bool = False
+    ) -> list[int]:
+        return fewest_sizes(max_tokens)

@@ -1,0 +1,47 @@
+"""Brings up the device. vLLM imports this once it has chosen the Ascend platform."""
+
+import importlib
+import importlib.metadata
+import os
+
+from vllm_ascend import software_chip
+from vllm_ascend.device import runtime
+
+VLLM_VERSION = "0.36.0"
+
+
+def check_vllm_version(installed: str) -> None:
+    if installed.partition("+")[0] != VLLM_VERSION:
+        raise RuntimeError(
+            f"vllm-ascend-spec needs vLLM {VLLM_VERSION}, but {installed} is installed. "
+            f"Install vllm=={VLLM_VERSION}."
+        )
+
+
+def extend_vllm() -> None:
+    from vllm import ModelRegistry, envs
+
+    from vllm_ascend import patches, spec_decode
+
+    # vLLM warns of any VLLM_ variable that it does not know, and passes the rest on to Ray.
+    for name in os.environ:
+        if name.startswith("VLLM_ASCEND_SIM"):
+            envs.environment_variables[name] = lambda name=name: os.environ.get(name)  # type: ignore[misc]
+    patches.apply()
+    spec_decode.register_drafts()
+    # vLLM's default for Llama is its Transformers backend, which would miss our rotary kernel.
+    ModelRegistry.register_model(
+        "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
+    )
+
+
+check_vllm_version(importlib.metadata.version("vllm"))
+if software_chip():
+    importlib.import_module("vllm_ascend.sim").install(software_chip())
+else:
+    runtime.load_torch_npu()
+    importlib.import_module("vllm_ascend.patches.triton_ascend").apply()
+# Piecewise graphs without torch.compile, whose Inductor has no code for this device.
+os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+
+from vllm_ascend.platform import AscendPlatform  # noqa: E402, F401

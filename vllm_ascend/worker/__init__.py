@@ -1,0 +1,1 @@
+"""vLLM's GPU worker and model runner, wired to the NPU."""

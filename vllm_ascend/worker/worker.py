@@ -1,0 +1,68 @@
+"""The worker: device set-up and memory accounting."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.utils import request_memory
+
+from vllm_ascend import patches
+from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.plan import report
+from vllm_ascend.plan.config import plan_of
+from vllm_ascend.worker.runner import AscendModelRunner
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class AscendWorker(Worker):
+    def init_device(self) -> None:
+        patches.apply_in_worker()
+        parallel = self.parallel_config
+        self.local_rank = parallel.get_local_gpu_index(self.local_rank)
+        if parallel.assigned_physical_gpu_ids is not None:
+            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        elif self.local_rank >= torch.npu.device_count():
+            raise ValueError(
+                f"Rank {self.local_rank} has no NPU: {torch.npu.device_count()} are visible. "
+                "Lower the parallel sizes, or list more in ASCEND_RT_VISIBLE_DEVICES."
+            )
+        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        self.device = torch.device("npu", index)
+        current_platform.set_device(self.device)
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, index, "hccl"
+        )
+        set_random_seed(self.model_config.seed)
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        self._init_workspace_and_model_runner()
+
+    def _make_model_runner(self) -> AscendModelRunner:
+        return AscendModelRunner(self.vllm_config, self.device)  # type: ignore[arg-type]
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
+        return nullcontext()  # Pools serve sleep mode, which is refused.
+
+    def determine_available_memory(self) -> int:
+        """vLLM sets memory aside for graphs only on its own platforms."""
+        available = super().determine_available_memory()
+        profiled = not self.cache_config.kv_cache_memory_bytes
+        if profiled and envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+            self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory()
+            available -= self.cudagraph_memory_estimate
+        return available
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if self.rank == 0:
+            chip = current_chip()
+            logger.info("%s plan: %s.", chip.name, report.summary(plan_of(self.vllm_config, chip)))
+        return times
