@@ -51,9 +51,11 @@ def randomize(model, seed):
         if "norm" in name:
             weight.data = 1 + 0.2 * noise
         elif "embed_tokens" in name:
-            weight.data = noise
+            weight.data = 0.3 * noise
         else:
             weight.data = noise * weight.shape[-1] ** -0.5
+        if "q_norm" in name or "q_proj" in name:
+            weight.data *= 3  # Sharp attention, so that a wrong key changes the answer.
     return model.eval().requires_grad_(False)
 
 

@@ -44,7 +44,10 @@ def take_drafts(worker):
     drafts = {}
     for step in worker.seen_drafts:
         for history, computed, tokens, logits in zip(*(t.cpu() for t in step), strict=True):
-            drafts[tuple(history[: computed + 1].tolist())] = tokens.tolist(), logits.float().numpy()
+            drafts[tuple(history[: computed + 1].tolist())] = (
+                tokens.tolist(),
+                logits.float().numpy(),
+            )
     worker.seen_drafts.clear()
     return drafts
 

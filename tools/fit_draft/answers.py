@@ -1,9 +1,10 @@
 """The target's greedy answers, with the hidden states that a draft reads."""
 
+from typing import TypedDict
+
 import torch
 from tqdm import tqdm
 from transformers import AutoTokenizer, PreTrainedModel
-from typing import TypedDict
 
 TARGET_LAYERS = [14, 28]
 ANSWER_TOKENS = 96

@@ -78,7 +78,9 @@ class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
     ) -> FusedMetadata:
         return self._build(common_attn_metadata, lengths.from_host)
 
-    def _build(self, common: CommonAttentionMetadata, source: lengths.LengthSource) -> FusedMetadata:
+    def _build(
+        self, common: CommonAttentionMetadata, source: lengths.LengthSource
+    ) -> FusedMetadata:
         table = common.block_table_tensor
         requests, rows = common.num_reqs, common.num_actual_tokens
         offsets = common.query_start_loc_cpu.numpy()

@@ -11,6 +11,7 @@ import torch
 from vllm_ascend.device.chips import Chip, chip_of
 
 DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
+assumed_chip: Chip | None = None  # For planning a deployment on another machine.
 
 
 def load_torch_npu() -> None:
@@ -25,8 +26,9 @@ def load_torch_npu() -> None:
         ) from error
 
 
-@functools.cache
 def current_chip() -> Chip:
+    if assumed_chip is not None:
+        return assumed_chip
     if not torch.npu.device_count():
         raise RuntimeError(
             "No NPU is visible. ASCEND_RT_VISIBLE_DEVICES "

@@ -87,7 +87,9 @@ class AclGraph:
         updated.reset(stream)
         torch.npu.graph_task_group_begin(stream)
         launch(**arguments())
-        self._tasks.append(_Task(launch, arguments, torch.npu.graph_task_group_end(stream), updated))
+        self._tasks.append(
+            _Task(launch, arguments, torch.npu.graph_task_group_end(stream), updated)
+        )
 
     def replay(self) -> None:
         if not self._tasks:

@@ -8,6 +8,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/Resize.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include <map>
@@ -18,6 +19,7 @@ namespace {
 constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr uint16_t kPoison = 0x7FFF;  // NaN in fp16, bf16 and fp32; a huge integer.
 constexpr int kStreamPool = 32;       // torch_npu's NPUStream.cpp
+constexpr size_t kHugePage = 2 << 20;
 
 struct Block {
   size_t size;
@@ -46,8 +48,12 @@ auto find(std::map<uintptr_t, Block>& blocks, uintptr_t address) {
 }
 
 void* poisoned(size_t size) {
-  auto* data = static_cast<uint16_t*>(std::aligned_alloc(64, (size + 127) / 64 * 64));
+  size_t unit = size < kHugePage ? 64 : kHugePage;  // Filling small pages is mostly faults.
+  auto* data = static_cast<uint16_t*>(std::aligned_alloc(unit, (size + 64 + unit) / unit * unit));
   TORCH_CHECK_WITH(OutOfMemoryError, data, "The host has no memory left for the software NPU.");
+#ifdef MADV_HUGEPAGE
+  if (unit == kHugePage) madvise(data, size, MADV_HUGEPAGE);
+#endif
   std::fill_n(data, (size + 1) / 2, kPoison);
   return data;
 }

@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -41,6 +42,7 @@ class AscendWorker(Worker):
             self.vllm_config, self.rank, self.distributed_init_method, index, "hccl"
         )
         set_random_seed(self.model_config.seed)
+        freeze_gc_heap()  # Start-up collects garbage many times.
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         self._init_workspace_and_model_runner()

@@ -157,7 +157,9 @@ class _Call:
 
 
 @vendor_op(f"npu_fused_infer_attention_score({_ARGUMENTS}) -> (Tensor, Tensor)")
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
     output = torch.empty_like(query)
     _Call(query, key, value, **options).launch(output, None)
     return output, query.new_empty(0, dtype=torch.float32)

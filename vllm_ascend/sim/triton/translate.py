@@ -199,7 +199,9 @@ class Translator:
             type = Type(type.shape, "i1")
         element = operands[0].type.element
         width = 64 if element == "ptr" else bits(element)
-        self.result(s, type, narrow(type.element, expand(template, width, [o["i"] for o in operands])))
+        self.result(
+            s, type, narrow(type.element, expand(template, width, [o["i"] for o in operands]))
+        )
 
     def arith_constant(self, s: Statement) -> None:
         text = s.text.split()[0].removeprefix("dense<").removesuffix(">")

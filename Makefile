@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+TRACE := build/trace
+
+export VLLM_HOST_IP := 127.0.0.1
+export VLLM_NO_USAGE_STATS := 1
+export GLOO_SOCKET_IFNAME := lo
+
+.PHONY: install serve lint test nightly kernels contract bench constraints
+
+install: $(INSTALLED)
+
+# uv, because pip cannot resolve vLLM's pins. The two reference implementations go in without
+# their dependencies, which pin other releases of torch and transformers.
+$(INSTALLED): pyproject.toml setup.py constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --no-deps \
+		dflash speculators hs-connectors
+	touch $@
+
+serve: install
+	$(BIN)/vllm-ascend demo $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The trace records what the engines launch, for `make kernels` and `make contract`.
+test: lint
+	rm -rf $(TRACE)
+	$(BIN)/pytest tests/ut
+	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e
+
+nightly: install
+	$(BIN)/pytest tests/e2e -m nightly
+
+kernels: install
+	$(BIN)/python -m tools.kernel_check
+
+contract: install
+	$(BIN)/python -m tools.contract
+
+bench: install
+	$(BIN)/python -m tools.bench $(ARGS)
+
+constraints: install
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable > constraints.txt

@@ -1,0 +1,22 @@
+"""Chooses a subcommand. Each parses its own arguments, and imports vLLM only if it needs it."""
+
+import argparse
+import importlib
+import sys
+
+COMMANDS = {
+    "demo": "serve SmolLM2 with a small embedded draft",
+    "plan": "show what `vllm serve` would admit and capture, without a card or weights",
+    "check": "test this machine, and print a report",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="vllm-ascend",
+        epilog="\n".join(f"  {name:<7}{purpose}" for name, purpose in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS)
+    command = parser.parse_args(sys.argv[1:2]).command
+    sys.exit(importlib.import_module(f"vllm_ascend.cli.{command}").main(sys.argv[2:]))
