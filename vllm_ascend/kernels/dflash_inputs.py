@@ -85,24 +85,25 @@ def dflash_inputs_kernel(
     lanes = part * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     table_row = block_table + request * table_width
     start = tl.load(target_query_start_loc + request)
-    scheduled = tl.load(target_query_start_loc + request + 1) - start
+    scheduled = tl.load(target_query_start_loc + (request + 1)) - start
     accepted = scheduled - tl.load(num_rejected + request)
 
     # Context: the target's rows, of which the rejected ones get position 0 and no slot.
-    positions = tl.load(target_positions + start + lanes, mask=lanes < accepted, other=0)
-    tl.store(context_positions + start + lanes, positions, mask=lanes < scheduled)
+    context_rows = start + lanes
+    positions = tl.load(target_positions + context_rows, mask=lanes < accepted, other=0)
+    tl.store(context_positions + context_rows, positions, mask=lanes < scheduled)
     slots = slots_of(
         positions.to(tl.int32), lanes < accepted, table_row, table_width, block_size, block_stride,
         NULL_SLOT=False,
     )  # fmt: skip
-    tl.store(context_slots + start + lanes, slots, mask=lanes < scheduled)
+    tl.store(context_slots + context_rows, slots, mask=lanes < scheduled)
 
     # Queries: the newest token as anchor, then mask tokens.
     state = tl.load(idx_mapping + request)
     sampled = tl.load(last_sampled + state).to(tl.int32)
     prefilled = tl.load(next_prefill_tokens + state).to(tl.int32)
     anchor = tl.where(tl.load(num_sampled + request) > 0, sampled, prefilled)
-    anchor_position = tl.load(target_positions + start + accepted - 1).to(tl.int32) + 1
+    anchor_position = tl.load(target_positions + (start + accepted - 1)).to(tl.int32) + 1
     first_row = request * num_queries
     rows, is_query = first_row + lanes, lanes < num_queries
     wanted = anchor_position + lanes

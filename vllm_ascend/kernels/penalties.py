@@ -41,7 +41,7 @@ def penalties_kernel(
         counts = counts.to(tl.float32)
         # The drafts that lead to this row count as output.
         for back in range(tl.load(row_depths + row)):
-            counts += tl.where(tokens == tl.load(input_ids + row - back), 1.0, 0.0)
+            counts += tl.where(tokens == tl.load(input_ids + (row - back)), 1.0, 0.0)
         in_output = counts > 0
         in_prompt = load_bits(
             prompt_bits + state * prompt_bits_stride, start, vocab_size, BLOCK_SIZE

@@ -1,0 +1,1 @@
+"""Compile the plugin's Triton kernels with Huawei's compiler, without a card."""

@@ -1,0 +1,41 @@
+"""Compile every kernel that the plugin can launch, for A2 and A3, and print one table."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tools.kernel_check import toolchain
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.kernel_check", description=__doc__)
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        default=toolchain.BUILD / "trace",
+        help="the folder that VLLM_ASCEND_SIM_TRACE named during the tests (default: build/trace)",
+    )
+    parser.add_argument(
+        "--stock", action="store_true", help="check vLLM's kernels without our replacements"
+    )
+    options = parser.parse_args()
+
+    toolchain.activate()
+    from tools.kernel_check import catalogue, check, launches
+    from vllm_ascend.kernels import overrides
+
+    trace = None if options.stock else options.trace
+    if not options.stock:
+        overrides.register()
+    rows = check.check(catalogue.launches(), trace)
+    print(check.table(rows))
+    failed = sum(bool(row.failures) for row in rows.values())
+    variants = sum(row.variants for row in rows.values())
+    print(f"\n{len(rows)} kernels, {variants} variants, {failed} failed.")
+    if trace and not any(launches.read_trace(trace)):
+        print(f"Coverage was not checked: no test has recorded a launch in {trace}.")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
