@@ -27,6 +27,8 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
         config.cache_config.block_size = BLOCK_SIZE
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "vllm_ascend.worker.worker.AscendWorker"
+    if (spec := config.speculative_config) is not None and spec.attention_backend is None:
+        spec.attention_backend = config.attention_config.backend  # vLLM would choose afresh.
     _fit_scheduler_to_drafts(config, chip)
     _choose_graph_sizes(config, chip)
 

@@ -121,11 +121,6 @@ class AscendPlatform(Platform):
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
         name = "CUSTOM" if selected_backend is None else selected_backend.name
-        if name not in BACKENDS:
-            raise ValueError(
-                f"--attention-backend {name} is not supported on Ascend. "
-                "Leave it unset, or use FLASH_ATTN for the flash-attn-npu package."
-            )
         reasons = resolve_obj_by_qualname(BACKENDS[name]).validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         )

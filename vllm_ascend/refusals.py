@@ -1,5 +1,6 @@
 """What the plugin does not support, refused before any weights load."""
 
+import importlib.util
 from collections.abc import Iterator
 
 from vllm import envs
@@ -27,6 +28,14 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:
         yield f"--block-size {cache.block_size} is not supported on Ascend. Use {BLOCK_SIZE}."
     spec = config.speculative_config
+    for backend in filter(None, (config.attention_config.backend, spec and spec.attention_backend)):
+        if backend.name not in ("CUSTOM", "FLASH_ATTN"):
+            yield (
+                f"--attention-backend {backend.name} is not supported on Ascend. "
+                "Leave it unset, or use FLASH_ATTN for the flash-attn-npu package."
+            )
+        elif backend.name == "FLASH_ATTN" and not importlib.util.find_spec("flash_attn_npu_3"):
+            yield "--attention-backend FLASH_ATTN needs the flash-attn-npu package. Install it."
     if spec is None:
         return
     if spec.custom_method or spec.method not in METHODS:

@@ -70,6 +70,12 @@ class AscendAttention(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
 
+    def reach(self, causal: bool) -> tuple[int, int] | None:
+        """How many keys before and after its own a row of a windowed layer sees."""
+        if self.window is None:
+            return None
+        return self.window - 1, 0 if causal else self.window - 1
+
     def planes(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
         keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size)).unbind(1)

@@ -109,9 +109,8 @@ class FusedAttention(AscendAttention):
             "block_size": BLOCK_SIZE,
             "sparse_mode": NO_MASK,
         }
-        if self.window is not None:
-            reach = self.window - 1  # Both ends of the band are inclusive.
-            options.update(sparse_mode=BAND, pre_tokens=reach, next_tokens=0 if causal else reach)
+        if reach := self.reach(causal):
+            options.update(sparse_mode=BAND, pre_tokens=reach[0], next_tokens=reach[1])
         elif causal:
             options.update(sparse_mode=CAUSAL)
         if options["sparse_mode"] != NO_MASK:

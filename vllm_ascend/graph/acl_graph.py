@@ -56,6 +56,7 @@ class AclGraph:
     def __init__(self) -> None:
         self._graph = torch.npu.NPUGraph()
         self._tasks: list[_Task] = []
+        self._preparations: dict[Hashable, Callable[[], object]] = {}
         self._shared: dict[Hashable, torch.Tensor] = {}
 
     def capture_begin(self, pool: Any = None) -> None:
@@ -91,7 +92,13 @@ class AclGraph:
             _Task(launch, arguments, torch.npu.graph_task_group_end(stream), updated)
         )
 
+    def before_replay(self, key: Hashable, prepare: Callable[[], object]) -> None:
+        """For work that cannot be captured. It runs once for each `key`."""
+        self._preparations[key] = prepare
+
     def replay(self) -> None:
+        for prepare in self._preparations.values():
+            prepare()
         if not self._tasks:
             self._graph.replay()
             return
@@ -112,6 +119,7 @@ class AclGraph:
     def reset(self) -> None:
         self._graph.reset()
         self._tasks.clear()
+        self._preparations.clear()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import types
 
 import torch
 
-from vllm_ascend.sim import aten, hccl, native, npu, ops, streams
+from vllm_ascend.sim import aten, flash_attn, hccl, native, npu, ops, streams
 from vllm_ascend.sim.triton import backend
 
 DEFAULT_GIB = 4
@@ -65,4 +65,4 @@ def install(chip: str) -> None:
         __spec__=importlib.machinery.ModuleSpec("torch_npu", None),
         __version__="2.14.0+software",
     )
-    sys.modules["torch_npu"] = torch_npu
+    sys.modules.update(torch_npu=torch_npu, flash_attn_npu_3=flash_attn)

@@ -26,7 +26,6 @@ def bind(library: torch.library.Library) -> None:
             library.impl(name, functools.partial(_dispatch, name), "PrivateUse1")
 
 
-@trace.device_time
 def _dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _kernel(name)(*args, **kwargs)
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from vllm_ascend.sim import streams, trace
+from vllm_ascend.sim import streams
 from vllm_ascend.sim.launch import host_alias
 
 
-@trace.device_time
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     # Raise now for a bad shape, as PyTorch does, although the copy may run later.
     source = source.expand(target.shape)
@@ -59,7 +58,6 @@ def read_scalar(tensor: torch.Tensor) -> float:
     return tensor.cpu().item()
 
 
-@trace.device_time
 def convert(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     """`Tensor.to`, which on the device answers a request for fp64 with fp32."""
     if options.get("dtype") == torch.float64 and options.get("device", tensor.device).type != "cpu":

@@ -56,7 +56,6 @@ class ExternalEvent:
         weakref.finalize(self, _in_use.subtract, events=1)
         self._raised = False
 
-    @trace.device_time
     def record(self, stream: torch.Stream | None = None) -> None:
         _stream(stream).enqueue([Task("event", lambda: setattr(self, "_raised", True))])
 
@@ -131,7 +130,6 @@ class NPUGraph:
         if self._group is not None:
             raise device_error(107033, "A task group was still open when the capture ended")
 
-    @trace.device_time
     def replay(self) -> None:
         if self._release is None:
             raise RuntimeError("This graph holds no capture to replay.")
@@ -187,7 +185,6 @@ def graph_task_group_end(stream: torch.Stream) -> TaskGroup:
 _update: tuple[TaskGroup, list[Task]] | None = None
 
 
-@trace.device_time
 def graph_task_update_begin(stream: torch.Stream, handle: TaskGroup) -> None:
     global _update
     updater, owner = _stream(stream), handle.graph()
@@ -207,7 +204,6 @@ def graph_task_update_begin(stream: torch.Stream, handle: TaskGroup) -> None:
     updater.recorder = _update[1].append
 
 
-@trace.device_time
 def graph_task_update_end(stream: torch.Stream) -> None:
     global _update
     if _update is None:

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
-from vllm_ascend.sim import trace
 from vllm_ascend.sim.launch import Operator
 
 # torch_npu's ProcessGroupHCCL.cpp
@@ -32,7 +31,6 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def group_name(self) -> Any:
         return self._name
 
-    @trace.device_time
     def _launch(self, name: str, run: Callable[..., Any], *tensors: torch.Tensor) -> Any:
         for tensor in tensors:
             if tensor.is_cpu or not tensor.is_contiguous():

@@ -153,7 +153,6 @@ def poll(clock: Clock) -> bool:
     return _reached(clock)
 
 
-@trace.device_time
 def wait(clock: Clock) -> None:
     forbid_during_capture("Waiting for the device")
     if not _reached(clock):

@@ -27,9 +27,12 @@ class AscendWorker(Worker):
     def init_device(self) -> None:
         patches.apply_in_worker()
         parallel = self.parallel_config
-        self.local_rank = parallel.get_local_gpu_index(self.local_rank)
-        if parallel.assigned_physical_gpu_ids is not None:
-            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        assigned = parallel.assigned_physical_gpu_ids
+        # Off CUDA, vLLM's launcher has already given each data-parallel rank only its own cards.
+        if assigned is None or len(assigned) > parallel.local_world_size:
+            self.local_rank = parallel.get_local_gpu_index(self.local_rank)
+        if assigned is not None:
+            set_assigned_physical_gpu_ids(assigned)
         elif self.local_rank >= torch.npu.device_count():
             raise ValueError(
                 f"Rank {self.local_rank} has no NPU: {torch.npu.device_count()} are visible. "

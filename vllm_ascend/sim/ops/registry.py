@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from vllm_ascend.sim import trace
 from vllm_ascend.sim.launch import Function, Operator, save_call
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -27,7 +26,6 @@ def vendor_op(schema: str) -> Callable[[Function], Function]:
         modelled = inspect.signature(function).parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in modelled.values())
 
-        @trace.device_time
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if not open_ended and (unknown := kwargs.keys() - modelled.keys()):
                 raise NotImplementedError(f"The software NPU's {name} has no {sorted(unknown)}.")

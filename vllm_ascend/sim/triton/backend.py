@@ -123,7 +123,6 @@ class Launcher:
             },
         )
 
-    @trace.device_time
     def __call__(self, x: int, y: int, z: int, stream: int, function: Any, *rest: Any) -> None:
         if x * y * z == 0:
             raise RuntimeError(f"{self.name}: the NPU cannot launch an empty grid.")

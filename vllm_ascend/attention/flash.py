@@ -1,0 +1,142 @@
+"""Attention on the flash-attn-npu package, which reads its lengths on the device."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import flash_attn_npu_3
+import torch
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+
+from vllm_ascend.attention.base import AscendAttention, AscendBackend
+from vllm_ascend.attention.lengths import query_ends
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.graph.acl_graph import AclGraph
+
+Variant = tuple[int | None, float]  # Layers with one window and scale share a schedule.
+
+
+@dataclass
+class FlashMetadata:
+    builder: "FlashMetadataBuilder"
+    common: CommonAttentionMetadata
+    schedules: dict[Variant, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def num_real_requests(self) -> int:
+        ends = query_ends(self.common)
+        return ends.index(ends[-1]) + 1
+
+
+class FlashMetadataBuilder(AttentionMetadataBuilder[FlashMetadata]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.latest: FlashMetadata
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> FlashMetadata:
+        self.latest = FlashMetadata(self, common_attn_metadata)
+        return self.latest
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> FlashMetadata:
+        """Scheduling forks a stream to the AI CPU, and is not known to work inside a capture."""
+        metadata = self.build(0, common_attn_metadata)
+        layers = self.vllm_config.compilation_config.static_forward_context
+        for name in self.layer_names:
+            layers[name].impl.schedule_for(metadata)
+        return metadata
+
+
+class FlashAttention(AscendAttention):
+    def _options(self, common: CommonAttentionMetadata) -> dict[str, Any]:
+        return {
+            "cache_seqlens": common.seq_lens,
+            "cu_seqlens_q": common.query_start_loc,
+            "max_seqlen_q": common.max_query_len,
+            "softmax_scale": self.scale,
+            "causal": bool(common.causal),
+            "window_size": self.reach(bool(common.causal)) or (-1, -1),
+        }
+
+    def _schedule(self, metadata: FlashMetadata, num_requests: int) -> torch.Tensor:
+        return flash_attn_npu_3.get_scheduler_metadata(
+            batch_size=num_requests,
+            max_seqlen_k=metadata.common.block_table_tensor.shape[1] * BLOCK_SIZE,
+            num_heads_q=self.num_heads,
+            num_heads_kv=self.num_kv_heads,
+            headdim=self.head_size,
+            qkv_dtype=metadata.builder.kv_cache_spec.dtype,
+            page_size=BLOCK_SIZE,
+            **self._options(metadata.common),
+        )
+
+    def schedule_for(self, metadata: FlashMetadata) -> torch.Tensor:
+        variant = self.window, self.scale
+        if variant not in metadata.schedules:
+            metadata.schedules[variant] = self._schedule(metadata, metadata.num_real_requests)
+        return metadata.schedules[variant]
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: FlashMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # Memory profiling, before there is a cache.
+            return output.zero_()
+        common, builder = attn_metadata.common, attn_metadata.builder
+        schedule = self.schedule_for(attn_metadata)
+        if graph := AclGraph.capturing:
+            # The schedule's layout depends on max_seqlen_q, so it keeps the captured one.
+            graph.before_replay(
+                (builder, self.window, self.scale),
+                lambda: schedule.copy_(
+                    self._schedule(attn_metadata, builder.latest.num_real_requests)
+                ),
+            )
+        result = flash_attn_npu_3.flash_attn_with_kvcache(
+            query,
+            *self.planes(kv_cache),
+            page_table=common.block_table_tensor,
+            scheduler_metadata=schedule,
+            **self._options(common),
+        )
+
+        def find_padding() -> torch.Tensor:
+            rows = torch.arange(len(query), dtype=torch.int32, device=query.device)
+            return (rows >= common.query_start_loc[-1])[:, None, None]
+
+        # Padding rows are left unwritten, and expert routing must not meet NaN.
+        padding = graph.shared_scratch(builder, find_padding) if graph else find_padding()
+        return output.copy_(result.masked_fill_(padding, 0))
+
+
+class FlashAttentionBackend(AscendBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "FLASH_ATTN"
+
+    @staticmethod
+    def get_impl_cls() -> type[FlashAttention]:
+        return FlashAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[FlashMetadataBuilder]:
+        return FlashMetadataBuilder
