@@ -166,8 +166,8 @@ def fused_attention(
 
 
 @vendor_op(
-    f"npu_fused_infer_attention_score.out({_ARGUMENTS}, Tensor? workspace=None, Tensor(a!)[] out)"
-    " -> (Tensor(a!), Tensor(b!))"
+    f"npu_fused_infer_attention_score.out({_ARGUMENTS}, Tensor? workspace=None, Tensor[] out)"
+    " -> (Tensor, Tensor)"
 )
 def fused_attention_out(
     query: Tensor,
@@ -188,7 +188,7 @@ def fused_attention_out(
 @vendor_op(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     _Call(query, key, value, **options)
-    return query.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
+    return query.new_empty(WORKSPACE_BYTES)  # torch_npu gives it the query's dtype.
 
 
 @vendor_op(
