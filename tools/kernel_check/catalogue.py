@@ -49,6 +49,8 @@ from vllm_ascend.kernels.qkv_norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.rotary import rotate
 
 DRAFTS = 8
+# Triton turns a 1 into a constant, and the largest count unrolls the most.
+DRAFT_COUNTS = (1, DRAFTS, 15)
 VECTOR_CORES = 40
 META = torch.device("meta")
 
@@ -56,7 +58,7 @@ META = torch.device("meta")
 def launches() -> list[Launch]:
     with intercepted() as made, mock.patch.object(tiling, "vector_cores", lambda: VECTOR_CORES):
         _rotary()
-        for drafts in (0, DRAFTS):
+        for drafts in (0, *DRAFT_COUNTS):
             _inputs(Step(drafts))
         _block_tables(Step(DRAFTS))
         _logits_processors(Step(DRAFTS))
@@ -66,8 +68,9 @@ def launches() -> list[Launch]:
             _verification(Step(DRAFTS, dtype), dtype)
         _verification(Step(DRAFTS), bfloat16)
         _verification_methods(Step(DRAFTS))
-        _proposers(Step(DRAFTS, bfloat16))
-        _adaptive_verification(Step(DRAFTS, bfloat16))
+        for drafts in DRAFT_COUNTS:
+            _proposers(Step(drafts, bfloat16))
+            _adaptive_verification(Step(drafts, bfloat16))
     return list({launch.key: launch for launch in made}.values())
 
 
@@ -97,7 +100,7 @@ def _inputs(step: Step) -> None:
     step.call(input_batch.combine_sampled_and_draft_tokens)
     step.call(input_batch.expand_idx_mapping)
     step.call(input_batch.post_update_num_computed_tokens)
-    speculating = step.num_speculative_steps > 0
+    speculating = step.drafts > 0
     step.call(input_batch.get_num_sampled_and_rejected, single_token=not speculating)
     drafts = step.draft_tokens if speculating else None
     step.call(input_batch.post_update, draft_tokens=drafts, draft_tokens_out=step.draft_tokens)
@@ -199,16 +202,16 @@ def _sampling(step: Step) -> None:
         )
 
 
-def _draft_logits(dtype: torch.dtype) -> DraftLogitsCache:
-    return DraftLogitsCache(REQUESTS, DRAFTS, VOCAB, dtype=dtype, fill=0.0, device=META)
+def _draft_logits(step: Step, dtype: torch.dtype) -> DraftLogitsCache:
+    return DraftLogitsCache(REQUESTS, step.drafts, VOCAB, dtype=dtype, fill=0.0, device=META)
 
 
 def _verification(step: Step, draft_dtype: torch.dtype) -> None:
     step.call(rejection_sampler.gather_draft_sampled)
     rejection_sampler._flatten_sampled_kernel[(REQUESTS,)](
-        step.sampled_token_ids, step.sampled, DRAFTS + 1, step.num_sampled, step.cu_num_logits
+        step.sampled_token_ids, step.sampled, step.drafts + 1, step.num_sampled, step.cu_num_logits
     )
-    for cache in (None, _draft_logits(draft_dtype)):
+    for cache in (None, _draft_logits(step, draft_dtype)):
         step.call(rejection_sampler_utils.rejection_sample, draft_logits_cache=cache)
 
 
@@ -216,9 +219,9 @@ def _verification_methods(step: Step) -> None:
     methods = [
         {"use_block_verification": True},
         {"fly_window_size": 2},
-        {"synthetic_conditional_rates": tensor(float32, DRAFTS)},
+        {"synthetic_conditional_rates": tensor(float32, step.drafts)},
     ]
-    for cache, method in product((None, _draft_logits(bfloat16)), methods):
+    for cache, method in product((None, _draft_logits(step, bfloat16)), methods):
         step.call(rejection_sampler_utils.rejection_sample, draft_logits_cache=cache, **method)
 
 
@@ -236,7 +239,7 @@ def _proposers(step: Step) -> None:
         )
 
     # Probabilistic drafts: DFlash, DSpark with its Markov bias, and EAGLE-3.
-    cache = _draft_logits(bfloat16)
+    cache = _draft_logits(step, bfloat16)
     drafts = ((step.expanded_local_pos, None), (tensor(int32), step.logits), (tensor(int64), None))
     for column, bias in drafts:
         step.call(
@@ -249,11 +252,11 @@ def _proposers(step: Step) -> None:
         )
 
     top_k = 16
-    for cache in (None, _draft_logits(float32)):
+    for cache in (None, _draft_logits(step, float32)):
         step.call(
-            dflash2.CandidateSampler(REQUESTS, DRAFTS, top_k, META).sample,
-            candidate_ids=tensor(int64, REQUESTS, DRAFTS, top_k),
-            scores=tensor(float32, REQUESTS, DRAFTS, top_k, top_k),
+            dflash2.CandidateSampler(REQUESTS, step.drafts, top_k, META).sample,
+            candidate_ids=tensor(int64, REQUESTS, step.drafts, top_k),
+            scores=tensor(float32, REQUESTS, step.drafts, top_k, top_k),
             draft_logits=cache,
             use_fp64=False,
         )
@@ -269,7 +272,7 @@ def _proposers(step: Step) -> None:
     )
 
     lookup = SimpleNamespace(
-        num_speculative_tokens=DRAFTS, prompt_lookup_min=2, prompt_lookup_max=5
+        num_speculative_tokens=step.drafts, prompt_lookup_min=2, prompt_lookup_max=5
     )
     config = SimpleNamespace(
         speculative_config=lookup,
@@ -286,7 +289,7 @@ def _proposers(step: Step) -> None:
 
 def _adaptive_verification(step: Step) -> None:
     step.call(adaptive_verification.assign_draft_token_budget, draft_budget=TOKENS)
-    estimator = acceptance_estimator.OnlineAcceptanceEstimator(REQUESTS, DRAFTS, META)
+    estimator = acceptance_estimator.OnlineAcceptanceEstimator(REQUESTS, step.drafts, META)
     estimator.warmup()
     step.call(estimator.step)
     for draft_step in (step.expanded_local_pos, tensor(int32)):
@@ -294,6 +297,6 @@ def _adaptive_verification(step: Step) -> None:
     # DFlash2 predicts from its few candidates' scores.
     step.call(
         estimator.predict,
-        logits=tensor(float32, REQUESTS * DRAFTS, 16),
+        logits=tensor(float32, REQUESTS * step.drafts, 16),
         draft_step=step.expanded_local_pos,
     )

@@ -57,6 +57,7 @@ class Step(SimpleNamespace):
         }
         super().__init__(
             **{name: tensor(*kind) for names, kind in tensors.items() for name in names.split()},
+            drafts=drafts,
             num_speculative_steps=drafts,
             num_query_per_req=drafts + 1,
             max_expand_len=drafts + 1,

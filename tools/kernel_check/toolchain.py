@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
@@ -38,7 +39,8 @@ def activate() -> None:
     os.environ["VLLM_PLUGINS"] = ""
     # With no driver, vLLM keeps Triton only if it believes that the devices are hidden for now.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
+    warnings.simplefilter("ignore")  # Chiefly that CANN is absent, which is the point.
 
     from vllm_ascend.patches import triton_ascend
 

@@ -1,5 +1,7 @@
 """A draft's context keys, normalised and rotated for all of its layers in one launch."""
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

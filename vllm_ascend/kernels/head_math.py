@@ -1,5 +1,7 @@
 """Device functions over one token's heads, inlined into the rotary kernels."""
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """Turn a tile of positions into cache slots with vector operations only."""
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

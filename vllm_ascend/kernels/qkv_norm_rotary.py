@@ -1,5 +1,7 @@
 """QKV split, per-head Q and K norm and rotary embedding in one launch."""
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

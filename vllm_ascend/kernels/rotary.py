@@ -1,5 +1,7 @@
 """Rotary embedding of queries and keys."""
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

@@ -3,6 +3,8 @@
 vLLM's kernel runs five scalar loops of 1,024 iterations for every request, even for one token.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from vllm.v1.worker.gpu.buffer_utils import _load_ptr
@@ -37,7 +39,7 @@ def slot_mapping_kernel(
     slots = slot_mappings + group * slot_mappings_stride
     start = tl.load(query_start_loc + request)
     # One more program than requests is launched, to pad the rest of the buffer.
-    end, state = max_num_tokens + 0 * start, tl.full((), -1, tl.int64)
+    end, state = max_num_tokens, tl.full((), -1, tl.int64)
     if request < tl.num_programs(1) - 1:
         end = tl.load(query_start_loc + request + 1)
         state = tl.load(idx_mapping + request).to(tl.int64)

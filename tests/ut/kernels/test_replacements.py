@@ -1,0 +1,282 @@
+"""Each replacement gives the result of the vLLM kernel that it stands in for."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import int32, int64
+from triton.backends import backends
+from vllm.triton_utils import triton
+from vllm.v1.worker.gpu.input_batch import InputBuffers
+
+from vllm_ascend.kernels import overrides
+
+VOCAB = 5003  # More than one tile, and not a whole number of mask words.
+WORDS = triton.cdiv(VOCAB, 32)
+examples = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture
+def ints(device):
+    def make(low, high, *shape, dtype=int32):
+        return torch.randint(low, high, shape, dtype=dtype).to(device)
+
+    return make
+
+
+@pytest.fixture
+def put(device):
+    return lambda values, dtype=int32: torch.tensor(values, dtype=dtype).to(device)
+
+
+def assert_same(modules, run, **tolerance):
+    """`run` takes a module and returns its results."""
+    if "ascend" in backends:
+        pytest.skip("vLLM's own kernel is no reference on a card")
+    ours, stock = ([tensor.cpu() for tensor in run(module)] for module in modules)
+    torch.testing.assert_close(ours, stock, **(tolerance or {"rtol": 0, "atol": 0}))
+    return ours
+
+
+def test_registering_twice_wraps_nothing_twice(versions):
+    before = versions("sample.logit_bias")[0]._bias_kernel
+    overrides.register()
+    assert versions("sample.logit_bias")[0]._bias_kernel is before
+
+
+@pytest.mark.parametrize("is_drafting", [False, True])
+def test_a_seed_draws_the_tokens_that_it_draws_in_vllm(versions, device, ints, is_drafting):
+    rows = 300
+    logits = torch.randn(rows, VOCAB).to(device)
+    states, temperature = torch.arange(rows, device=device), torch.ones(rows, device=device)
+    seeds, positions = (
+        ints(-(2**63), 2**63 - 1, rows, dtype=int64),
+        ints(0, 2**20, rows, dtype=int64),
+    )
+    (tokens,) = assert_same(
+        versions("sample.gumbel"),
+        lambda m: [
+            m.gumbel_sample(logits, states, temperature, seeds, positions, True, is_drafting)
+        ],
+    )
+    assert len(tokens.unique()) > rows * 0.8
+
+
+def test_penalties(versions, device, ints, put):
+    # Three requests with drafts, some repeated, and one with no penalty.
+    states = put([2, 2, 2, 2, 0, 0, 3, 1], int64)
+    depths, tokens = put([0, 1, 2, 3, 0, 1, 0, 0]), put([9, 31, VOCAB - 1, 31, 7, 4096, 1, 2])
+    values = ([1.3, 1.0, 0.7, 1.0], [0.0, 0.0, 0.5, -0.2], [0.4, 0.0, 0.25, 0.0])
+    penalties = [put(each, torch.float32) for each in values]
+    prompt, counts = ints(-(2**31), 2**31 - 1, 4, WORDS), (ints(-9, 4, 4, VOCAB)).clamp(min=0)
+    logits = torch.randn(8, VOCAB).to(device)
+
+    def run(module):
+        result = logits.clone()
+        module.apply_penalties(result, states, tokens, depths, *penalties, prompt, counts)
+        return [result]
+
+    (result,) = assert_same(versions("sample.penalties"), run, rtol=1e-6, atol=1e-6)
+    assert (result != logits.cpu()).any(dim=1).tolist() == [True] * 7 + [False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("words", [WORDS, WORDS - 2])
+def test_grammar_mask(versions, device, ints, put, dtype, words):
+    # Requests 2 and 0 have grammars, and request 2 has fewer rows than masks.
+    slots, cu_num_logits = put([6, 7, 8, 0, 1, 2]), put([0, 3, 5, 7, 8])
+    bitmask, logits = (
+        ints(-(2**31), 2**31 - 1, 6, words),
+        torch.randn(8, VOCAB).to(dtype).to(device),
+    )
+
+    def run(module):
+        result = logits.clone()
+        module._apply_grammar_bitmask_kernel[lambda a: (6, triton.cdiv(VOCAB, a["BLOCK_SIZE"]))](
+            result, VOCAB, slots, cu_num_logits, bitmask, words, VOCAB, MASK_STRIDE=3
+        )
+        return [result]
+
+    (result,) = assert_same(versions("structured_outputs"), run)
+    assert result.isinf().any(dim=1).tolist() == [True] * 3 + [False] * 2 + [True] * 2 + [False]
+
+
+def test_slot_mapping(versions, device, ints, put):
+    tables = [ints(0, 5000, 4, 64), ints(0, 5000, 4, 8), ints(0, 5000, 4, 8)]
+    addresses = put([table.data_ptr() for table in tables], torch.uint64)
+    requests = st.tuples(st.integers(-1, 3), st.integers(0, 700), st.integers(0, 300))
+
+    @examples
+    @given(st.lists(requests, min_size=1, max_size=4), st.booleans())
+    def check(batch, shuffled):
+        runs = [first + (torch.randperm if shuffled else torch.arange)(n) for _, first, n in batch]
+        positions = torch.cat([*runs, torch.zeros(1, dtype=int64)]).to(device)
+        starts = put([0, *torch.tensor([n for *_, n in batch]).cumsum(0).tolist()])
+
+        def run(module):
+            slots = torch.full((3, 2304), -7, device=device)
+            module._compute_slot_mappings_kernel[3, len(batch) + 1](
+                2304, put([state for state, *_ in batch], int64), starts, positions, addresses,
+                put([64, 8, 8], int64), put([16, 128, 128]), put([1, 1, 0], torch.bool),
+                put([1, 1, 1], torch.bool), slots, 2304, 0,
+                CP_SIZE=1, CP_INTERLEAVE=1, PAD_ID=-1, TRITON_BLOCK_SIZE=1024,
+            )  # fmt: skip
+            return [slots]
+
+        assert_same(versions("block_table"), run)
+
+    check()
+
+
+@pytest.mark.parametrize("from_anchor", [False, True])
+def test_dflash_inputs(versions, device, ints, put, from_anchor):
+    steps, max_reqs, max_tokens, max_len = 3, 4, 1024, 512
+    table = ints(-2, 9, max_reqs, max_len // 128).clamp(min=0)  # With some null blocks.
+    last_sampled, next_prefill = ints(0, 99, max_reqs, 1, dtype=int64), ints(0, 99, 1, max_reqs)
+    temperatures, seeds = torch.rand(max_reqs).to(device), ints(0, 2**62, max_reqs, dtype=int64)
+    # Room left in the model, scheduled tokens, rejected tokens, and whether one was sampled.
+    requests = st.tuples(st.integers(0, 250), st.integers(1, 250), st.integers(0, 3), st.booleans())
+
+    @examples
+    @given(st.lists(requests, min_size=1, max_size=max_reqs), st.permutations(range(max_reqs)))
+    def check(batch, states):
+        lengths = torch.tensor([n for _, n, *_ in batch])
+        runs = [torch.arange(max_len - room - n, max_len - room) for room, n, *_ in batch]
+        target = SimpleNamespace(
+            num_reqs=len(batch),
+            num_scheduled_tokens=lengths.numpy(),
+            positions=torch.cat(runs).to(device),
+            query_start_loc=put([0, *lengths.cumsum(0).tolist()]),
+            idx_mapping=put(states[: len(batch)], int64),
+        )
+        rejected = put([min(count, n - 1) for _, n, count, _ in batch])
+        sampled = put([int(did) for *_, did in batch])
+
+        def run(module):
+            buffers = InputBuffers(max_reqs, max_tokens, device)
+            sizes = [max_tokens] * 3 + [max_reqs * steps] * 3
+            outputs = [torch.full((size,), -7, device=device) for size in sizes]
+            outputs += [torch.zeros_like(temperatures), torch.zeros_like(seeds)]
+            module.prepare_dflash_inputs(
+                buffers, *outputs, target, sampled, rejected, last_sampled, next_prefill,
+                temperatures, seeds, table, 128, 256, 0, 1, 1, 1234, steps + (not from_anchor),
+                steps, max_reqs, max_tokens, max_len, from_anchor,
+            )  # fmt: skip
+            return [*outputs, *filter(torch.is_tensor, vars(buffers).values())]
+
+        assert_same(versions("spec_decode.dflash.speculator"), run)
+
+    check()
+
+
+@pytest.mark.parametrize(("shortest", "longest"), [(1, 1), (2, 5)])
+def test_ngram_scan(versions, device, ints, put, shortest, longest):
+    lengths = [0, 1, 2, 3, 4, 6, 31, 32, 33, 34, 70, 99, 100, 100]
+    count = len(lengths)
+    history, sampled = ints(0, 3, count, 100), put([1] * (count - 1) + [0])
+
+    def run(module):
+        scores = torch.full((count, 4), -7, device=device)
+        module._ngram_scan_kernel[count, 4](
+            history, 100, torch.arange(count, device=device), put(lengths), sampled, scores, 4, 100,
+            shortest, longest, triton.next_power_of_2(longest), 32,
+        )  # fmt: skip
+        return [scores]
+
+    (scores,) = assert_same(versions("spec_decode.ngram.speculator"), run)
+    assert scores[6:-1].any(dim=1).all()
+
+
+def test_thinking_budget_sees_markers_in_history_and_drafts(versions, device, ints, put):
+    """Held against the rule itself, on strings: the software NPU cannot run vLLM's version."""
+    requests, rows, start, natural_end, forced_end = 200, 4, "01", "23", "123"
+    history, drafts = ints(0, 4, requests, 24), ints(0, 4, requests, rows)
+    lengths, budgets = ints(1, 24, requests), ints(-1, 5, requests)
+    states = torch.arange(requests)
+    depths = torch.arange(rows, dtype=int32).repeat(requests).to(device)
+    markers = [put([int(digit) for digit in text]) for text in (start, natural_end, forced_end)]
+    caches = [torch.full((requests,), fill, dtype=int32, device=device) for fill in (-1, -1, 0)]
+
+    def forced_token(tokens: list[int], budget: int) -> int:
+        text = "".join(map(str, tokens))
+        opened = text.rfind(start)
+        if budget < 0 or opened <= text.rfind(natural_end) or len(text) - opened - 2 < budget:
+            return 0
+        written = max(n for n in range(len(forced_end)) if text.endswith(forced_end[:n]))
+        return int(forced_end[written])
+
+    for totals in (lengths, lengths + 1):  # The second step takes the incremental path.
+        logits = torch.zeros(requests * rows, 4, device=device)
+        versions("sample.thinking_budget")[0].apply_thinking_budget(
+            logits, states.to(device), states.repeat_interleave(rows).to(device), budgets,
+            history, totals, drafts.flatten(), depths, *caches, *markers,
+        )  # fmt: skip
+        cases = zip(*(each.tolist() for each in (history, totals, drafts, budgets)), strict=True)
+        expected = [
+            forced_token(committed[:total] + drafted[1 : 1 + depth], budget)
+            for committed, total, drafted, budget in cases
+            for depth in range(rows)
+        ]
+        assert logits.cpu().argmax(dim=1).tolist() == expected
+        assert set(expected) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("top", "chosen"), [(0, 0), (70, 0), (0, 3), (2, 3), (20, 3)])
+def test_logprobs(versions, device, ints, put, top, chosen):
+    logits, sampled = torch.randn(4, VOCAB).to(device), ints(0, VOCAB, 4, dtype=int64)
+    state = SimpleNamespace(
+        token_ids=SimpleNamespace(gpu=ints(0, VOCAB, 3, 8)),
+        num_token_ids=SimpleNamespace(gpu=put([3, 0, 1])),
+    )
+    states = put([2, 1, 0, 0], int64)
+    assert_same(
+        versions("sample.logprob"),
+        lambda m: m.compute_topk_scores(logits, top, sampled, None, state, states, chosen)[:3],
+    )
+
+
+def test_nan_count(versions, device):
+    logits = torch.randn(3, VOCAB).add(torch.tensor([[9.0], [0.0], [-9.0]])).sqrt().to(device)
+    (counts,) = assert_same(versions("metrics.logits"), lambda m: [m.get_num_nans(logits)])
+    assert counts[0] == 0 and counts[2] == VOCAB
+
+
+def test_sampling_mask(versions, device, put):
+    # Rows keep from a few tokens, which fit the list of ids, to most, which need the bits.
+    kept = torch.rand(5, VOCAB) < torch.tensor([0.001, 0.9, 0.002, 0.5, 0.001])[:, None]
+    logits = torch.where(kept, 0.0, float("-inf")).to(device)
+    sampled = put([2, 0, 1])
+
+    def run(module):
+        tensors = module.SamplingMaskTensors.from_logits(logits, put([0, 3, 4, 5]), sampled, 50, 3)
+        return map(torch.from_numpy, tensors.tolists(sampled.cpu().numpy())[:2])
+
+    token_ids, _ = assert_same(versions("sample.output"), run)
+    assert token_ids.tolist() == kept[[0, 1, 4]].nonzero()[:, 1].tolist()
+
+
+def test_placeholder_drafts_are_marked(versions, device, ints):
+    rows = 70
+    arguments = (
+        ints(0, 99, 200), ints(0, 40, 200, dtype=int64), ints(0, 200, rows, dtype=int64),
+        ints(0, 8, rows, dtype=int64), ints(0, 4, rows), ints(0, 40, 8),
+    )  # fmt: skip
+    drafts, _ = assert_same(
+        versions("spec_decode.rejection_sampler"), lambda m: m.gather_draft_sampled(*arguments)
+    )
+    assert 0 < (drafts == -1).sum() < rows
+
+
+def test_draft_budget(versions, device, ints):
+    confidence = (ints(0, 5, 100, 4) / 4).float()  # Coarse, so that ties span tiles.
+    states, scheduled = torch.randperm(100).to(device), ints(0, 5, 100)
+
+    def run(module):
+        capacities = scheduled.clone()
+        module.assign_draft_token_budget(confidence, states, capacities, 77, ints(0, 1, 400))
+        return [capacities]
+
+    (capacities,) = assert_same(versions("spec_decode.adaptive_verification"), run)
+    assert capacities.sum() == 77
