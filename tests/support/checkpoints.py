@@ -101,7 +101,7 @@ class Checkpoints:
         self.models[folder] = model
         return folder
 
-    def _draft(self, kind, target):
+    def _draft(self, kind, target, **overrides):
         folder = str(self.root / f"draft-{len(self.models)}")
         family, _, variant = kind.partition("-")
         writer = {
@@ -111,7 +111,9 @@ class Checkpoints:
             "dspark": _speculators_draft,
             "eagle3": _eagle3_draft,
         }[family]
-        self.models[folder] = writer(folder, family, variant, target, self.models[target])
+        self.models[folder] = writer(
+            folder, family, variant, DRAFT_SHAPE | overrides, target, self.models[target]
+        )
         return folder
 
     def speculation(self, kind, target, tokens=3, **options):
@@ -130,7 +132,7 @@ class Checkpoints:
         )
 
 
-def _authors_draft(folder, family, variant, target, target_model):
+def _authors_draft(folder, family, variant, shape, target, target_model):
     """Variants: none, `window` (causal) and `band` (a window that is not causal)."""
     from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
@@ -139,7 +141,7 @@ def _authors_draft(folder, family, variant, target, target_model):
         options.update(conv_kernel_size=2, conv_group_size=16, selector_rank=16, selector_top_k=4)
     windows = {"": {}, "window": WINDOWED, "band": WINDOWED | {"is_causal": False}}[variant]
     config = Qwen3Config(
-        **DRAFT_SHAPE | windows, num_target_layers=3, block_size=4, dflash_config=options
+        **shape | windows, num_target_layers=3, block_size=4, dflash_config=options
     )
     model = randomize((DFlash2DraftModel if family == "dflash2" else DFlashDraftModel)(config), 2)
     model.save_pretrained(folder)
@@ -150,7 +152,7 @@ def _authors_draft(folder, family, variant, target, target_model):
     return model
 
 
-def _speculators_draft(folder, family, variant, target, target_model):
+def _speculators_draft(folder, family, variant, shape, target, target_model):
     """Variants: none, and `reduced`, whose DSpark also fills in masks instead of anchoring."""
     from speculators import SpeculatorsConfig, VerifierConfig
     from speculators.models import dflash, dspark
@@ -158,7 +160,7 @@ def _speculators_draft(folder, family, variant, target, target_model):
 
     anchored = family == "dspark" and not variant
     options = dict(
-        transformer_layer_config=Qwen3Config(**DRAFT_SHAPE, attn_implementation="eager"),
+        transformer_layer_config=Qwen3Config(**shape, attn_implementation="eager"),
         draft_vocab_size=64 if variant else VOCAB,
         block_size=3 if anchored else 4,
         aux_hidden_state_layer_ids=[layer + 1 for layer in TARGET_LAYERS],
@@ -188,7 +190,7 @@ def _speculators_draft(folder, family, variant, target, target_model):
     return model
 
 
-def _eagle3_draft(folder, family, variant, target, target_model):
+def _eagle3_draft(folder, family, variant, shape, target, target_model):
     """The layout of the EAGLE authors' checkpoints."""
     hidden, heads, kv_heads = SHAPE["hidden_size"], 4 * 64, 2 * 64
     shapes = {
@@ -206,7 +208,7 @@ def _eagle3_draft(folder, family, variant, target, target_model):
     weights.update(norm=torch.ones(hidden), lm_head=target_model.lm_head.weight.clone())
     config = AutoConfig.for_model(
         "llama",
-        **DRAFT_SHAPE | {"num_hidden_layers": 1},
+        **shape | {"num_hidden_layers": 1},
         architectures=["LlamaForCausalLMEagle3"],
         draft_vocab_size=VOCAB,
         eagle_aux_hidden_state_layer_ids=[0, 1, 2],

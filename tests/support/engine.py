@@ -21,6 +21,7 @@ from pathlib import Path
 import cloudpickle
 
 import vllm_ascend
+from tests.support import probe
 
 # Only the software NPU can attend in fp32. Elsewhere tests allow near-ties instead.
 EXACT = bool(vllm_ascend.software_chip())
@@ -167,6 +168,15 @@ class Engine:
             Path(folder, "function").write_bytes(cloudpickle.dumps(function))
             self._on_host(lambda host: host.rpc("run_from", folder))
             return [pickle.loads(f.read_bytes()) for f in sorted(Path(folder).glob("result-*"))]
+
+    def watch(self):
+        """Poisons the cache, and starts recording drafts."""
+        self.on_workers(probe.poison_cache)
+        self.on_workers(probe.watch_drafts)
+
+    def drafts(self):
+        """What was drafted since the last call: see probe.take_drafts."""
+        return {k: v for rank in self.on_workers(probe.take_drafts) for k, v in rank.items()}
 
     def counter(self, name):
         """A Prometheus counter of the engine, such as vllm:spec_decode_num_drafts."""

@@ -18,8 +18,10 @@ class Probe:
 def watch_drafts(worker):
     runner = worker.model_runner
     proposer, states = runner.speculator, runner.req_states
-    propose = proposer.propose
     worker.seen_drafts = []
+    if proposer is None:
+        return
+    propose = proposer.propose
 
     def watched(*args, **kwargs):
         tokens = propose(*args, **kwargs)
@@ -57,3 +59,43 @@ def poison_cache(worker):
     """Makes any read of a key that no request has written show in the output."""
     for cache in worker.model_runner.kv_caches:
         cache[1:].fill_(torch.nan)  # Block 0 is vLLM's null block, which padding reads.
+
+
+def watch_dispatch(worker):
+    """Records each real target step as (graph mode, real rows, padded rows, rows by request)."""
+    runner = worker.model_runner
+    prepare = runner.prepare_inputs
+    worker.seen_steps = []
+
+    def watched(scheduled, state, graph, *args):
+        batch = prepare(scheduled, state, graph, *args)
+        rows = batch.num_scheduled_tokens.tolist()
+        step = graph.cg_mode.name, batch.num_tokens, batch.num_tokens_after_padding, rows
+        worker.seen_steps.append(step)
+        return batch
+
+    runner.prepare_inputs = watched
+
+
+def take_steps(worker):
+    steps, worker.seen_steps[:] = worker.seen_steps[:], []
+    return steps
+
+
+def captured_and_planned(worker):
+    """The rows of the graphs that vLLM's managers captured, and of those in the plan."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    from vllm_ascend.device.runtime import current_chip
+    from vllm_ascend.plan.config import plan_of
+
+    def rows(owner):
+        managers = [m for m in vars(owner).values() if isinstance(m, CudaGraphManager)]
+        return sorted(
+            d.num_tokens for m in managers for ds in m._capture_descs.values() for d in ds
+        )
+
+    runner, plan = worker.model_runner, plan_of(worker.vllm_config, current_chip())
+    captured = rows(runner), rows(runner.speculator) if runner.speculator else []
+    planned = plan.target_graphs, plan.draft_graphs
+    return captured, tuple(sorted(graph.rows for graph in graphs) for graphs in planned)

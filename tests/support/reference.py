@@ -68,6 +68,23 @@ def _speculators_logits(draft, ids, features, drafted):
     return full
 
 
+def assert_same_drafts(drafts, expected, exact):
+    if exact:
+        assert drafts.keys() == expected.keys()
+    shared = drafts.keys() & expected.keys()
+    assert shared
+    for context in shared:
+        (tokens, logits), (expected_tokens, expected_logits) = drafts[context], expected[context]
+        if exact:
+            assert tokens == expected_tokens
+        if tokens == expected_tokens:  # DSpark's logits depend on the tokens before them.
+            torch.testing.assert_close(logits, expected_logits, rtol=0, atol=tolerance(exact))
+
+
+def tolerance(exact):
+    return 1e-3 if exact else NEAR_TIE
+
+
 def worst_draft_error(draft, target, drafts):
     """The largest difference between recorded draft logits and the reference's."""
     assert drafts

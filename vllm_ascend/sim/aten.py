@@ -31,7 +31,11 @@ def _dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-class _kernel:
+def _kernel(name: str) -> "_Kernel":
+    return _Kernel(name)
+
+
+class _Kernel:
     def __init__(self, name: str) -> None:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         self.op = getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -43,6 +47,13 @@ class _kernel:
             for index, argument in enumerate(schema.arguments)
             if argument.alias_info is not None
         ]
+        # A scalar operand reaches Python as a number, which most operators refuse to take back.
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(packet)
+        self.tensor_operands = [
+            index
+            for index, argument in enumerate(schema.arguments)
+            if isinstance(argument.type, torch.TensorType) and not takes_numbers
+        ]
         self.num_returns = len(schema.returns)
         self.indexes = schema.name in INDEXING
         self.waits = not self.indexes and bool(WAITING_TAGS & set(self.op.tags))
@@ -51,6 +62,12 @@ class _kernel:
         trace.save("aten", {"op": name})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(
+            torch.tensor(arg, device="cpu")
+            if isinstance(arg, int | float) and index in self.tensor_operands
+            else arg
+            for index, arg in enumerate(args)
+        )
         waits = self.waits
         if self.indexes:
             args = (args[0], *map_tensors(lambda t: t.to(args[0].device), args[1:]))

@@ -1,0 +1,81 @@
+"""Runs a real server on the loopback for as long as a `with` block lasts."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from vllm_ascend.cli.demo import LOCAL
+
+BIN = Path(sys.executable).parent
+START_SECONDS = 1800
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def metric(self, name: str) -> float:
+        lines = httpx.get(f"{self.url}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.TransportError):
+                if httpx.get(f"{self.url}/health").is_success:
+                    return
+            time.sleep(0.5)
+        raise RuntimeError(f"The server did not start:\n{self.log[-8000:]}")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def launch(*command: str, url: str = "", env: dict[str, str] | None = None) -> Iterator[Server]:
+    """Starts `command`, and ends it and its children afterwards."""
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            env=(os.environ if env is None else env) | LOCAL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            yield Server(url, process, Path(log.name))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextlib.contextmanager
+def serve(
+    *arguments: str,
+    program: tuple[str, str] = ("vllm", "serve"),
+    env: dict[str, str] | None = None,
+) -> Iterator[Server]:
+    port = str(free_port())
+    command = (str(BIN / program[0]), program[1], *arguments, "--host", "127.0.0.1", "--port", port)
+    with launch(*command, url=f"http://127.0.0.1:{port}", env=env) as server:
+        server.wait_until_ready()
+        yield server
