@@ -1,0 +1,70 @@
+"""Runs work in a child process, so that a crash or a hang becomes a line in the report."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import tempfile
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+Work = Callable[..., Iterator[Any]]
+
+
+class Stopped(Exception):
+    """The child did not finish. The message says why."""
+
+
+def describe(error: BaseException) -> str:
+    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    return "\n".join(lines[:12])
+
+
+def _serve(pipe: Connection, log: str, work: Work, args: tuple[Any, ...]) -> None:
+    os.setsid()  # So that an engine's workers end with it.
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    try:
+        for result in work(*args):
+            pipe.send(result)
+        pipe.send(None)
+    except Exception as error:
+        pipe.send(Stopped(describe(error)))
+
+
+def _last_words(log: str) -> str:
+    """An engine's workers report their errors only there."""
+    lines = Path(log).read_text(errors="replace").strip().splitlines()
+    errors = [line for line in lines if "Error: " in line]
+    return "".join(f"\n> {line[:300]}" for line in errors[:3] or lines[-3:])
+
+
+def isolated(work: Work, *args: Any, timeout: float) -> Generator[Any, None, None]:
+    """Yields what `work(*args)` yields, and waits `timeout` seconds for each."""
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe(duplex=False)
+    with tempfile.NamedTemporaryFile() as log:
+        child = context.Process(target=_serve, args=(theirs, log.name, work, args))
+        child.start()
+        theirs.close()
+        try:
+            while pipe.poll(timeout):
+                if (result := pipe.recv()) is None:
+                    return
+                if isinstance(result, Stopped):
+                    raise Stopped(f"{result}{_last_words(log.name)}")
+                yield result
+            raise Stopped(f"No answer in {timeout} s: it hangs, or needs a longer --timeout.")
+        except EOFError:
+            child.join(timeout)
+            raise Stopped(
+                f"The process died with status {child.exitcode}.{_last_words(log.name)}"
+            ) from None
+        finally:
+            child.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # type: ignore[arg-type]
+            child.join()

@@ -1,0 +1,13 @@
+"""Each behaviour of the device that the plugin relies on, against plain PyTorch on the host."""
+
+from vllm_ascend.check.probes import (  # noqa: F401
+    attention,
+    batches,
+    collectives,
+    graphs,
+    layers,
+    sampling,
+)
+from vllm_ascend.check.probes.base import PROBES, Unavailable, device_recovered, run
+
+__all__ = ["PROBES", "Unavailable", "device_recovered", "run"]

@@ -1,0 +1,57 @@
+"""HCCL between the first two devices, eagerly and in a graph."""
+
+import multiprocessing
+import tempfile
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from vllm_ascend.check.probes.base import Pairs, Unavailable, npu, probe
+from vllm_ascend.graph.acl_graph import AclGraph, capture
+
+
+def exchange(rank: int, size: int, store: str) -> Pairs:
+    torch.npu.set_device(rank)
+    dist.init_process_group("hccl", f"file://{store}", timedelta(minutes=5), size, rank)
+    shares = (torch.arange(size * 512).view(size, 512) % 97).bfloat16()
+    mine = npu(shares[rank])
+
+    def collectives() -> list[torch.Tensor]:
+        total, gathered, part = mine.clone(), mine.repeat(size), mine.new_empty(512 // size)
+        dist.all_reduce(total)
+        dist.all_gather_single(gathered, mine)
+        dist.reduce_scatter_single(part, mine)
+        return [total, gathered, part]
+
+    def expected() -> list[torch.Tensor]:
+        return [shares.sum(0), shares.flatten(), shares.sum(0).chunk(size)[rank]]
+
+    try:
+        yield from zip(collectives(), expected(), strict=True)
+        with capture(graph := AclGraph()):
+            results = collectives()
+        mine.copy_(shares.neg_()[rank])
+        graph.replay()
+        yield from zip(results, expected(), strict=True)
+        torch.npu.synchronize()
+        graph.reset()
+    finally:
+        dist.destroy_process_group()
+
+
+@probe("HCCL: collectives between two devices, eager and in a graph")
+def two_devices() -> Pairs:
+    from vllm_ascend.check.device import join_exchange
+
+    if torch.npu.device_count() < 2:
+        raise Unavailable("It needs two visible devices.")
+    with tempfile.TemporaryDirectory() as folder:
+        store = f"{folder}/store"
+        peer = multiprocessing.get_context("spawn").Process(target=join_exchange, args=(store,))
+        peer.start()
+        try:
+            yield from exchange(0, 2, store)
+        finally:
+            peer.kill()
+            peer.join()

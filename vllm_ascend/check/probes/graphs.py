@@ -1,0 +1,102 @@
+"""ACL graphs. The vendor documents little of the ordering that the plugin depends on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_ascend.attention.lengths import start_read
+from vllm_ascend.check.probes import layers
+from vllm_ascend.check.probes.attention import PagedLayer
+from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
+from vllm_ascend.graph.acl_graph import AclGraph, capture
+from vllm_ascend.kernels.rotary import rotate
+
+CAPTURED = [(4, 4)] * 4
+# The lengths change, then the number of requests, and the last batches leave rows to fillers.
+STEPS = [
+    [(4, 100), (4, 200), (4, 300), (4, 400)],
+    [(4, 505), (4, 9), (4, 129), (4, 128)],
+    [(2, 70 + 50 * request) for request in range(8)],
+    [(4, 260), (4, 33)],
+    [(1, 77)],
+]
+
+
+def captured(work: Callable[[], Any], pool: Any = None) -> tuple[AclGraph, Any]:
+    work()  # Kernels compile at their first launch.
+    graph = AclGraph()
+    with capture(graph, pool):
+        result = work()
+    return graph, result
+
+
+@probe("Graph: a Triton kernel replays on new inputs")
+def kernel_replays() -> Pairs:
+    positions, table = layers.rotary_inputs()
+    inputs = npu(positions), npu(noise(layers.ROWS, 4 * layers.HEAD)), None, npu(table)
+    graph, (result, _) = captured(lambda: rotate(*inputs, layers.HEAD, True))
+    for _ in range(2):
+        x = noise(layers.ROWS, 4, layers.HEAD)
+        inputs[1].copy_(x.flatten(1))
+        graph.replay()
+        yield result, layers.rotated(x, table[positions]).flatten(1)
+
+
+@probe("Graph: experts are routed anew at each replay")
+def experts_replay() -> Pairs:
+    layer, buffers = layers.Experts(local=4), [*map(npu, layers.Experts.inputs())]
+    graph, result = captured(lambda: layer.run(*buffers))
+    for buffer, values in zip(buffers, inputs := layer.inputs(), strict=True):
+        buffer.copy_(values)
+    graph.replay()
+    yield result, layer.reference(*inputs)
+
+
+@probe("Graph: updates of a window", window=16)
+@probe("Graph: updates of a draft's block", causal=False)
+@probe("Graph: updates keep their order, with no wait between replays")
+def updates(**shape: Any) -> Pairs:
+    layer = PagedLayer(**shape)
+    query = npu(host_query := layer.queries(16))
+    layer.schedule(CAPTURED)
+    # Several layers on one workspace, so that the device falls behind the host.
+    graph, outputs = captured(lambda: torch.stack([layer.attend(query) for _ in range(6)]))
+    results = []
+    for requests in STEPS * 2:
+        layer.schedule(requests)
+        graph.replay()
+        results.append(outputs.clone())
+    for result, requests in zip(results, STEPS * 2, strict=True):
+        expected = layer.reference(host_query, requests)
+        yield result[:, : len(expected)], expected.expand(6, -1, -1, -1)
+        yield result.isfinite(), torch.ones(result.shape, dtype=torch.bool)  # The fillers too.
+
+
+@probe("Graph: the host reads lengths while the graph waits for them")
+def late_lengths() -> Pairs:
+    layer = PagedLayer()
+    query = npu(host_query := layer.queries(16))
+    layer.schedule(CAPTURED)
+    graph, result = captured(lambda: layer.attend(query))
+    finish = start_read(npu([99, 199, 299, 399], torch.int32) + 1)
+    layer.schedule(STEPS[0], lambda: ([4, 8, 12, 16], finish()[0].tolist()))
+    graph.replay()
+    yield result, layer.reference(host_query, STEPS[0])
+
+
+@probe("Graph: 32 graphs of 64 updatable layers in one pool")
+def many_graphs() -> Pairs:
+    """No source gives a limit for external events, of which each such layer takes one."""
+    layer, pool = PagedLayer(heads=2), torch.npu.graph_pool_handle()
+    query = npu(host_query := layer.queries(16))
+    layer.schedule(CAPTURED)
+    graphs = [AclGraph() for _ in range(32)]
+    outputs = []
+    for graph in graphs:
+        with capture(graph, pool):
+            outputs.append([layer.attend(query) for _ in range(64)][-1])
+    for index, requests in ((0, STEPS[0]), (-1, STEPS[1])):
+        layer.schedule(requests)
+        graphs[index].replay()
+        yield outputs[index], layer.reference(host_query, requests)
