@@ -1,0 +1,32 @@
+# Atlas A2, on x86-64 or Arm. docs/install.md has the commands.
+ARG BASE=quay.io/ascend/cann:9.2.1-910b-ubuntu22.04-py3.12
+FROM ${BASE} AS serve
+
+# triton-ascend compiles a launcher for each kernel while vLLM starts.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends clang-15 g++ \
+    && rm -rf /var/lib/apt/lists/* \
+    && ln -sf clang++-15 /usr/bin/clang++
+
+ARG TORCH_INDEX_URL
+ARG ASCEND_INDEX_URL
+ARG UV_DEFAULT_INDEX
+ENV UV_NO_CACHE=1
+WORKDIR /opt/vllm-ascend
+COPY docker docker
+RUN docker/install.sh torch vllm torch_npu triton
+COPY . .
+RUN docker/install.sh plugin
+
+ENV TASK_QUEUE_ENABLE=1 OMP_NUM_THREADS=1
+ENTRYPOINT ["/opt/vllm-ascend/docker/entrypoint.sh"]
+CMD ["vllm-ascend", "check"]
+
+FROM serve AS test
+ARG UV_DEFAULT_INDEX
+RUN docker/install.sh tests
+ENV VLLM_ASCEND_REQUIRE_CARD=1
+CMD ["pytest", "tests/e2e", "-m", "nightly or not nightly"]
+
+# The last stage is the default.
+FROM serve

@@ -1,0 +1,72 @@
+#!/usr/bin/env bash
+# Installs the plugin, and all that it needs on a card, into the environment of $PYTHON.
+# The images run it, and so can a machine that has CANN. docs/install.md describes the variables.
+set -euo pipefail
+
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=docker/versions.env
+source "$here/versions.env"
+python=${PYTHON:-python3}
+
+install() {
+    "$python" -m uv pip install --python "$python" "$@"
+}
+
+# The build that pip would choose is CUDA's, beside which torch_npu aborts.
+step_torch() {
+    install --index-url "$TORCH_INDEX_URL" "torch==$TORCH+cpu" "torchvision==$TORCHVISION+cpu"
+}
+
+# From source, without kernels: the published wheel needs CUDA. Without isolation the build uses
+# the torch above. Its optional Rust front end is left out.
+step_vllm() {
+    install "setuptools>=77.0.3,<81" setuptools-scm setuptools-rust wheel jinja2 packaging numpy
+    # xgrammar asks for stock Triton, which would write over triton-ascend.
+    VLLM_TARGET_DEVICE=empty CARGO=false install --excludes <(echo triton) \
+        --no-build-isolation-package vllm --no-binary vllm --reinstall-package vllm \
+        --refresh-package vllm "vllm==$VLLM" "torch==$TORCH"
+}
+
+step_torch_npu() {
+    # The rest is what CANN's own Python tools import.
+    install --excludes <(echo triton) "torch_npu==$TORCH_NPU" attrs decorator scipy
+}
+
+step_triton() {
+    "$python" -m uv pip uninstall --python "$python" triton triton-ascend
+    install --no-deps ${ASCEND_INDEX_URL:+--index "$ASCEND_INDEX_URL"} \
+        "triton-ascend==${TRITON_ASCEND_VERSION:-$TRITON_ASCEND}"
+    install pybind11
+}
+
+step_plugin() {
+    install --reinstall-package vllm-ascend-spec "$here/.."
+}
+
+# What tests/ needs. The two reference implementations pin other releases of torch.
+step_tests() {
+    install --excludes <(echo triton) --requirements "$here/../pyproject.toml" --extra test
+    install --no-deps --constraints "$here/../constraints.txt" dflash speculators hs-connectors
+}
+
+[[ $# -gt 0 ]] || set -- torch vllm torch_npu triton plugin
+for step; do
+    if ! declare -F "step_$step" >/dev/null; then
+        echo "No step is named '$step'. Choose from: torch vllm torch_npu triton plugin tests." >&2
+        exit 2
+    fi
+    if [[ $step == torch && -z ${TORCH_INDEX_URL:-} ]]; then
+        echo "Set TORCH_INDEX_URL to the index of PyTorch's CPU builds (docs/install.md)." >&2
+        exit 2
+    fi
+    if [[ $step == triton && -z ${ASCEND_INDEX_URL:-}${TRITON_ASCEND_VERSION:-} ]]; then
+        echo "Set ASCEND_INDEX_URL to Huawei's index of triton-ascend (docs/install.md)." >&2
+        exit 2
+    fi
+done
+
+"$python" -m uv --version >/dev/null 2>&1 || "$python" -m pip install uv
+for step; do
+    echo "== $step"
+    "step_$step"
+done
