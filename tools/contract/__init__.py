@@ -1,0 +1,1 @@
+"""The real torch_npu wheel, over CANN libraries that do nothing, judges our calls."""

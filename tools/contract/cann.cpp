@@ -1,0 +1,79 @@
+// The CANN functions whose answers torch_npu depends on. Device memory is host memory.
+// vendor.py generates the rest, which only succeed. Signatures are from the wheel's acl headers.
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <unordered_set>
+#include <utility>
+
+namespace {
+std::string calls;
+thread_local int device = -1;
+void *capturing = nullptr;
+
+void *handle() { return calloc(1, 64); }
+template <typename T, typename U> int answer(T *out, U value) { return *out = value, 0; }
+}  // namespace
+
+extern "C" {
+void note_call(const char *name) { calls.append(name).append(" "); }
+
+const char *take_calls() {
+  static std::string taken;
+  taken = std::exchange(calls, "");
+  return taken.c_str();
+}
+
+void clear_keys(std::unordered_set<std::string> *keys) { keys->clear(); }
+
+// Identity
+const char *aclrtGetSocName() { return getenv("CONTRACT_SOC"); }
+const char *aclGetRecentErrMsg() { return ""; }
+int aclsysGetVersionStr(char *, char *out) { return strcpy(out, getenv("CONTRACT_CANN")), 0; }
+int aclsysGetCANNVersion(int, char *out) { return aclsysGetVersionStr(nullptr, out); }
+size_t aclGetCompileoptSize(int) { return sizeof "disable"; }
+int aclGetCompileopt(int, char *out, size_t) { return strcpy(out, "disable"), 0; }
+int aclGetDeviceCapability(uint32_t, int, int64_t *out) { return answer(out, 40); }
+
+// Devices
+int aclrtGetDeviceCount(uint32_t *out) { return answer(out, 1); }
+int aclrtSetDevice(int index) { return note_call(__func__), answer(&device, index); }
+int aclrtGetDevice(int *out) { return device < 0 ? 107002 : answer(out, device); }  // No context.
+int aclrtGetCurrentContext(void **out) { return answer(out, &calls); }
+int aclrtSetCurrentContext(void *) { return answer(&device, 0); }
+
+// Memory
+int aclrtGetMemInfo(int, size_t *free, size_t *total) { return answer(free, *total = 8UL << 30); }
+int aclrtMalloc(void **out, size_t size) { return answer(out, calloc(1, size)); }
+int aclrtMallocAlign32(void **out, size_t size) { return aclrtMalloc(out, size); }
+int aclrtMallocHost(void **out, size_t size) { return aclrtMalloc(out, size); }
+int aclrtMallocHostWithCfg(void **out, size_t size) { return aclrtMalloc(out, size); }
+int aclrtFree(void *memory) { return free(memory), 0; }
+int aclrtFreeHost(void *memory) { return aclrtFree(memory); }
+int aclrtMemcpy(void *to, size_t, void *from, size_t size) { return memmove(to, from, size), 0; }
+int aclrtMemcpyAsync(void *to, size_t, void *from, size_t n) { return aclrtMemcpy(to, n, from, n); }
+int aclrtMemcpyAsyncWithCondition(void *to, size_t, void *from, size_t size) {
+  return aclrtMemcpy(to, size, from, size);
+}
+
+// Streams and events, on which all work is always complete.
+int aclrtCreateStream(void **out) { return answer(out, handle()); }
+int aclrtCreateStreamWithConfig(void **out) { return answer(out, handle()); }
+int aclrtCreateEventWithFlag(void **out) { return answer(out, handle()); }
+int aclrtCreateEventExWithFlag(void **out) { return answer(out, handle()); }
+int aclrtQueryEventStatus(void *, int *out) { return answer(out, 1); }
+
+// Graphs
+int aclmdlRICaptureBegin(void *stream) { return note_call(__func__), answer(&capturing, stream); }
+int aclmdlRICaptureGetInfo(void *stream, int *active, void **graph) {
+  if (graph) *graph = capturing;
+  return answer(active, capturing && stream == capturing);
+}
+int aclmdlRICaptureEnd(void *, void **graph) {
+  return note_call(__func__), answer(graph, std::exchange(capturing, nullptr));
+}
+int aclmdlRICaptureTaskGrpEnd(void *, void **out) {
+  return note_call(__func__), answer(out, handle());
+}
+}

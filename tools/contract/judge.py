@@ -1,0 +1,40 @@
+"""The process with the wheel. Each part yields a claim's name with its fault, or with None."""
+
+import contextlib
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tools.contract import vendor
+
+
+def main(trace: Path, chosen: list[str]) -> bool:
+    with contextlib.redirect_stdout(sys.stderr):
+        vendor.load()
+    from tools.contract import interface, plugin, recorded
+
+    parts = {
+        "names": lambda: interface.names(interface.names_in_use(vendor.ROOT / "vllm_ascend")),
+        "schemas": lambda: interface.schemas(interface.software_schemas()),
+        "calls": lambda: recorded.calls(recorded.read(trace, "calls")),
+        "aten": lambda: recorded.aten(recorded.read(trace, "aten")),
+        "graph": plugin.graph_sequence,
+        "self-test": plugin.self_test,
+        "dflash-engine": lambda: plugin.engine("qwen3", "dflash-window"),
+        "dspark-engine": lambda: plugin.engine("qwen3_moe", "dspark"),
+    }
+    passed = True
+    for part in chosen:
+        verdicts = list(parts[part]())
+        faults = Counter(f"{claim}: {fault}" for claim, fault in verdicts if fault)
+        print(f"{part:<14}{len(verdicts) - faults.total():>6} of {len(verdicts)} hold", flush=True)
+        for fault, count in faults.most_common(20):
+            print(f"  FAIL {fault}{f' ({count} times)' if count > 1 else ''}", flush=True)
+        passed &= bool(verdicts) and not faults
+    return passed
+
+
+if __name__ == "__main__":
+    # No exit handlers: torch_npu's destroys the process groups that vLLM's then asks for.
+    os._exit(not main(Path(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,123 @@
+"""The plugin itself over the wheel. No operator computes, so no value is looked at."""
+
+import functools
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+
+import vllm_ascend
+from tools.contract import vendor
+from tools.contract.interface import Verdicts
+
+# CANN's guide to task updates. An external event is a value in memory, or an event on older CANN.
+STEPS = {
+    "begin": "aclmdlRICaptureBegin",
+    "wait": "aclrtValueWait|aclrtStreamWaitEvent",
+    "signal": "aclrtValueWrite|aclrtResetEvent|aclrtRecordEvent",
+    "group(": "aclmdlRICaptureTaskGrpBegin",
+    "update(": "aclmdlRICaptureTaskUpdateBegin",
+    ")": "aclmdlRICaptureTask(Grp|Update)End",
+    "attention": r"aclnnFusedInferAttentionScoreV\d",
+    "other": r"aclnn\w+(?<!WorkspaceSize)",
+    "end": "aclmdlRICaptureEnd",
+    "replay": "aclmdlRIExecuteAsync",
+    "sync": r"aclrtSynchronize\w+",
+}
+CAPTURE = "sync begin wait signal group( attention ) end"
+REPLAY = "signal wait replay update( attention ) signal"
+
+
+def _pretend_a_card() -> None:
+    """Huawei's kernel compiler needs CANN. `make kernels` judges the kernels that this drops."""
+    vllm_ascend.DRIVER_NODE = Path(os.devnull)
+    triton.JITFunction.run = lambda *args, **kwargs: None
+
+
+@functools.cache
+def _start() -> None:
+    _pretend_a_card()
+    from vllm_ascend.check.device import start_device
+
+    start_device()
+
+
+def _steps() -> str:
+    steps = [
+        next((step for step, pattern in STEPS.items() if re.fullmatch(pattern, call)), None)
+        for call in vendor.take_cann_calls()
+    ]
+    return " ".join(filter(None, steps))
+
+
+def graph_sequence() -> Verdicts:
+    """What reaches CANN when one attention layer is captured and then replayed."""
+    _start()
+    from vllm_ascend.check.probes.attention import PagedLayer
+    from vllm_ascend.graph.acl_graph import AclGraph, capture
+
+    layer = PagedLayer()
+    query = layer.queries(16).npu()
+    layer.schedule([(4, 4)] * 4)
+    vendor.take_cann_calls()
+    with capture(graph := AclGraph()):
+        layer.attend(query)
+    seen = _steps()
+    yield "capture", None if seen == CAPTURE else f"CANN saw `{seen}`, not `{CAPTURE}`"
+    layer.schedule([(4, 300), (2, 9)])
+    graph.replay()
+    seen = _steps()
+    yield "replay", None if seen == REPLAY else f"CANN saw `{seen}`, not `{REPLAY}`"
+
+
+def self_test() -> Verdicts:
+    """So that `vllm-ascend check` does not fail on a card by a mistake of its own."""
+    _start()
+    from vllm_ascend.check.probes import PROBES, Unavailable, collectives
+
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        one_rank = functools.partial(collectives.exchange, 0, 1, f"{folder}/store")
+        for name, probe in (PROBES | {"HCCL with one rank": one_rank}).items():
+            try:
+                shapes = [(r.cpu().shape, torch.as_tensor(e).shape) for r, e in probe()]
+                faults = [f"the shape is {a}, not {b}" for a, b in shapes if a != b]
+                yield name, next(iter(faults), vendor.legacy_launches(vendor.take_cann_calls()))
+            except Unavailable:
+                continue
+            except Exception as error:
+                yield name, repr(error)[:300]
+
+
+def engine(target_kind: str, draft_kind: str) -> Verdicts:
+    """A whole start: the platform, weights, profiling, capture and vLLM's warm-up steps."""
+    _pretend_a_card()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM
+    from vllm.platforms import current_platform
+
+    from tests.support.checkpoints import Checkpoints
+    from vllm_ascend.device.runtime import current_chip
+
+    current_chip()
+    forkable = not torch.npu.is_initialized() and "aclInit" not in vendor.take_cann_calls()
+    yield "naming the chip", None if forkable else "it starts the runtime, so vLLM cannot fork"
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = Checkpoints(Path(folder))
+        target = checkpoints.target(target_kind)
+        LLM(
+            target,
+            speculative_config=checkpoints.speculation(draft_kind, target),
+            dtype="bfloat16",
+            max_model_len=512,
+            max_num_seqs=4,
+            gpu_memory_utilization=0.1,
+            use_tqdm_on_load=False,
+        )
+    calls = vendor.take_cann_calls()
+    yield "platform", None if current_platform.device_type == "npu" else "it is not ours"
+    yield "operators", vendor.legacy_launches(calls)
+    for step in ("group(", "update(", "replay"):
+        yield STEPS[step], None if STEPS[step] in calls else "the engine never called it"
