@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRACE := build/trace
+LINTERS := build/linters
 
 export VLLM_HOST_IP := 127.0.0.1
 export VLLM_NO_USAGE_STATS := 1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: install serve lint test nightly kernels contract bench constraints
+.PHONY: install serve lint lint-delivery test nightly kernels contract bench constraints
 
 install: $(INSTALLED)
 
@@ -28,6 +29,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs micromamba and Node.js. actionlint runs shellcheck on the workflow's scripts.
+lint-delivery: $(LINTERS)
+	PATH="$(abspath $(LINTERS))/bin:$$PATH" actionlint
+	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh .ci/run
+	for file in Dockerfile Dockerfile.a3; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
+
+$(LINTERS):
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge actionlint shellcheck
 
 # The trace records what the engines launch, for `make kernels` and `make contract`.
 test: lint

@@ -1,0 +1,74 @@
+"""The images, the install script and the nightly harness, as far as they go without a card."""
+
+import os
+import subprocess
+import tomllib
+
+import pytest
+
+from tools.contract.vendor import ROOT, VERSIONS
+from tools.nightly import gsm8k, harness
+from vllm_ascend import DRIVER_NODE
+from vllm_ascend.check.installation import NEEDED
+
+
+def test_one_list_of_versions_rules():
+    assert {name: VERSIONS[name.upper()] for name in NEEDED} == NEEDED
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"torch_npu=={VERSIONS['TORCH_NPU']}" in project["optional-dependencies"]["card"]
+    tested = (ROOT / "constraints.txt").read_text().split()
+    for name in ("torch", "torchvision", "vllm"):
+        assert f"{name}=={VERSIONS[name.upper()]}" in tested
+    assert f"/cann:{VERSIONS['CANN']}-910b-" in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_images_differ_only_in_their_chip():
+    a2, a3 = ((ROOT / name).read_text() for name in ("Dockerfile", "Dockerfile.a3"))
+    assert a2.replace("Atlas A2", "Atlas A3").replace("-910b-", "-a3-") == a3 != a2
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [([], "TORCH_INDEX_URL"), (["plugin", "triton"], "ASCEND_INDEX_URL"), (["vlm"], "'vlm'")],
+)
+def test_the_install_script_refuses_before_it_changes_anything(steps, message):
+    env = {"PATH": os.defpath, "PYTHON": "false"}
+    command = [ROOT / "docker/install.sh", *steps]
+    ran = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert ran.returncode == 2 and message in ran.stderr
+
+
+@pytest.mark.skipif(DRIVER_NODE.exists(), reason="this machine has a card")
+def test_a_hardware_job_without_a_card_fails():
+    ran = subprocess.run([ROOT / "docker/run.sh", "image"], capture_output=True, text=True)
+    assert ran.returncode == 1 and "No Ascend card" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("600 + 400 = 1000\n#### 1,000", 1000),
+        ("She pays $18.50.", 18.5),
+        ("So 10-4", 4),
+        ("It falls to -3 degrees.", -3),
+        ("$\\boxed{\\$1{,}200}$ after 3 weeks", 1200),
+        ("I do not know.", None),
+    ],
+)
+def test_marking_finds_the_answer(text, number):
+    assert gsm8k.final_number(text) == number
+
+
+@pytest.mark.parametrize(
+    ("plain", "drafted", "shortfall"),
+    [
+        (0.9, (0.87, 4.0), None),
+        (0.9, (0.86, 4.0), "accuracy with speculation"),
+        (0.1, (0.1, 4.0), "accuracy without speculation"),
+        (0.9, (0.9, 1.0), "acceptance length"),
+    ],
+)
+def test_each_floor_fails_a_case(plain, drafted, shortfall):
+    case = harness.cases()["qwen3-8b-dflash"]
+    found = harness.shortfalls(case, harness.Result(plain, 1.0), harness.Result(*drafted))
+    assert [shortfall in text for text in found] == ([True] if shortfall else [])
