@@ -12,6 +12,11 @@ install() {
     "$python" -m uv pip install --python "$python" "$@"
 }
 
+# xgrammar asks for stock Triton, which would write over triton-ascend.
+install_without_triton() {
+    install --excludes <(echo triton) "$@"
+}
+
 # The build that pip would choose is CUDA's, beside which torch_npu aborts.
 step_torch() {
     install --index-url "$TORCH_INDEX_URL" "torch==$TORCH+cpu" "torchvision==$TORCHVISION+cpu"
@@ -21,15 +26,15 @@ step_torch() {
 # the torch above. Its optional Rust front end is left out.
 step_vllm() {
     install "setuptools>=77.0.3,<81" setuptools-scm setuptools-rust wheel jinja2 packaging numpy
-    # xgrammar asks for stock Triton, which would write over triton-ascend.
-    VLLM_TARGET_DEVICE=empty CARGO=false install --excludes <(echo triton) \
-        --no-build-isolation-package vllm --no-binary vllm --reinstall-package vllm \
-        --refresh-package vllm "vllm==$VLLM" "torch==$TORCH"
+    VLLM_TARGET_DEVICE=empty CARGO=false install --no-deps --no-build-isolation \
+        --no-binary vllm --reinstall-package vllm "vllm==$VLLM"
+    # Now the build's dependencies: the source archive lists CUDA's.
+    install_without_triton "vllm==$VLLM+empty" "torch==$TORCH"
 }
 
 step_torch_npu() {
     # The rest is what CANN's own Python tools import.
-    install --excludes <(echo triton) "torch_npu==$TORCH_NPU" attrs decorator scipy
+    install_without_triton "torch_npu==$TORCH_NPU" attrs decorator scipy
 }
 
 step_triton() {
@@ -45,7 +50,7 @@ step_plugin() {
 
 # What tests/ needs. The two reference implementations pin other releases of torch.
 step_tests() {
-    install --excludes <(echo triton) --requirements "$here/../pyproject.toml" --extra test
+    install_without_triton --requirements "$here/../pyproject.toml" --extra test
     install --no-deps --constraints "$here/../constraints.txt" dflash speculators hs-connectors
 }
 
