@@ -59,6 +59,7 @@ def _measure(arguments: list[str], speculation: dict[str, Any], eager: bool) -> 
     metrics = {
         metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()
     }
+    llm.llm_engine.engine_core.shutdown()  # The next engine needs the device's memory.
     yield Acceptance(metrics["num_drafts"].value, metrics["num_accepted_tokens_per_pos"].values)
 
 

@@ -19,8 +19,10 @@ class Stopped(Exception):
 
 
 def describe(error: BaseException) -> str:
-    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-    return "\n".join(lines[:12])
+    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()[:12]
+    if error.__cause__:  # torch hides there why torch_npu did not load.
+        lines.append(f"Caused by {describe(error.__cause__)}")
+    return "\n".join(lines)
 
 
 def _serve(pipe: Connection, log: str, work: Work, args: tuple[Any, ...]) -> None:
@@ -53,6 +55,7 @@ def isolated(work: Work, *args: Any, timeout: float) -> Generator[Any, None, Non
         try:
             while pipe.poll(timeout):
                 if (result := pipe.recv()) is None:
+                    child.join(30)
                     return
                 if isinstance(result, Stopped):
                     raise Stopped(f"{result}{_last_words(log.name)}")

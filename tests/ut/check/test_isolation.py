@@ -19,7 +19,7 @@ def test_results_come_from_another_process():
 @pytest.mark.parametrize(
     ("statement", "reason"),
     [
-        ("1 / 0", "ZeroDivisionError"),
+        ("exec('raise OSError from ImportError(1)')", "OSError\nCaused by ImportError: 1"),
         ("print('last words', flush=True) or __import__('os').abort()", "status -6.\n> last words"),
     ],
 )
