@@ -23,8 +23,8 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     compilation.mode = CompilationMode.NONE
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
-    if not config.cache_config.user_specified_block_size:
-        config.cache_config.block_size = BLOCK_SIZE
+    config.cache_config.block_size = BLOCK_SIZE
+    config.cache_config.kv_cache_layout = "LHBNC"  # vLLM's own choice fails for unequal pages.
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "vllm_ascend.worker.worker.AscendWorker"
     if (spec := config.speculative_config) is not None and spec.attention_backend is None:

@@ -130,7 +130,11 @@ class AscendPlatform(Platform):
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
-        return True  # Without it, a draft's causal and non-causal layers would share metadata.
+        return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "vllm_ascend.attention.cache.AscendCacheBuilder"
 
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:

@@ -25,7 +25,7 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     cache = config.cache_config
     if cache.cache_dtype not in ("auto", "float16", "bfloat16"):
         yield f"--kv-cache-dtype {cache.cache_dtype} is not supported on Ascend. Use auto."
-    if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:
+    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
         yield f"--block-size {cache.block_size} is not supported on Ascend. Use {BLOCK_SIZE}."
     spec = config.speculative_config
     for backend in filter(None, (config.attention_config.backend, spec and spec.attention_backend)):
@@ -55,7 +55,7 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
 def _model_refusals(model: ModelConfig, subject: str) -> Iterator[str]:
     kinds = {
         "multi-head latent attention (MLA)": model.use_mla,
-        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "Mamba or linear-attention layers": model.is_hybrid or not model.get_head_size(),
         "an encoder or multimodal inputs": model.is_encoder_decoder or model.is_multimodal_model,
         "pooling (--runner pooling)": model.runner_type == "pooling",
         f"the quantization {model.quantization}": model.quantization is not None,

@@ -2,18 +2,18 @@
 
 import contextlib
 import gc
+import importlib
 
-import vllm.entrypoints.llm  # noqa: F401
-import vllm.v1.engine.async_llm  # noqa: F401
-import vllm.v1.engine.core  # noqa: F401
-from vllm.plugins import load_general_plugins
+import torch
 
-load_general_plugins()
+# As in the CPU build that a card uses. The CUDA build's own answer would forbid forking.
+torch.cuda.is_available = lambda: False
 
-import vllm_ascend.kernels.overrides  # noqa: E402, F401
-import vllm_ascend.spec_decode.drafts  # noqa: E402, F401
-import vllm_ascend.worker.worker  # noqa: E402, F401
-
+for name in ("vllm.entrypoints.llm", "vllm.v1.engine.async_llm", "vllm.v1.engine.core"):
+    importlib.import_module(name)
+importlib.import_module("vllm.plugins").load_general_plugins()
+for name in ("kernels.overrides", "spec_decode.drafts", "worker.worker"):
+    importlib.import_module(f"vllm_ascend.{name}")
 with contextlib.suppress(ImportError):
-    import tilelang  # noqa: F401  vLLM's JIT monitor imports it if it is installed.
+    importlib.import_module("tilelang")  # vLLM's JIT monitor does, if it is installed.
 gc.freeze()

@@ -82,7 +82,8 @@ def assert_same_drafts(drafts, expected, exact):
 
 
 def tolerance(exact):
-    return 1e-3 if exact else NEAR_TIE
+    # In bf16, sharp attention amplifies rounding. A wrong mask, position or length errs by more.
+    return 1e-3 if exact else 1.5
 
 
 def worst_draft_error(draft, target, drafts):

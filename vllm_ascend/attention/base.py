@@ -69,6 +69,11 @@ class AscendAttention(AttentionImpl):
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
+        # Set for a draft's layers. vLLM has one flag for a cache group, which may mix both kinds.
+        self.causal: bool | None = None
+
+    def is_causal(self, group_is_causal: bool) -> bool:
+        return group_is_causal if self.causal is None else self.causal
 
     def reach(self, causal: bool) -> tuple[int, int] | None:
         """How many keys before and after its own a row of a windowed layer sees."""

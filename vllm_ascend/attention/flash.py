@@ -16,7 +16,7 @@ from vllm_ascend.attention.lengths import query_ends
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
 
-Variant = tuple[int | None, float]  # Layers with one window and scale share a schedule.
+Variant = tuple[int | None, bool | None, float]
 
 
 @dataclass
@@ -59,14 +59,20 @@ class FlashMetadataBuilder(AttentionMetadataBuilder[FlashMetadata]):
 
 
 class FlashAttention(AscendAttention):
+    @property
+    def _variant(self) -> Variant:
+        """Layers that agree in this share a schedule."""
+        return self.window, self.causal, self.scale
+
     def _options(self, common: CommonAttentionMetadata) -> dict[str, Any]:
+        causal = self.is_causal(common.causal)
         return {
             "cache_seqlens": common.seq_lens,
             "cu_seqlens_q": common.query_start_loc,
             "max_seqlen_q": common.max_query_len,
             "softmax_scale": self.scale,
-            "causal": bool(common.causal),
-            "window_size": self.reach(bool(common.causal)) or (-1, -1),
+            "causal": causal,
+            "window_size": self.reach(causal) or (-1, -1),
         }
 
     def _schedule(self, metadata: FlashMetadata, num_requests: int) -> torch.Tensor:
@@ -82,7 +88,7 @@ class FlashAttention(AscendAttention):
         )
 
     def schedule_for(self, metadata: FlashMetadata) -> torch.Tensor:
-        variant = self.window, self.scale
+        variant = self._variant
         if variant not in metadata.schedules:
             metadata.schedules[variant] = self._schedule(metadata, metadata.num_real_requests)
         return metadata.schedules[variant]
@@ -106,7 +112,7 @@ class FlashAttention(AscendAttention):
         if graph := AclGraph.capturing:
             # The schedule's layout depends on max_seqlen_q, so it keeps the captured one.
             graph.before_replay(
-                (builder, self.window, self.scale),
+                (builder, self._variant),
                 lambda: schedule.copy_(
                     self._schedule(attn_metadata, builder.latest.num_real_requests)
                 ),

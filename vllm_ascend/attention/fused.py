@@ -132,7 +132,7 @@ class FusedAttention(AscendAttention):
         if attn_metadata is None:  # Memory profiling, before there is a cache.
             return output.zero_()
         caches = [plane.flatten(2) for plane in self.planes(kv_cache)]
-        options = self._options(attn_metadata.causal)
+        options = self._options(self.is_causal(attn_metadata.causal))
         query, lse = query.contiguous(), query.new_empty(0, dtype=torch.float32)
         attend = torch_npu.npu_fused_infer_attention_score.out
 
@@ -146,7 +146,7 @@ class FusedAttention(AscendAttention):
 
         rows, builder = len(query), attn_metadata.builder
         workspace = graph.shared_scratch(
-            builder,
+            (builder, self.window, self.causal),
             lambda: torch_npu._npu_fused_infer_attention_score_get_max_workspace(
                 query, *caches, **options, **attn_metadata.arguments(rows)
             ),

@@ -79,7 +79,7 @@ class _Kernel:
         if kwargs.get("generator") is not None:
             kwargs["generator"] = _draw_from(kwargs["generator"])
         written = [kwargs[name] if name in kwargs else args[i] for i, name in self.written]
-        if any(t.numel() == 0 for t in tensors_in(written)):
+        if any(t.numel() == 0 for t in tensors_in(kwargs)):
             self._size_outputs(args, kwargs, written)
         results = self.operator(*args, **kwargs)
         if not written or not self.num_returns:

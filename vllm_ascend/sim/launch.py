@@ -84,7 +84,8 @@ class Operator:
             for output, value in zip(host_outputs, tensors_in(computed), strict=False):
                 output.copy_(value)
 
-        stream.submit(streams.Task(self.name, run, tensors=inputs + outputs))
+        on_device = [tensor for tensor in inputs + outputs if not tensor.is_cpu]
+        stream.submit(streams.Task(self.name, run, tensors=on_device))
         return results
 
     def _check_placement(self, inputs: list[torch.Tensor]) -> None:

@@ -15,6 +15,12 @@ from vllm_ascend.spec_decode import configs
 class AscendContext(DFlashQwen3Model):
     """vLLM projects, norms, rotates and stores in turn; one kernel can do the middle two."""
 
+    def _build_fused_kv_buffers(self) -> None:
+        super()._build_fused_kv_buffers()
+        self._fused = is_fusable(self.layers[0].self_attn)
+        for layer in self.layers:
+            layer.self_attn.attn.impl.causal = layer.self_attn.causal
+
     def _normalize_context_states(self, context_states: torch.Tensor) -> torch.Tensor:
         return self.hidden_norm(context_states)
 
@@ -25,7 +31,6 @@ class AscendContext(DFlashQwen3Model):
         context_slot_mapping: Any = None,
     ) -> None:
         self._positions = context_positions
-        self._fused = is_fusable(self.layers[0].self_attn)
         super().precompute_and_store_context_kv(
             context_states, context_positions, context_slot_mapping
         )

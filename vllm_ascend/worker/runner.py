@@ -12,7 +12,7 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.fused import read_lengths_from
 from vllm_ascend.attention.ledger import LengthLedger
 from vllm_ascend.ops.qwen3 import fuse_attention_inputs
-from vllm_ascend.spec_decode.placeholders import disarm_placeholders
+from vllm_ascend.spec_decode import placeholders
 from vllm_ascend.spec_decode.proposers import AscendDFlashProposer
 
 
@@ -20,6 +20,7 @@ class AscendModelRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self._ledger: LengthLedger | None = None
+        self._placeholder_slots: list[int] = []
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -48,12 +49,16 @@ class AscendModelRunner(GPUModelRunner):
             if self._ledger is not None:
                 self._ledger.admit(slot, request.num_computed_tokens)
             if request.req_id in scheduler_output.scheduled_spec_decode_tokens:
-                disarm_placeholders(slot, self.req_states, self.adaptive_verification)
+                self._placeholder_slots.append(slot)
+                if self.adaptive_verification is not None:
+                    placeholders.deny_budget(slot, self.adaptive_verification)
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
         if self._ledger is not None:
             self._ledger.begin_step(batch)
+        while self._placeholder_slots:
+            placeholders.leave_uncounted(self._placeholder_slots.pop(), self.req_states)
         return batch
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:

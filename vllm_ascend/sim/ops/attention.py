@@ -53,15 +53,15 @@ def attend(
     reach: tuple[int, int],
 ) -> Tensor:
     """One request. A row sees `reach` keys before and after its own; with none it is NaN."""
-    blocks = blocks[: -(-kv_len // caches[0].shape[1])].long()
-    require(((blocks >= 0) & (blocks < len(caches[0]))).all(), "block ids are inside the cache")
+    num_blocks, size = caches[0].shape[:2]
     rows, _, head_size = query.shape
     before, after = reach
     first = max(0, kv_len - rows - before)  # Earlier blocks may have been given away.
-    key, value = (
-        cache[blocks].flatten(0, 1)[first:kv_len].float().view(kv_len - first, -1, head_size)
-        for cache in caches
-    )
+    ids = blocks.tolist()[first // size : -(-kv_len // size)]
+    require(min(ids) >= 0 and max(ids) < num_blocks, "block ids are inside the cache")
+    seen = slice(first % size, first % size + kv_len - first)
+    pages = (cache[ids[0]] if len(ids) == 1 else cache[ids].flatten(0, 1) for cache in caches)
+    key, value = (page[seen].float().view(kv_len - first, -1, head_size) for page in pages)
     grouped = query.float().view(rows, key.shape[1], -1, head_size).permute(1, 2, 0, 3)
     scores = grouped @ key.permute(1, 2, 0)[:, None] * scale
     if before < kv_len or after < rows - 1:

@@ -1,0 +1,39 @@
+"""Lays out the KV cache when a draft's pages differ in size from its target's."""
+
+from dataclasses import replace
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder, unify_hybrid_kv_cache_specs
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
+
+
+class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
+    """vLLM refuses unequal pages in separate key and value planes, since its groups share memory.
+
+    A single group shares none, so such layers go in one, each page size in a region of its own.
+    """
+
+    def get_kv_cache_groups(
+        self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
+    ) -> list[KVCacheGroup]:
+        if len({layer.spec.page_size_bytes for layer in layer_configs.values()}) > 1:
+            unify_hybrid_kv_cache_specs(layer_configs)  # Windowed layers then keep all blocks.
+        return super().get_kv_cache_groups(vllm_config, layer_configs)
+
+    def get_kv_cache_config_from_groups(
+        self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
+    ) -> KVCacheConfig:
+        lay_out = super().get_kv_cache_config_from_groups
+        if len(kv_cache_groups) != 1:
+            return lay_out(vllm_config, kv_cache_groups, num_blocks)
+        (group,) = kv_cache_groups
+        layers_by_page: dict[int, list[str]] = {}
+        for name, spec in group.kv_cache_specs.items():
+            layers_by_page.setdefault(spec.page_size_bytes, []).append(name)
+        tensors, size = [], 0
+        for layers in layers_by_page.values():
+            region = lay_out(vllm_config, [group.for_layers(layers)], num_blocks)
+            tensors += [replace(t, offset=size + t.offset) for t in region.kv_cache_tensors]
+            size += region.kv_cache_tensors[0].size
+        tensors = [replace(tensor, size=size) for tensor in tensors]
+        return replace(region, kv_cache_tensors=tensors, kv_cache_groups=kv_cache_groups)
