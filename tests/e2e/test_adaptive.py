@@ -1,0 +1,88 @@
+"""Adaptive verification, which chooses each request's query length on the device."""
+
+import numpy as np
+import pytest
+
+from tests.support import probe
+from tests.support.engine import EXACT, Engine, greedy
+from tests.support.reference import assert_greedy, assert_same_drafts, random_prompts
+
+
+def make_rows_costly(worker):
+    """Measured costs would make the test depend on the machine's load."""
+    manager = worker.model_runner.adaptive_verification
+    manager.set_cost_curves([(1, 1.0), (8, 1.0)], [(rows, 4 + rows / 4) for rows in range(1, 65)])
+
+
+def watch_budgets(worker):
+    manager = worker.model_runner.adaptive_verification
+    reallocate = manager.reallocate_drafts
+    worker.seen_budgets = []
+
+    def watched(slots):
+        result = reallocate(slots)
+        worker.seen_budgets.append(manager._batch_draft_capacity[: len(slots)].clone())
+        return result
+
+    manager.reallocate_drafts = watched
+
+
+def take_budgets(worker):
+    budgets, worker.seen_budgets = worker.seen_budgets, []
+    return [budget.tolist() for budget in budgets]
+
+
+@pytest.fixture(
+    scope="module", params=["CUSTOM", pytest.param("FLASH_ATTN", marks=pytest.mark.nightly)]
+)
+def engine(checkpoints, request):
+    target = checkpoints.target("qwen3")
+    with Engine(
+        target,
+        env={"VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN": "16"},
+        speculative_config=checkpoints.speculation(
+            "dspark", target, enable_adaptive_verification=True
+        ),
+        attention_backend=request.param,
+        max_num_seqs=6,
+        max_num_batched_tokens=256,
+    ) as engine:
+        engine.watch()
+        for step in (make_rows_costly, watch_budgets, probe.watch_dispatch):
+            engine.on_workers(step)
+        yield engine
+
+
+def test_text_equals_the_fixed_length_run(checkpoints, eager_run, prompts, engine):
+    target = checkpoints.target("qwen3")
+    expected, expected_drafts = eager_run(target, "dspark")
+    answers = engine.tokens(prompts)
+    assert_greedy(checkpoints.models[target], prompts, answers, EXACT)
+    assert answers == expected or not EXACT
+    drafts = engine.drafts()
+    shared = drafts.keys() & expected_drafts.keys()
+    assert_same_drafts(*({c: d[c] for c in shared} for d in (drafts, expected_drafts)), EXACT)
+    # The host takes the budget to be spread evenly, so these steps would show its lengths.
+    budgets = engine.on_workers(take_budgets)[0]
+    assert any(np.ptp(budget) > 1 for budget in budgets), budgets
+    assert {mode for mode, *_ in engine.on_workers(probe.take_steps)[0][1:]} == {"FULL"}
+    ((captured, planned),) = engine.on_workers(probe.captured_and_planned)
+    assert captured == planned
+
+
+def test_placeholders_get_no_budget(engine):
+    prompts = random_prompts([129], seed=7)
+    engine.tokens(prompts, greedy(1))
+    engine.on_workers(take_budgets)
+    engine.on_workers(probe.take_steps)
+    engine.tokens(prompts, greedy(2))
+    assert engine.on_workers(probe.take_steps)[0][0][3] == [4]
+    assert engine.on_workers(take_budgets)[0][0] == [0]
+
+
+@pytest.mark.software_npu
+def test_it_adds_at_most_two_reads(engine):
+    from tools.bench.steps import measure
+
+    step = engine.call(measure, 4)
+    assert step["blocking_reads"] <= 3 and step["idle_reads"] == 0

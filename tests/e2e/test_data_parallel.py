@@ -1,0 +1,79 @@
+"""Two ranks of a mixture of experts step together, however unevenly they are loaded."""
+
+import pytest
+
+from tests.support import probe
+from tests.support.engine import EXACT, Engine, greedy
+from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
+
+MAX_LEN = 320
+OTHER_MODES = ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL")
+
+
+@pytest.fixture(
+    scope="module",
+    params=["FULL_DECODE_ONLY", *(pytest.param(m, marks=pytest.mark.nightly) for m in OTHER_MODES)],
+)
+def engine(checkpoints, request):
+    target = checkpoints.target("qwen3_moe")
+    with Engine(
+        target,
+        speculative_config=checkpoints.speculation("dflash", target),
+        data_parallel_size=2,
+        enable_expert_parallel=True,
+        max_model_len=MAX_LEN,
+        max_num_seqs=4,
+        max_num_batched_tokens=64,
+        kv_cache_memory_bytes=None,  # So that memory is profiled, with the draft.
+        gpu_memory_utilization=0.1,
+        compilation_config={
+            "cudagraph_mode": request.param,
+            "decode_cudagraph_capture_request_sizes": [1, 3],
+            "prefill_cudagraph_capture_token_sizes": [5, 13],
+        },
+    ) as engine:
+        engine.watch()
+        engine.on_workers(probe.watch_dispatch)
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("lengths", "ranks"),
+    [
+        ([5, 9, 2, 7], [0, 0, 0, 1]),
+        ([6], [1]),
+        ([3, 250], [0, 1]),
+        ([4, 5, 6, 7, 8], [1, 1, 1, 1, 0]),
+    ],
+    ids=["3 and 1", "1 and 0", "decode and prefill", "above the largest graph"],
+)
+def test_uneven_loads_give_one_cards_text_and_drafts(checkpoints, engine, lengths, ranks):
+    target = checkpoints.target("qwen3_moe")
+    models = checkpoints.models[checkpoints.draft("dflash", target)], checkpoints.models[target]
+    prompts = random_prompts(lengths, seed=len(lengths))
+    engine.drafts()
+    assert_greedy(models[1], prompts, engine.tokens(prompts, ranks=ranks), EXACT)
+    assert worst_draft_error(*models, engine.drafts()) < tolerance(EXACT)
+
+
+def cache_bytes(worker):
+    return [hash(cache.cpu().float().numpy().tobytes()) for cache in worker.model_runner.kv_caches]
+
+
+def test_an_idle_ranks_dummy_steps_leave_its_cache_alone(engine):
+    cached, other = random_prompts([260, 9], seed=8)
+    first = engine.generate([cached], ranks=[0])[0]
+    before = engine.on_workers(cache_bytes)
+    engine.tokens([other], ranks=[1])
+    after = engine.on_workers(cache_bytes)
+    assert after[0] == before[0] and after[1] != before[1]
+    again = engine.generate([cached], ranks=[0])[0]
+    assert again.num_cached_tokens > 0
+    assert again.outputs[0].token_ids == first.outputs[0].token_ids or not EXACT
+
+
+def test_one_rank_at_the_length_limit_keeps_in_step(checkpoints, engine):
+    prompts = random_prompts([MAX_LEN - 3, 4], seed=9)
+    answers = engine.tokens(prompts, greedy(40), ranks=[0, 1])
+    assert [len(answer) for answer in answers] == [3, 40]
+    assert_greedy(checkpoints.models[checkpoints.target("qwen3_moe")], prompts, answers, EXACT)

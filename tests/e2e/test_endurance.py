@@ -1,0 +1,171 @@
+"""Long runs, a dying worker, and two machines."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+import torch
+
+from tests.support.engine import EXACT, Engine
+from tests.support.reference import assert_greedy, assert_same_drafts, random_prompts
+from tools.server import BIN, launch, serve
+
+pytestmark = pytest.mark.nightly
+
+
+def churn(llm, seed, count):
+    """Returns how many requests finished at their full length, and how many were aborted."""
+    from vllm import SamplingParams
+
+    generator, core = random.Random(seed), llm.llm_engine
+    wanted, handles, finished, aborted, sent = {}, {}, 0, 0, 0
+    while sent < count or wanted:
+        while sent < count and len(wanted) < 12:
+            name, sent = f"{seed}-{sent}", sent + 1
+            (prompt,) = random_prompts([generator.choice([1, 4, 30, 120, 129, 250])], sent % 50)
+            wanted[name] = generator.randint(1, 24)
+            sampling = generator.choice(
+                [
+                    {"temperature": 0},
+                    {"temperature": 1.5, "top_k": 8, "seed": sent},
+                    {"top_p": 0.9, "presence_penalty": 1.0, "logprobs": 2},
+                ]
+            )
+            params = SamplingParams(max_tokens=wanted[name], ignore_eos=True, **sampling)
+            handles[name] = core.add_request(name, {"prompt_token_ids": prompt}, params)
+        for output in core.step():
+            if output.finished:
+                finished += len(output.outputs[0].token_ids) == wanted.pop(output.request_id)
+        if wanted and generator.random() < 0.05:
+            name = generator.choice(list(wanted))
+            core.abort_request([handles[name]], internal=True)
+            del wanted[name]
+            aborted += 1
+    return finished, aborted
+
+
+def memory(worker):
+    return torch.npu.memory_allocated(), psutil.Process().memory_info().rss
+
+
+def test_soak(checkpoints):
+    target = checkpoints.target("qwen3")
+    probe_prompt = random_prompts([20], seed=99)
+    with Engine(
+        target,
+        speculative_config=checkpoints.speculation("dflash", target),
+        num_gpu_blocks_override=10,
+        max_num_batched_tokens=128,
+    ) as engine:
+        engine.watch()
+        engine.tokens(probe_prompt)
+        expected, usage, outcomes = engine.drafts(), [], []
+        for seed in range(10):
+            outcomes.append(engine.call(churn, seed, 100))
+            engine.drafts()
+            engine.tokens(probe_prompt)
+            assert_same_drafts(engine.drafts(), expected, EXACT)
+            usage += engine.on_workers(memory)
+        assert engine.counter("vllm:num_preemptions") > 0
+    finished, aborted = map(sum, zip(*outcomes, strict=True))
+    assert finished + aborted == 1000 and aborted > 0
+    (device_early, host_early), (device_late, host_late) = usage[2], usage[-1]
+    assert device_late - device_early < 1 << 20
+    assert host_late - host_early < 64 << 20
+
+
+def test_a_killed_worker_ends_the_server_with_an_error(checkpoints):
+    target = checkpoints.target("qwen3")
+    speculation = json.dumps(checkpoints.speculation("dflash", target))
+    flags = ["-tp", "2", "--max-num-seqs", "4", "--speculative-config", speculation]
+    request = {"model": target, "prompt": "a", "max_tokens": 30000, "ignore_eos": True}
+    env = os.environ | {"VLLM_ASCEND_SIM_GIB": "1"}
+    with serve(target, *flags, env=env) as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(httpx.post, f"{server.url}/v1/completions", json=request, timeout=300)
+        while not server.metric("vllm:generation_tokens_total"):
+            assert not reply.done()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        workers = [child for child in children if "Worker" in child.name()]
+        os.kill(workers[-1].pid, signal.SIGKILL)
+        assert reply.result().status_code == 500
+        server.process.wait(timeout=120)
+        assert "died unexpectedly" in server.log
+
+
+@contextlib.contextmanager
+def two_hosts():
+    """Network namespaces of this test's own, joined by one cable."""
+    names = [f"vllm-ascend-{os.getpid()}-{rank}" for rank in range(2)]
+
+    def ip(*arguments):
+        subprocess.run(["ip", *arguments], check=True)
+
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            ip("netns", "add", name)
+            stack.callback(ip, "netns", "delete", name)
+        ip(
+            "-n",
+            names[0],
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "cable",
+            "netns",
+            names[1],
+        )
+        for rank, name in enumerate(names):
+            ip("-n", name, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "cable")
+            for link in ("lo", "cable"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names
+
+
+ASK = """
+import json, sys
+import httpx, time
+for _ in range(1200):
+    try:
+        url = "http://127.0.0.1:8000/v1/completions"
+        print(httpx.post(url, json=json.loads(sys.argv[1]), timeout=60).text)
+        break
+    except httpx.ConnectError:
+        time.sleep(0.5)
+"""
+
+
+@pytest.mark.software_npu
+@pytest.mark.skipif(os.geteuid() != 0, reason="named network namespaces need root")
+def test_tensor_parallelism_across_two_nodes(checkpoints):
+    target = checkpoints.target("qwen3")
+    (prompt,) = random_prompts([9])
+    flags = [
+        *("-tp", "2", "--nnodes", "2", "--master-addr", "192.0.2.1", "--max-num-seqs", "4"),
+        *("--speculative-config", json.dumps(checkpoints.speculation("dflash", target))),
+        *("--kv-cache-memory-bytes", "256M"),
+    ]
+    request = {"prompt": prompt, "temperature": 0, "return_token_ids": True}
+    with two_hosts() as hosts, contextlib.ExitStack() as stack:
+        for rank, host in enumerate(hosts):
+            address = (f"VLLM_HOST_IP=192.0.2.{rank + 1}", "GLOO_SOCKET_IFNAME=cable")
+            role = ["--headless"] if rank else ["--host", "127.0.0.1"]
+            command = (str(BIN / "vllm"), "serve", target, *flags, "--node-rank", str(rank), *role)
+            node = stack.enter_context(
+                launch("ip", "netns", "exec", host, "env", *address, *command)
+            )
+        ask = ["ip", "netns", "exec", hosts[0], sys.executable, "-c", ASK, json.dumps(request)]
+        reply = subprocess.run(ask, capture_output=True, text=True).stdout
+        assert reply, node.log
+    answer = json.loads(reply)["choices"][0]["token_ids"]
+    assert_greedy(checkpoints.models[target], [prompt], [answer], exact=False)

@@ -1,0 +1,138 @@
+"""Real servers, started as a user starts them."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.checkpoints import SMOL
+from tests.support.engine import EXACT, Engine, greedy
+from tests.support.reference import assert_greedy, random_prompts
+from tools.server import serve
+from vllm_ascend.cli import demo
+
+README = Path(__file__).parents[2] / "README.md"
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+
+def client_of(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=600)
+
+
+@pytest.mark.parametrize("method", ["dflash", pytest.param("dspark", marks=pytest.mark.nightly)])
+def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
+    env = {name: value for name, value in os.environ.items() if name != "VLLM_ASCEND_SIM"}
+    with serve("--method", method, program=("vllm-ascend", "demo"), env=env) as server:
+        chat = client_of(server).chat.completions
+        request = dict(model=SMOL, messages=CHAT, temperature=0, max_tokens=24)
+        whole = chat.create(**request, extra_body={"return_token_ids": True})
+        pieces = [c.choices[0].delta.content or "" for c in chat.create(**request, stream=True)]
+        curl = re.search(r"^curl .*?'$", README.read_text(), re.MULTILINE | re.DOTALL)[0]
+        curl = curl.replace("http://127.0.0.1:8000", server.url)
+        answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
+        assert json.loads(answer)["choices"][0]["message"]["content"]
+        assert server.metric(ACCEPTED) > 0
+        log = server.log
+
+    (choice,) = whole.choices
+    assert "Paris" in choice.message.content
+    assert "".join(pieces) == choice.message.content and len(pieces) > 2
+    assert_greedy(smol, [whole.prompt_token_ids], [choice.token_ids], exact=False)
+    assert f"vllm serve {SMOL} --host 127.0.0.1" in log
+    assert ("using the software NPU" in log) == EXACT
+    assert "FULL_DECODE_ONLY graphs for decode batches up to 4 (4 target, 4 draft" in log
+
+
+@pytest.mark.parametrize(
+    ("method", "eager"),
+    [
+        ("dspark", False),
+        *(
+            pytest.param(*case, marks=pytest.mark.nightly)
+            for case in [(None, True), (None, False), ("dflash", True), ("dflash", False)]
+        ),
+    ],
+)
+def test_smollm2_equals_transformers(smol, method, eager):
+    chats = [CHAT, [{"role": "user", "content": "Tell me about the moon."}]]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    with Engine(
+        SMOL,
+        speculative_config=demo.speculation(method) if method else None,
+        enforce_eager=eager,
+        max_num_seqs=2,
+        max_num_batched_tokens=64,
+    ) as engine:
+        assert_greedy(smol, prompts, engine.tokens(prompts, greedy(16)), EXACT)
+        assert (engine.counter(ACCEPTED.removesuffix("_total")) > 0) == bool(method)
+
+
+def serve_many(checkpoints, flags, count):
+    """Serves a small Qwen3 with these flags, checks `count` requests at once, returns the log."""
+    target = checkpoints.target("qwen3")
+    flags = flags.replace("DRAFT", json.dumps(checkpoints.draft("dflash", target)))
+    prompts = random_prompts([3 + index % 5 for index in range(count)])
+    env = os.environ | {"VLLM_ASCEND_SIM_GIB": "1"}
+    with serve(target, *shlex.split(flags), env=env) as server, ThreadPoolExecutor(4) as pool:
+        options = dict(max_tokens=8, temperature=0, extra_body={"return_token_ids": True})
+        create = client_of(server).completions.create
+        quarters = [prompts[start::4] for start in range(4)]
+        replies = pool.map(lambda part: create(model=target, prompt=part, **options), quarters)
+        for part, reply in zip(quarters, replies, strict=True):
+            answers = [choice.token_ids for choice in reply.choices]
+            assert_greedy(checkpoints.models[target], part, answers, exact=False)
+        assert server.metric(ACCEPTED) > 0
+        return server.log
+
+
+def test_a_budget_short_of_256_verifications(checkpoints):
+    log = serve_many(
+        checkpoints,
+        """--max-num-seqs 256 --max-num-batched-tokens 2048 --no-enable-prefix-caching
+        --async-scheduling --compilation-config '{"max_cudagraph_capture_size": 128}'
+        --speculative-config '{"method":"dflash","model":DRAFT,"num_speculative_tokens":8}'""",
+        count=256,
+    )
+    assert "227 of 256 requests admitted" in log
+
+
+def test_the_tensor_parallel_deployment(checkpoints):
+    log = serve_many(
+        checkpoints,
+        """--dtype bfloat16 --tensor-parallel-size 2 --gpu-memory-utilization 0.8
+        --max-model-len 32768 --trust-remote-code --no-enable-prefix-caching --async-scheduling
+        --compilation-config '{"max_cudagraph_capture_size": 128}' --speculative_config
+        '{"method":"dflash","model":DRAFT,"num_speculative_tokens":8,"draft_tensor_parallel_size":2}'
+        """,
+        count=32,
+    )
+    assert "256 of 256 requests admitted" in log
+    assert re.search("WARNING.*graphs for only 14 of 256", log)
+
+
+@pytest.mark.nightly
+def test_default_flags_give_all_256_requests_graphs(checkpoints):
+    log = serve_many(
+        checkpoints,
+        """--tensor-parallel-size 2
+        --speculative-config '{"method":"dflash","model":DRAFT,"num_speculative_tokens":8}'""",
+        count=256,
+    )
+    assert (
+        "256 of 256 requests admitted; FULL_DECODE_ONLY graphs for decode batches up to 256" in log
+    )

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from tests.support.checkpoints import edit_config
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def target(checkpoints):
+    return checkpoints.target("qwen3")
+
+
+@pytest.fixture(scope="session")
+def deep_target(target, tmp_path_factory):
+    """64 layers, as Qwen3-32B has, and no weights: whatever reads it must not need them."""
+    layers = dict(num_hidden_layers=64, layer_types=["full_attention"] * 64)
+    return edit_config(target, tmp_path_factory.mktemp("deep"), **layers)
+
+
+@pytest.fixture(scope="session")
+def configure():
+    """Builds the configuration as `vllm serve` does."""
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    def configure(model, **options):
+        arguments = EngineArgs(model=model, **{"dtype": "bfloat16"} | options)
+        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+    return configure

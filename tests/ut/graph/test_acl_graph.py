@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from vllm_ascend.graph.acl_graph import AclGraph, capture
+
+
+@pytest.mark.software_npu
+def test_a_hundred_replays_stay_in_order_without_a_wait():
+    from vllm_ascend.sim import trace
+
+    x, total, value = torch.zeros(1, device="npu"), torch.zeros(1, device="npu"), {"value": 0}
+    graph = AclGraph()
+    with capture(graph):
+        graph.add_task(x.fill_, lambda: value)
+        total += x
+    with trace.record() as events:
+        for value["value"] in range(100):  # noqa: B020
+            graph.replay()
+    assert not [event for event in events if event.kind == "wait"]
+    assert total.item() == sum(range(100))
+
+
+@pytest.mark.software_npu
+def test_running_out_of_streams_comes_with_advice():
+    graphs = []
+    with pytest.raises(RuntimeError, match="out of streams.*FULL_DECODE_ONLY"):
+        for _ in range(2000):
+            graphs.append(AclGraph())
+            with capture(graphs[-1]):
+                pass
+    graphs.clear()
+    assert AclGraph.capturing is None

@@ -1,0 +1,134 @@
+"""Each test shows upstream's fault or missing seam. When one fails, review or delete its patch."""
+
+import ast
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import vllm
+from vllm import EngineArgs
+from vllm.platforms import current_platform
+from vllm.transformers_utils.configs.speculators.algos import SUPPORTED_SPECULATORS_TYPES
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
+
+from vllm_ascend import patches
+from vllm_ascend.patches import (
+    batch_defaults,
+    cuda_names,
+    empty_grid,
+    graph_capture,
+    placeholder_metrics,
+    speculators_causality,
+)
+
+VLLM = Path(vllm.__file__).parent
+
+
+def source(*paths):
+    return "".join((VLLM / path).read_text() for path in paths)
+
+
+def test_every_patch_is_applied_and_has_a_test():
+    names = {module.name for module in pkgutil.iter_modules(patches.__path__)}
+    names.remove("triton_ascend")  # Applied before vLLM loads, and tested with the kernels.
+    assert names == {*patches.EVERYWHERE, *patches.IN_WORKER}
+    assert all(f"test_{name}" in globals() for name in names)
+
+
+def test_batch_defaults(configure, target):
+    config = configure(target)
+    speculation = {"method": "ngram", "num_speculative_tokens": 8}
+    arguments = EngineArgs(target, speculative_config=speculation, enable_chunked_prefill=True)
+    batch_defaults.set_batch_defaults(
+        arguments, UsageContext.OPENAI_API_SERVER, config.model_config, config.parallel_config
+    )
+    assert arguments.max_num_batched_tokens < arguments.max_num_seqs * 9
+    patched = configure(target, speculative_config=speculation).scheduler_config
+    assert patched.max_num_batched_tokens > patched.max_num_seqs * 9
+
+
+def test_speculators_causality():
+    from transformers import Qwen3Config
+    from vllm.model_executor.models.qwen3_dflash import _dflash_layer_causal
+
+    def causal_layers(convert, non_causal):
+        saved = {"aux_hidden_state_layer_ids": [1], "mask_token_id": 0}
+        config = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        convert(saved | {"sliding_window_non_causal": non_causal}, config)
+        return [_dflash_layer_causal(Qwen3Config(**config), layer) for layer in (0, 1)]
+
+    assert causal_layers(speculators_causality.CONVERTERS["dflash"], False) == [True, True]
+    assert causal_layers(speculators_causality.CONVERTERS["dspark"], True) == [True, False]
+    for name in speculators_causality.CONVERTERS:
+        assert causal_layers(SUPPORTED_SPECULATORS_TYPES[name], False) == [True, False]
+        assert causal_layers(SUPPORTED_SPECULATORS_TYPES[name], True) == [False, False]
+
+
+def test_placeholder_metrics():
+    upstream, patched = SpecDecodingStats.new(3), SpecDecodingStats.new(3)
+    placeholder_metrics.observe(upstream, 0, 0, 0)
+    patched.observe_draft_stats_per_req(0, 0, 0)
+    patched.observe_draft_stats_per_req(3, 1, 3)
+    assert (upstream.num_drafts, patched.num_drafts, patched.num_draft_tokens) == (1, 1, 3)
+
+
+def test_cuda_names():
+    text = source("v1/worker/gpu/model_runner.py", "v1/worker/gpu/cudagraph_utils.py")
+    text += source("compilation/breakable_cudagraph.py")
+    text += inspect.getsource(vllm.distributed.parallel_state.graph_capture)
+    calls = (ast.unparse(n.func) for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Call))
+    called = {name.removeprefix("torch.cuda.") for name in calls if name.startswith("torch.cuda.")}
+    assert called == set(cuda_names.NAMES)
+
+
+def test_graph_capture():
+    assert re.search(
+        r"assert isinstance\([^)]*Communicator", inspect.getsource(graph_capture.upstream)
+    )
+    signature = inspect.signature(graph_capture.upstream)
+    assert list(signature.parameters) == ["self", "graph_capture_context"]
+
+
+def test_no_uva():
+    from vllm.utils.platform_utils import is_uva_available
+
+    assert is_uva_available()
+    with pytest.raises(NotImplementedError):
+        current_platform.get_accelerator_view_from_cpu_tensor(torch.ones(1))
+    assert "UvaBuffer if is_uva_available() else NonUvaBuffer" in source(
+        "v1/worker/gpu/buffer_utils.py"
+    )
+
+
+def test_weak_ref():
+    from vllm.utils.torch_utils import weak_ref_tensor
+
+    assert "torch.ops._C.weak_ref_tensor(" in inspect.getsource(weak_ref_tensor)
+    patches._apply("weak_ref")
+    tensor = torch.ones(1 << 20, device="npu")
+    address, before = tensor.data_ptr(), torch.npu.memory_allocated()
+    tensor = weak_ref_tensor(tensor)
+    assert tensor.data_ptr() == address and torch.npu.memory_allocated() < before
+
+
+@pytest.mark.software_npu
+def test_empty_grid():
+    from vllm.v1.worker.gpu.sample import penalties
+
+    def count_nothing():
+        slots, lengths = (torch.zeros(1, dtype=torch.int32, device="npu") for _ in range(2))
+        tokens, mask, counts = (
+            torch.zeros(1, 8, dtype=torch.int32, device="npu") for _ in range(3)
+        )
+        penalties.bincount(slots, tokens, lengths, lengths, mask, counts, 0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(empty_grid.KernelInterface, "__getitem__", empty_grid.launcher_for)
+        with pytest.raises(RuntimeError, match="empty grid"):
+            count_nothing()
+        empty_grid.apply()
+        count_nothing()

@@ -1,0 +1,72 @@
+"""The plan as `vllm serve` arrives at it."""
+
+import pytest
+from vllm.config import replace
+
+from vllm_ascend.defaults import check_plan
+from vllm_ascend.device.chips import CHIPS
+from vllm_ascend.plan.config import plan_of
+from vllm_ascend.plan.report import limits
+
+A2 = CHIPS["a2"]
+MODES = ("PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE", "FULL")
+
+
+@pytest.fixture
+def deploy(configure, checkpoints, target, deep_target):
+    def deploy(draft="dflash", **options):
+        speculation = draft and checkpoints.speculation(draft, target, tokens=8)
+        return configure(deep_target, speculative_config=speculation, **options)
+
+    return deploy
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("draft", [None, "dflash", "dspark", "eagle3"])
+def test_defaults_admit_all_with_graphs_inside_the_streams(deploy, draft, mode):
+    config = deploy(draft, tensor_parallel_size=2, compilation_config={"cudagraph_mode": mode})
+    plan = plan_of(config, A2)
+    assert plan.deployment.admitted == plan.covered == 256
+    assert plan.fits_streams
+    assert plan.padding <= 0.05 or mode == "PIECEWISE"
+    assert config.scheduler_config.max_num_batched_tokens == (4096 if draft else 2048)
+    if draft in ("dflash", "dspark") and mode != "PIECEWISE":
+        assert plan.draft_graphs[-1].requests == 256
+    assert plan_of(replace(config), A2) == plan
+
+
+def test_the_default_mode(deploy):
+    assert plan_of(deploy(), A2).deployment.mode.name == "FULL_DECODE_ONLY"
+    assert plan_of(deploy(enforce_eager=True), A2).num_graphs == 0
+
+
+@pytest.mark.parametrize("draft", ["dflash", "dspark"])
+def test_an_explicit_budget_is_kept_and_explained(deploy, draft):
+    config = deploy(draft, max_num_batched_tokens=2048)
+    assert config.scheduler_config.max_num_batched_tokens == 2048
+    assert config.scheduler_config.max_num_active_seqs == 227
+    plan = plan_of(config, A2)
+    (limit,) = limits(plan)
+    assert "admits 227 of 256" in limit.binds and "2304 admits all" in limit.remedy
+    assert plan.covered == 227
+
+
+def test_a_budget_below_one_verification_is_refused(deploy):
+    with pytest.raises(ValueError, match="--max-num-batched-tokens 8 .* at least 9"):
+        deploy(max_num_batched_tokens=8, max_num_seqs=4)
+
+
+def test_explicit_sizes_are_kept(deploy):
+    sizes = {"decode_cudagraph_capture_request_sizes": [3, 50]}
+    plan = plan_of(deploy(compilation_config=sizes), A2)
+    assert [graph.requests for graph in plan.target_graphs] == [3, 50]
+    assert "only 50 of 256" in limits(plan)[0].binds
+
+
+def test_too_many_graphs_are_refused_only_where_the_driver_has_the_limit(deploy):
+    sizes = {"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": list(range(9, 270, 9))}
+    config = deploy(tensor_parallel_size=2, compilation_config=sizes)
+    with pytest.raises(ValueError, match="24.1.0.*1885 graphs need 5655 streams.*FULL_DECODE_ONLY"):
+        check_plan(config, A2, "24.1.0")
+    for driver in ("25.5.1", None):
+        check_plan(config, A2, driver)

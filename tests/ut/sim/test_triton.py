@@ -1,0 +1,92 @@
+"""The translation to C, against PyTorch."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def mixed(x_ptr, out_ptr, counts_ptr, rows, N: tl.constexpr):
+    row = tl.program_id(0)
+    if row >= rows:
+        return
+    columns = tl.arange(0, N)
+    x = tl.load(x_ptr + row * N + columns)
+    best, where = tl.max(x, 0, return_indices=True)
+    a, b = x, tl.exp(x - best)
+    for _ in range(3):
+        a, b = b, a + b
+    steps = 0
+    while where > 0:
+        where //= 2
+        steps += 1
+    even, odd = tl.split(tl.reshape(tl.cumsum(a, 0), (N // 2, 2)))
+    pairs = tl.trans(tl.join(odd, even))
+    if steps > 2:
+        pairs -= tl.sum(pairs, 1)[:, None]
+    tl.store(out_ptr + row * N + columns, tl.reshape(pairs, (N,)))
+    tl.atomic_add(counts_ptr + steps, 1)
+
+
+def test_control_flow_reductions_and_shapes():
+    x = torch.randn(40, 16)
+    out, counts = torch.empty(40, 16, device="npu"), torch.zeros(5, dtype=torch.int32, device="npu")
+    mixed[(44,)](x.to("npu"), out, counts, 40, 16)
+
+    best, where = x.max(1, keepdim=True)
+    sums = (x + 2 * (x - best).exp()).cumsum(1)
+    pairs = torch.stack([sums[:, 1::2], sums[:, ::2]], dim=1)
+    steps = torch.tensor([int(index).bit_length() for index in where])
+    pairs -= (steps > 2)[:, None, None] * pairs.sum(2, keepdim=True)
+    torch.testing.assert_close(out.cpu(), pairs.flatten(1), atol=1e-4, rtol=1e-5)
+    assert counts.tolist() == steps.bincount(minlength=5).tolist()
+
+
+@triton.jit
+def convert(x_ptr, out_ptr, N: tl.constexpr):
+    tl.store(out_ptr + tl.arange(0, N), tl.load(x_ptr + tl.arange(0, N)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int32])
+def test_conversions_round_as_pytorch_does(dtype):
+    x = torch.randn(1024) * 100
+    out = torch.empty(1024, dtype=dtype, device="npu")
+    convert[(1,)](x.to("npu"), out, 1024)
+    assert torch.equal(out.cpu(), x.to(dtype))
+
+
+@triton.jit
+def integers(x_ptr, out_ptr, N: tl.constexpr):
+    at = tl.arange(0, N)
+    x = tl.load(x_ptr + at)
+    unsigned = x.to(tl.uint32)
+    tl.store(out_ptr + at, x >> 3)
+    tl.store(out_ptr + N + at, unsigned >> 3)
+    tl.store(out_ptr + 2 * N + at, x // 7)
+    tl.store(out_ptr + 3 * N + at, tl.umulhi(unsigned, unsigned))
+    tl.store(out_ptr + 4 * N + at, unsigned * 40503)
+
+
+def test_signed_and_unsigned_arithmetic():
+    x = torch.randint(-(2**31), 2**31, (64,), dtype=torch.int32)
+    out = torch.empty(5, 64, dtype=torch.int64, device="npu")
+    integers[(1,)](x.to("npu"), out, 64)
+    expected = [
+        (n >> 3, u >> 3, int(n / 7), u * u >> 32, u * 40503 % 2**32)
+        for n in x.tolist()
+        for u in [n % 2**32]
+    ]
+    assert list(map(tuple, out.T.tolist())) == expected
+
+
+def test_what_a_card_would_not_survive():
+    x = torch.ones(8, device="npu")
+    with pytest.raises(RuntimeError, match="outside every NPU allocation"):
+        convert[(1,)](x, x, 16)
+    with pytest.raises(ValueError, match="CPU tensor"):
+        convert[(1,)](x.cpu(), x, 8)
+    with pytest.raises(RuntimeError, match="empty grid"):
+        convert.run(x, x, 8, grid=(0,), warmup=False)
+    with pytest.raises(RuntimeError, match="fp64"):
+        convert[(1,)](x, torch.empty(8, dtype=torch.float64, device="npu"), 8)

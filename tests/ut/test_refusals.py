@@ -1,0 +1,56 @@
+"""Each refusal comes while the configuration is built, from folders that hold no weights."""
+
+import pytest
+from transformers import AutoConfig
+
+from tests.support.checkpoints import edit_config
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"enable_hc_sp": True}, "Sequence parallelism"),
+        ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "context-parallel"),
+        ({"quantization": "fp8"}, "quantization fp8"),
+        ({"dtype": "float32"}, "--dtype float32"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"block_size": 16}, "--block-size 16"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"attention_backend": "FLASHINFER"}, "--attention-backend FLASHINFER"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"enable_sleep_mode": True}, "[Ss]leep mode"),
+        ({"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}}, "'suffix'"),
+    ],
+)
+def test_settings(configure, deep_target, options, named):
+    with pytest.raises(ValueError, match=named):
+        configure(deep_target, **options)
+
+
+def test_a_head_size(configure, target, tmp_path):
+    with pytest.raises(ValueError, match="head size 96, and Ascend's attention takes only 64, 128"):
+        configure(edit_config(target, tmp_path, head_dim=96))
+
+
+def test_a_drafts_head_size(configure, checkpoints, target, tmp_path):
+    draft = edit_config(checkpoints.draft("dflash", target), tmp_path, head_dim=32)
+    with pytest.raises(ValueError, match="The draft .* head size 32"):
+        configure(target, speculative_config=checkpoints.speculation("dflash", target, model=draft))
+
+
+def test_a_quantized_checkpoint(configure, target, tmp_path):
+    quantization = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+    with pytest.raises(ValueError, match="quantization .*awq"):
+        configure(edit_config(target, tmp_path, quantization_config=quantization))
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "named"),
+    [("deepseek_v2", "DeepseekV2ForCausalLM", "MLA"), ("mamba", "MambaForCausalLM", "Mamba")],
+)
+def test_architectures(configure, tmp_path, kind, architecture, named):
+    AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"uses .*{named}"):
+        configure(str(tmp_path))
