@@ -137,6 +137,17 @@ class AscendPlatform(Platform):
         return "vllm_ascend.attention.cache.AscendCacheBuilder"
 
     @classmethod
+    def kv_cache_transient_reserve_bytes(cls, vllm_config: "VllmConfig") -> int:
+        """Profiling skips attention, and flash-attn-npu's workspace is large (flash_api.cpp)."""
+        backend, model = vllm_config.attention_config.backend, vllm_config.model_config
+        if backend is None or backend.name != "FLASH_ATTN":
+            return 0
+        rows = min(vllm_config.scheduler_config.max_num_batched_tokens, model.max_model_len)
+        heads = model.get_num_attention_heads(vllm_config.parallel_config)
+        partial_results = 2 * rows * heads * (model.max_model_len // 512 + 1)
+        return partial_results * (model.get_head_size() + 1) * torch.float32.itemsize
+
+    @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
         """The runner binds caches by layer name, so a draft may repeat a layer's number."""
 

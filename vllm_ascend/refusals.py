@@ -43,7 +43,7 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
             f"The speculative method {spec.custom_method or spec.method!r} is not supported on "
             f"Ascend. Use one of {', '.join(METHODS)}."
         )
-    if not spec.method.startswith("ngram"):  # type: ignore[union-attr]
+    if not spec.method.startswith("ngram"):
         yield from _model_refusals(spec.draft_model_config, "The draft")
     if spec.method in ("dflash", "dspark") and spec.draft_model_config.architecture not in DRAFTS:
         yield (

@@ -26,7 +26,7 @@ def extend_vllm() -> None:
     # vLLM warns of any VLLM_ variable that it does not know, and passes the rest on to Ray.
     for name in os.environ:
         if name.startswith("VLLM_ASCEND_SIM"):
-            envs.environment_variables[name] = lambda name=name: os.environ.get(name)  # type: ignore[misc]
+            envs.environment_variables[name] = lambda name=name: os.environ.get(name)
     patches.apply()
     spec_decode.register_drafts()
     # vLLM's default for Llama is its Transformers backend, which would miss our rotary kernel.

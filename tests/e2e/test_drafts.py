@@ -8,7 +8,7 @@ import torch
 
 from tests.support import probe
 from tests.support.checkpoints import MASK, TARGET_LAYERS
-from tests.support.engine import EXACT, Engine
+from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, tolerance, worst_draft_error
 
 
@@ -114,9 +114,24 @@ def test_dflash2_drafts_what_its_authors_do(checkpoints, prompts):
     assert sum(same) >= len(same) * (1 if EXACT else 0.8)
 
 
-def test_ngram(checkpoints, prompts):
+def test_a_draft_and_a_verification_of_equal_rows_replay_their_own_graphs(checkpoints, prompts):
+    """Twelve rows are three verifications, or four of this draft's blocks."""
     target = checkpoints.target("qwen3")
-    with Engine(target, speculative_config=checkpoints.speculation("ngram", target)) as engine:
+    speculation = checkpoints.speculation("dspark", target)
+    models = checkpoints.models[speculation["model"]], checkpoints.models[target]
+    with Engine(target, speculative_config=speculation, max_num_seqs=4) as engine:
+        engine.watch()
+        answers = engine.tokens(prompts[:4], [greedy(n) for n in (8, 30, 30, 30)])
+        assert_greedy(models[1], prompts[:4], answers, EXACT)
+        assert worst_draft_error(*models, engine.drafts()) < tolerance(EXACT)
+        ((captured, _),) = engine.on_workers(probe.captured_and_planned)
+    assert 12 in captured[0] and 12 in captured[1]
+
+
+def test_ngram_with_more_than_sixteen_drafts(checkpoints, prompts):
+    target = checkpoints.target("qwen3")
+    speculation = checkpoints.speculation("ngram", target, tokens=20)
+    with Engine(target, speculative_config=speculation, async_scheduling=False) as engine:
         engine.on_workers(probe.poison_cache)
         assert_greedy(checkpoints.models[target], prompts, engine.tokens(prompts), EXACT)
         assert_partly_accepted(engine)

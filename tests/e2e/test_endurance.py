@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from tests.support import probe
 from tests.support.engine import EXACT, Engine
 from tests.support.reference import assert_greedy, assert_same_drafts, random_prompts
 from tools.server import BIN, launch, serve
@@ -80,6 +81,23 @@ def test_soak(checkpoints):
     (device_early, host_early), (device_late, host_late) = usage[2], usage[-1]
     assert device_late - device_early < 1 << 20
     assert host_late - host_early < 64 << 20
+
+
+def test_default_piecewise_sizes_fit_the_streams_of_a_deep_model(checkpoints):
+    target = checkpoints.target(num_hidden_layers=64, hidden_size=64, num_attention_heads=2)
+    draft = checkpoints.draft("dflash", target, hidden_size=64)
+    with Engine(
+        target,
+        speculative_config={"method": "dflash", "model": draft, "num_speculative_tokens": 3},
+        compilation_config={"cudagraph_mode": "PIECEWISE"},
+        tensor_parallel_size=2,
+        max_num_seqs=32,
+        max_num_batched_tokens=256,
+        kv_cache_memory_bytes=256 << 20,
+    ) as engine:
+        assert len(engine.tokens(random_prompts([5]), greedy(4))[0]) == 4
+        (captured, _), _ = engine.on_workers(probe.captured_and_planned)[0]
+    assert len(captured) == 9 and captured[-1] == 32 * 4  # Ten sizes would not fit the budget.
 
 
 def test_a_killed_worker_ends_the_server_with_an_error(checkpoints):

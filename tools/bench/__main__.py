@@ -27,6 +27,7 @@ def main() -> None:
     if not vllm_ascend.register_platform():
         os.environ["VLLM_ASCEND_SIM"] = "a2"
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning")
 
     if options.demo:
         from tools.bench import demo as demo_figures

@@ -34,6 +34,7 @@ COLUMNS = {
     "tokens_per_pass": "tokens/pass",
     "vllm_ms": "vLLM ms",
     "ours_ms": "our ms",
+    "updates_ms": "update ms",
 }
 Row = dict[str, Any]
 
@@ -50,7 +51,7 @@ def _measure_engine(checkpoints: Checkpoints, method: str, setup: str) -> list[R
         cases += [(8, 128), (8, 1280), (80, 16)]
     with Engine(
         target,
-        env={"VLLM_ASCEND_SIM_GIB": "8", "VLLM_LOGGING_LEVEL": "ERROR"},
+        env={"VLLM_ASCEND_SIM_GIB": "8", "VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1"},
         dtype="bfloat16",
         speculative_config=speculation,
         max_num_seqs=max(batches),

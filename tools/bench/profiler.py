@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import vllm
 
@@ -19,8 +19,10 @@ OWNERS = {PLUGIN / "sim": "device", PLUGIN: "ours", Path(vllm.__file__).parent: 
 
 
 @functools.cache
-def _owner(file: str) -> str | None:
-    path = Path(file)
+def _owner(code: CodeType) -> str | None:
+    if code.co_qualname == "_Task.update":  # Nothing but the vendor's four calls.
+        return "updates"
+    path = Path(code.co_filename)
     owners = (name for folder, name in OWNERS.items() if path.is_relative_to(folder))
     return next(owners, None)
 
@@ -34,9 +36,9 @@ def cpu_seconds() -> Iterator[Counter[str]]:
     def sample(signal_number: int, frame: FrameType | None) -> None:
         nonlocal last
         elapsed = time.thread_time() - last
-        while frame is not None and _owner(frame.f_code.co_filename) is None:
+        while frame is not None and _owner(frame.f_code) is None:
             frame = frame.f_back
-        seconds[str(frame and _owner(frame.f_code.co_filename))] += elapsed
+        seconds[str(frame and _owner(frame.f_code))] += elapsed
         last = time.thread_time()
         signal.setitimer(signal.ITIMER_REAL, INTERVAL)
 

@@ -1,6 +1,7 @@
 """Measures steady decode steps of an in-process engine on the software NPU."""
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,13 +64,13 @@ def _count(events: list[trace.Event]) -> Counter[str]:
 
 
 def _kernels_per_layer(events: list[trace.Event]) -> int:
-    """From the target's first attention to its second."""
+    """The usual count from one attention to the next. Layers that feed a draft have one more."""
     names = []
     for event in events:
         names += event.details.get("tasks", [event.name] if event.kind == "launch" else [])
     kernels = [name for name in names if name != "event"]
-    first, second = [i for i, name in enumerate(kernels) if name in ATTENTION][:2]
-    return second - first
+    attentions = [i for i, name in enumerate(kernels) if name in ATTENTION]
+    return statistics.mode(b - a for a, b in itertools.pairwise(attentions))
 
 
 def _outline(events: list[trace.Event]) -> list[dict[str, Any]]:
@@ -131,7 +132,8 @@ def measure(
     if timed_steps:
         with cpu_seconds() as seconds:
             run(timed_steps)
-        result |= {f"{who}_ms": 1e3 * seconds[who] / timed_steps for who in ("vllm", "ours")}
+        for who in ("vllm", "ours", "updates"):
+            result[f"{who}_ms"] = 1e3 * seconds[who] / timed_steps
     assert engine.get_num_unfinished_requests() == requests, "A request ended while being measured."
     engine.abort_request(ids, internal=True)
     run(2)

@@ -59,6 +59,10 @@ class FlashMetadataBuilder(AttentionMetadataBuilder[FlashMetadata]):
 
 
 class FlashAttention(AscendAttention):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._zero = torch.zeros((), device="npu")
+
     @property
     def _variant(self) -> Variant:
         """Layers that agree in this share a schedule."""
@@ -131,7 +135,7 @@ class FlashAttention(AscendAttention):
 
         # Padding rows are left unwritten, and expert routing must not meet NaN.
         padding = graph.shared_scratch(builder, find_padding) if graph else find_padding()
-        return output.copy_(result.masked_fill_(padding, 0))
+        return torch.where(padding, self._zero, result, out=output)
 
 
 class FlashAttentionBackend(AscendBackend):

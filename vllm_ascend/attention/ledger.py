@@ -53,7 +53,7 @@ class LengthLedger:
 
     def draft_lengths(self, common: CommonAttentionMetadata, batch: InputBatch) -> Lengths:
         """For a block of queries that follows each request of `batch`."""
-        if batch is not self._batch:
+        if self._batch is None or self._batch is not batch:
             return from_host(common)
         return self._lengths(common, batch.idx_mapping_np, common.max_query_len, common.max_seq_len)
 

@@ -49,6 +49,12 @@ class _Task:
     handle: object
     updated: Any
 
+    def update(self, stream: torch.Stream, arguments: dict[str, Any]) -> None:
+        torch.npu.graph_task_update_begin(stream, self.handle)
+        self.launch(**arguments)
+        torch.npu.graph_task_update_end(stream)
+        self.updated.record(stream)
+
 
 class AclGraph:
     capturing: ClassVar["AclGraph | None"] = None
@@ -107,14 +113,10 @@ class AclGraph:
         stream = _update_stream()
         stream.wait_stream(torch.npu.current_stream())
         self._graph.replay()
-        begin, end = torch.npu.graph_task_update_begin, torch.npu.graph_task_update_end
         with torch.npu.stream(stream):
             for task in self._tasks:
-                arguments = task.arguments()  # May wait for a copy, with the graph already queued.
-                begin(stream, task.handle)
-                task.launch(**arguments)
-                end(stream)
-                task.updated.record(stream)
+                # The arguments may wait for a copy, with the graph already queued.
+                task.update(stream, task.arguments())
 
     def reset(self) -> None:
         self._graph.reset()

@@ -1,10 +1,8 @@
 """RMS norm, alone and fused with the residual add."""
 
-import torch
 import torch_npu
+from torch import Tensor
 from vllm import ir
-
-Tensor = torch.Tensor
 
 
 def _is_plain(x: Tensor, weight: Tensor | None, variance_size: int | None) -> bool:

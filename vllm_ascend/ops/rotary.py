@@ -1,12 +1,10 @@
 """Rotary embedding. Each call brings its layer's own table, so a draft never gets the target's."""
 
-import torch
 import torch_npu
+from torch import Tensor
 from vllm import ir
 
 from vllm_ascend.kernels.rotary import can_rotate, rotate
-
-Tensor = torch.Tensor
 
 
 def _apply(
@@ -16,7 +14,7 @@ def _apply(
     head_size: int,
     cos_sin_cache: Tensor,
     is_neox: bool,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     positions, rotary_dim = positions.flatten(), cos_sin_cache.shape[-1]
     if len(positions) != len(query):
         raise ValueError(f"Rotary embedding got {len(positions)} positions for {len(query)} rows.")
@@ -33,7 +31,9 @@ def _apply(
             mrope_section=[0, 0, 0],
             rotary_mode="half" if is_neox else "interleave",  # The documents say "interleaved".
         )
-    return new_query.view_as(query), new_key if key is None else new_key.view_as(key)  # type: ignore[union-attr,return-value]
+    return new_query.view_as(query), None if key is None or new_key is None else new_key.view_as(
+        key
+    )
 
 
 @ir.ops.rotary_embedding.register_impl("ascend")

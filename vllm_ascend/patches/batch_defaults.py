@@ -30,5 +30,5 @@ def _set_batch_defaults(self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def apply() -> None:
-    EngineArgs.create_speculative_config = _remember_draft_tokens  # type: ignore[method-assign]
-    EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = _set_batch_defaults  # type: ignore[method-assign]
+    EngineArgs.create_speculative_config = _remember_draft_tokens
+    EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = _set_batch_defaults

@@ -22,9 +22,9 @@ def _graph_capture(
     outer, stream = torch.npu.current_stream(), capture_stream()
     stream.wait_stream(outer)
     with torch.npu.stream(stream):
-        yield graph_capture_context or GraphCaptureContext(stream)  # type: ignore[arg-type]
+        yield graph_capture_context or GraphCaptureContext(stream)
     outer.wait_stream(stream)
 
 
 def apply() -> None:
-    GroupCoordinator.graph_capture = _graph_capture  # type: ignore[method-assign]
+    GroupCoordinator.graph_capture = _graph_capture

@@ -20,4 +20,4 @@ def _observe_real_drafts(
 
 
 def apply() -> None:
-    SpecDecodingStats.observe_draft_stats_per_req = _observe_real_drafts  # type: ignore[method-assign]
+    SpecDecodingStats.observe_draft_stats_per_req = _observe_real_drafts

@@ -27,7 +27,7 @@ def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
         mode = CUDAGraphMode.FULL_AND_PIECEWISE if breakable else CUDAGraphMode.FULL_DECODE_ONLY
     draft_block = eagle_layers = 0
     if spec is not None and spec.method in ("dflash", "dspark"):
-        draft_block = spec.speculator_config.num_query_tokens  # type: ignore[attr-defined]
+        draft_block = spec.speculator_config.num_query_tokens
     elif spec is not None and spec.method == "eagle3":
         eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
     return Deployment(

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_ascend.sim import streams
 from vllm_ascend.sim.launch import Operator
 from vllm_ascend.sim.ops.attention import UNLIMITED, attend, attention_dtypes
 from vllm_ascend.sim.ops.registry import require
-
-Tensor = torch.Tensor
 
 
 def _digest(batch: int, offsets: Tensor, kv_lens: Tensor, options: tuple[Any, ...]) -> list[int]:

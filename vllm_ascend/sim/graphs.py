@@ -53,7 +53,7 @@ class ExternalEvent:
 
     def __init__(self) -> None:
         _take("events", 1, EVENT_LIMIT, 207007)
-        weakref.finalize(self, _in_use.subtract, events=1)
+        weakref.finalize(self, _in_use.subtract, ["events"])
         self._raised = False
 
     def record(self, stream: torch.Stream | None = None) -> None:

@@ -17,7 +17,7 @@ REDUCIBLE |= {torch.float16, torch.bfloat16, torch.float32}
 
 class ProcessGroupHCCL(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._name = ""
 
@@ -57,10 +57,10 @@ class ProcessGroupHCCL(dist.ProcessGroup):
                 f"bytes, but the ranks' collectives differ (bytes: {everyone[:, 1].tolist()})."
             )
 
-    def allreduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any) -> Any:
         return self._launch("all_reduce", lambda t: self._gloo.allreduce([t], opts), *tensors)
 
-    def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any) -> Any:
         return self._launch("broadcast", lambda t: self._gloo.broadcast([t], opts), *tensors)
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
@@ -79,7 +79,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
         return self._launch("reduce_scatter", run, output, input)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
 
 

@@ -48,7 +48,7 @@ synchronize = torch.accelerator.synchronize
 
 def stream(stream: torch.Stream) -> torch.Stream:
     # A fresh object, because torch.Stream keeps the stream to restore on itself.
-    return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)  # type: ignore[attr-defined]
+    return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)
 
 
 def is_available() -> bool:

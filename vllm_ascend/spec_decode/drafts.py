@@ -35,7 +35,7 @@ class AscendContext(DFlashQwen3Model):
             context_states, context_positions, context_slot_mapping
         )
 
-    def _project_context_kv(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:  # type: ignore[override]
+    def _project_context_kv(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if not self._fused:
             return super()._project_context_kv(*args)
         kv = self._project_context_kv_token_major(*args)

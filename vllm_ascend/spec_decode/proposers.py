@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
@@ -16,6 +16,8 @@ from vllm_ascend.plan.config import draft_token_cap
 
 
 class AscendDFlashProposer(DFlashSpeculator):
+    vllm_config: VllmConfig
+
     def use_ledger(self, ledger: LengthLedger) -> bool:
         return read_lengths_from(
             lambda common: ledger.draft_lengths(common, self._batch), self.attn_groups
@@ -29,7 +31,7 @@ class AscendDFlashProposer(DFlashSpeculator):
         super().init_cudagraph_manager(cudagraph_mode)
         self.vllm_config = shared
 
-    def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+    def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._batch = input_batch
         return super().propose(input_batch, *args, **kwargs)
 

@@ -24,6 +24,8 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 class AscendWorker(Worker):
+    local_rank: int
+
     def init_device(self) -> None:
         patches.apply_in_worker()
         parallel = self.parallel_config
@@ -51,7 +53,7 @@ class AscendWorker(Worker):
         self._init_workspace_and_model_runner()
 
     def _make_model_runner(self) -> AscendModelRunner:
-        return AscendModelRunner(self.vllm_config, self.device)  # type: ignore[arg-type]
+        return AscendModelRunner(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
         return nullcontext()  # Pools serve sleep mode, which is refused.

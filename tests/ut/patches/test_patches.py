@@ -132,3 +132,18 @@ def test_empty_grid():
             count_nothing()
         empty_grid.apply()
         count_nothing()
+
+
+def test_upstream_still_arms_placeholders():
+    """spec_decode/placeholders.py undoes these two."""
+    from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
+    from vllm.v1.worker.gpu.states import RequestState
+
+    patches._apply("no_uva")
+    requests = RequestState(2, 16, 16, 3, 8, torch.device("npu"))
+    requests.add_request("new", 1, [5], 0, 4)
+    slot = requests.req_id_to_index["new"]
+    adaptive = AdaptiveVerificationManager(requests, torch.zeros(3, device="npu"), 1, 16)
+    adaptive.add_request(slot)
+    assert requests.draft_tokens[slot].tolist() == [0, 0, 0]
+    assert adaptive._confidence_probs[slot].tolist() == [1, 1, 1]

@@ -2,6 +2,7 @@
 
 import pytest
 from vllm.config import replace
+from vllm.platforms import current_platform
 
 from vllm_ascend.defaults import check_plan
 from vllm_ascend.device.chips import CHIPS
@@ -70,3 +71,11 @@ def test_too_many_graphs_are_refused_only_where_the_driver_has_the_limit(deploy)
         check_plan(config, A2, "24.1.0")
     for driver in ("25.5.1", None):
         check_plan(config, A2, driver)
+
+
+def test_memory_is_set_aside_for_flash_attentions_workspace(deploy):
+    pytest.importorskip("flash_attn_npu_3")
+    reserve = current_platform.kv_cache_transient_reserve_bytes
+    assert reserve(deploy()) == 0
+    # Four heads of 64, 4,096 rows, and 32,768 keys in segments of 512.
+    assert reserve(deploy(attention_backend="FLASH_ATTN")) == 2 * 4 * 4096 * 65 * 65 * 4

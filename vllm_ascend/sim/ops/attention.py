@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_ascend.sim.launch import Operator
 from vllm_ascend.sim.ops.registry import require, vendor_op
 
-Tensor = torch.Tensor
 UNLIMITED = 2147483647
 WORKSPACE_BYTES = 1 << 16
 NO_MASK, CAUSAL, BAND = 0, 3, 4

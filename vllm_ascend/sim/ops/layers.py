@@ -2,10 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
-
-Tensor = torch.Tensor
 
 
 def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,9 @@
 """Expert routing and grouped matmul, unquantised. Limits are from op-plugin's pages for each."""
 
 import torch
+from torch import Tensor
 
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
-
-Tensor = torch.Tensor
 
 
 @vendor_op(
