@@ -53,4 +53,5 @@ def test_an_install_changes_nothing_else_and_serves_the_demo(source, method, whe
     command = [venv / "bin/vllm-ascend", "demo", "--method", method]
     with serving(command, timeout=600, cwd=tmp_path, env=env) as server:
         assert "Paris" in server.ask("What is the capital of France?", max_tokens=24)
+        assert "def " in server.ask("Write a Python function that adds two numbers.", max_tokens=48)
         assert server.acceptance_length() > 1
