@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from tests.support import probe
-from tests.support.engine import EXACT, Engine
+from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, assert_same_drafts, random_prompts
 from tools.server import BIN, launch, serve
 
@@ -176,11 +176,12 @@ def test_tensor_parallelism_across_two_nodes(checkpoints):
     request = {"prompt": prompt, "temperature": 0, "return_token_ids": True}
     with two_hosts() as hosts, contextlib.ExitStack() as stack:
         for rank, host in enumerate(hosts):
-            address = (f"VLLM_HOST_IP=192.0.2.{rank + 1}", "GLOO_SOCKET_IFNAME=cable")
+            settings = (f"VLLM_HOST_IP=192.0.2.{rank + 1}", "GLOO_SOCKET_IFNAME=cable")
+            settings += ("ASCEND_RT_VISIBLE_DEVICES=0",)  # vLLM expects a node to use all it sees.
             role = ["--headless"] if rank else ["--host", "127.0.0.1"]
             command = (str(BIN / "vllm"), "serve", target, *flags, "--node-rank", str(rank), *role)
             node = stack.enter_context(
-                launch("ip", "netns", "exec", host, "env", *address, *command)
+                launch("ip", "netns", "exec", host, "env", *settings, *command)
             )
         ask = ["ip", "netns", "exec", hosts[0], sys.executable, "-c", ASK, json.dumps(request)]
         reply = subprocess.run(ask, capture_output=True, text=True).stdout

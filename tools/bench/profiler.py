@@ -20,7 +20,7 @@ OWNERS = {PLUGIN / "sim": "device", PLUGIN: "ours", Path(vllm.__file__).parent: 
 
 @functools.cache
 def _owner(code: CodeType) -> str | None:
-    if code.co_qualname == "_Task.update":  # Nothing but the vendor's four calls.
+    if code.co_qualname == "_Tasks.update":  # Nothing but a loop over the vendor's four calls.
         return "updates"
     path = Path(code.co_filename)
     owners = (name for folder, name in OWNERS.items() if path.is_relative_to(folder))

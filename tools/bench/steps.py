@@ -96,7 +96,9 @@ def measure(
     room = engine.model_config.max_model_len - context
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=room)
     ids = [
-        engine.add_request(str(i), {"prompt_token_ids": [i % 256, *range(1, context)]}, params)
+        engine.add_request(
+            str(i), {"prompt_token_ids": [(i + n) % 256 for n in range(context)]}, params
+        )
         for i in range(requests)
     ]
     lengths: dict[str, int] = {}

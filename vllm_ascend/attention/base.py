@@ -1,5 +1,6 @@
 """What both attention backends share: capabilities, the cache layout and the cache write."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -85,6 +86,29 @@ class AscendAttention(AttentionImpl):
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
         keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size)).unbind(1)
         return keys, values
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # Memory profiling, before there is a cache.
+            return output.zero_()
+        self.attend(query.contiguous(), kv_cache, attn_metadata, output)
+        return output
+
+    @abstractmethod
+    def attend(
+        self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
+    ) -> None:
+        """Fills `output`. Padding rows must be finite too, since they pass through routing."""
 
     def do_kv_cache_update(
         self,

@@ -97,29 +97,20 @@ class FlashAttention(AscendAttention):
             metadata.schedules[variant] = self._schedule(metadata, metadata.num_real_requests)
         return metadata.schedules[variant]
 
-    def forward(
+    def attend(
         self,
-        layer: Any,
         query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: FlashMetadata | None,
+        metadata: FlashMetadata,
         output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if attn_metadata is None:  # Memory profiling, before there is a cache.
-            return output.zero_()
-        common, builder = attn_metadata.common, attn_metadata.builder
-        schedule = self.schedule_for(attn_metadata)
+    ) -> None:
+        common, builder = metadata.common, metadata.builder
+        schedule = self.schedule_for(metadata)
         if graph := AclGraph.capturing:
             # The schedule's layout depends on max_seqlen_q, so it keeps the captured one.
             graph.before_replay(
                 (builder, self._variant),
-                lambda: schedule.copy_(
-                    self._schedule(attn_metadata, builder.latest.num_real_requests)
-                ),
+                lambda: schedule.copy_(self._schedule(metadata, builder.latest.num_real_requests)),
             )
         result = flash_attn_npu_3.flash_attn_with_kvcache(
             query,
@@ -133,9 +124,9 @@ class FlashAttention(AscendAttention):
             rows = torch.arange(len(query), dtype=torch.int32, device=query.device)
             return (rows >= common.query_start_loc[-1])[:, None, None]
 
-        # Padding rows are left unwritten, and expert routing must not meet NaN.
+        # The package leaves padding rows unwritten.
         padding = graph.shared_scratch(builder, find_padding) if graph else find_padding()
-        return torch.where(padding, self._zero, result, out=output)
+        torch.where(padding, self._zero, result, out=output)
 
 
 class FlashAttentionBackend(AscendBackend):

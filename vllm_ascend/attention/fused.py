@@ -117,46 +117,39 @@ class FusedAttention(AscendAttention):
             options.update(atten_mask=self._mask)
         return options
 
-    def forward(
+    def attend(
         self,
-        layer: Any,
         query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: FusedMetadata | None,
+        metadata: FusedMetadata,
         output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        if attn_metadata is None:  # Memory profiling, before there is a cache.
-            return output.zero_()
+    ) -> None:
         caches = [plane.flatten(2) for plane in self.planes(kv_cache)]
-        options = self._options(self.is_causal(attn_metadata.causal))
-        query, lse = query.contiguous(), query.new_empty(0, dtype=torch.float32)
-        attend = torch_npu.npu_fused_infer_attention_score.out
+        options = self._options(self.is_causal(metadata.causal))
+        lse = query.new_empty(0, dtype=torch.float32)
+        operator = torch_npu.npu_fused_infer_attention_score.out
 
         if (graph := AclGraph.capturing) is None:
-            arguments = attn_metadata.arguments(None)
+            arguments = metadata.arguments(None)
             real = arguments["actual_seq_lengths"][-1]
-            attend(query[:real], *caches, out=[output[:real], lse], **options, **arguments)
+            operator(query[:real], *caches, out=[output[:real], lse], **options, **arguments)
             if real < len(output):
-                output[real:].zero_()  # Expert routing must not meet NaN, even in padding.
-            return output
+                output[real:].zero_()
+            return
 
-        rows, builder = len(query), attn_metadata.builder
+        rows, builder = len(query), metadata.builder
         workspace = graph.shared_scratch(
             (builder, self.window, self.causal),
             lambda: torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-                query, *caches, **options, **attn_metadata.arguments(rows)
+                query, *caches, **options, **metadata.arguments(rows)
             ),
         )
         options.update(out=[weak_ref(output), lse], workspace=workspace)
         graph.add_task(
-            functools.partial(attend, weak_ref(query), *caches, **options),
+            functools.partial(operator, weak_ref(query), *caches, **options),
             lambda: builder.latest.arguments(rows),
+            source=builder,
         )
-        return output
 
 
 class FusedAttentionBackend(AscendBackend):

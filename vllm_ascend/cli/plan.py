@@ -123,7 +123,7 @@ def table(facts: dict[str, Any]) -> str:
     lines += ["", row("Requests", "Real rows", "Graph rows", "Padding rows")]
     for rows, group in itertools.groupby(facts["batches"], lambda batch: batch["graph_rows"]):
         requests, real = zip(*((b["requests"], b["rows"]) for b in group), strict=True)
-        padding = span([rows - n for n in real]) if rows else "-"
+        padding = span([rows - n for n in reversed(real)]) if rows else "-"
         lines.append(row(span([*requests]), span([*real]), rows or "eager", padding))
     for limit in facts["limits"]:
         lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}"]

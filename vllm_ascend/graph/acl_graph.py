@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -42,18 +42,20 @@ def _explaining_stream_shortage() -> Iterator[None]:
         raise
 
 
-@dataclass(slots=True)
-class _Task:
-    launch: Callable[..., object]
+@dataclass
+class _Tasks:
+    """Consecutive tasks that take the same new arguments at each replay."""
+
+    source: object
     arguments: Callable[[], dict[str, Any]]
-    handle: object
-    updated: Any
+    members: list[tuple[Callable[..., object], object, Any]] = field(default_factory=list)
 
     def update(self, stream: torch.Stream, arguments: dict[str, Any]) -> None:
-        torch.npu.graph_task_update_begin(stream, self.handle)
-        self.launch(**arguments)
-        torch.npu.graph_task_update_end(stream)
-        self.updated.record(stream)
+        for launch, handle, updated in self.members:
+            torch.npu.graph_task_update_begin(stream, handle)
+            launch(**arguments)
+            torch.npu.graph_task_update_end(stream)
+            updated.record(stream)
 
 
 class AclGraph:
@@ -61,7 +63,7 @@ class AclGraph:
 
     def __init__(self) -> None:
         self._graph = torch.npu.NPUGraph()
-        self._tasks: list[_Task] = []
+        self._tasks: list[_Tasks] = []
         self._preparations: dict[Hashable, Callable[[], object]] = {}
         self._shared: dict[Hashable, torch.Tensor] = {}
 
@@ -83,20 +85,25 @@ class AclGraph:
         return weak_ref(self._shared[key])
 
     def add_task(
-        self, launch: Callable[..., object], arguments: Callable[[], dict[str, Any]]
+        self,
+        launch: Callable[..., object],
+        arguments: Callable[[], dict[str, Any]],
+        source: object = None,
     ) -> None:
         """Captures `launch(**arguments())`, and repeats that call at each replay.
 
-        A graph freezes host arguments. This is how one operator gets new ones.
+        A graph freezes host arguments. This is how one operator gets new ones. Neighbours
+        that name the same `source` share one call of `arguments`.
         """
         stream, updated = torch.npu.current_stream(), torch.npu.ExternalEvent()
         updated.wait(stream)
         updated.reset(stream)
         torch.npu.graph_task_group_begin(stream)
         launch(**arguments())
-        self._tasks.append(
-            _Task(launch, arguments, torch.npu.graph_task_group_end(stream), updated)
-        )
+        handle = torch.npu.graph_task_group_end(stream)
+        if source is None or not self._tasks or self._tasks[-1].source is not source:
+            self._tasks.append(_Tasks(source, arguments))
+        self._tasks[-1].members.append((launch, handle, updated))
 
     def before_replay(self, key: Hashable, prepare: Callable[[], object]) -> None:
         """For work that cannot be captured. It runs once for each `key`."""
@@ -114,9 +121,9 @@ class AclGraph:
         stream.wait_stream(torch.npu.current_stream())
         self._graph.replay()
         with torch.npu.stream(stream):
-            for task in self._tasks:
+            for tasks in self._tasks:
                 # The arguments may wait for a copy, with the graph already queued.
-                task.update(stream, task.arguments())
+                tasks.update(stream, tasks.arguments())
 
     def reset(self) -> None:
         self._graph.reset()
