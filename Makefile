@@ -10,7 +10,13 @@ export GLOO_SOCKET_IFNAME := lo
 
 .PHONY: install serve lint lint-delivery test nightly kernels contract bench constraints
 
+ifeq ($(wildcard /dev/davinci_manager),)
 install: $(INSTALLED)
+else
+# A card needs the builds that docs/install.md describes, so use the active environment.
+BIN := $(patsubst %/,%,$(dir $(shell command -v $(PYTHON))))
+install:
+endif
 
 # uv, because pip cannot resolve vLLM's pins. The two reference implementations go in without
 # their dependencies, which pin other releases of torch and transformers.

@@ -1,5 +1,7 @@
 """Fills in what the user left unset, from the plan, and checks what they did set."""
 
+import os
+
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
@@ -15,11 +17,15 @@ logger = init_logger(f"vllm.{__name__}")
 # A 64-layer model takes 65 graphs for each piecewise size, and one for each FULL size.
 DEFAULT_MODE = CUDAGraphMode.FULL_DECODE_ONLY
 MODE_BY_LEVEL = {0: CUDAGraphMode.NONE, 1: CUDAGraphMode.PIECEWISE}
+# torch_npu's NPUGraph.cpp, and the official plugin's design notes on ACL graphs.
+NO_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
 
 
 def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     """vLLM calls this again whenever it copies the configuration, so it is idempotent."""
     compilation = config.compilation_config
+    # By now vLLM has dropped a user's mode for breakable graphs, so say it to everyone.
+    logger.info_once("torch.compile is not used on Ascend: the compilation mode is NONE.")
     compilation.mode = CompilationMode.NONE
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
@@ -79,6 +85,9 @@ def _choose_graph_sizes(config: VllmConfig, chip: Chip) -> None:
 
 def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:
     plan = plan_of(config, chip)
+    for name, value in NO_CAPTURE.items():
+        if plan.num_graphs and os.environ.get(name) == value:
+            raise ValueError(f"{name}={value} rules out graphs. Unset it, or pass --enforce-eager.")
     if not plan.fits_streams and driver_has_limit(driver):
         raise ValueError(f"Under driver {driver}, {report.stream_limit(plan)}")
     for limit in report.limits(plan):

@@ -1,11 +1,19 @@
 """Adaptive verification, which chooses each request's query length on the device."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from tests.support import probe
 from tests.support.engine import EXACT, Engine, greedy
-from tests.support.reference import assert_greedy, assert_same_drafts, random_prompts
+from tests.support.reference import (
+    assert_greedy,
+    assert_same_drafts,
+    random_prompts,
+    tolerance,
+    worst_draft_error,
+)
 
 
 def make_rows_costly(worker):
@@ -32,24 +40,29 @@ def take_budgets(worker):
     return [budget.tolist() for budget in budgets]
 
 
-@pytest.fixture(
-    scope="module", params=["CUSTOM", pytest.param("FLASH_ATTN", marks=pytest.mark.nightly)]
-)
-def engine(checkpoints, request):
-    target = checkpoints.target("qwen3")
+@contextlib.contextmanager
+def start(checkpoints, target, **options):
     with Engine(
         target,
         env={"VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN": "16"},
         speculative_config=checkpoints.speculation(
             "dspark", target, enable_adaptive_verification=True
         ),
-        attention_backend=request.param,
         max_num_seqs=6,
         max_num_batched_tokens=256,
+        **options,
     ) as engine:
         engine.watch()
         for step in (make_rows_costly, watch_budgets, probe.watch_dispatch):
             engine.on_workers(step)
+        yield engine
+
+
+@pytest.fixture(
+    scope="module", params=["CUSTOM", pytest.param("FLASH_ATTN", marks=pytest.mark.nightly)]
+)
+def engine(checkpoints, request):
+    with start(checkpoints, checkpoints.target("qwen3"), attention_backend=request.param) as engine:
         yield engine
 
 
@@ -86,3 +99,23 @@ def test_it_adds_at_most_two_reads(engine):
 
     step = engine.call(measure, 4)
     assert step["blocking_reads"] <= 3 and step["idle_reads"] == 0
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen3", {"tensor_parallel_size": 2}),
+        ("qwen3", {"num_gpu_blocks_override": 6}),
+        ("qwen3_moe", {"data_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
+    ids=["tp2", "preemption", "dp2"],
+)
+def test_with_several_cards_or_too_few_blocks(checkpoints, prompts, kind, options):
+    target = checkpoints.target(kind)
+    prompts = prompts + random_prompts([120] * 3)
+    with start(checkpoints, target, **options) as engine:
+        assert_greedy(checkpoints.models[target], prompts, engine.tokens(prompts), EXACT)
+        assert any(np.ptp(budget) > 1 for budget in engine.on_workers(take_budgets)[0])
+        models = checkpoints.models[checkpoints.draft("dspark", target)], checkpoints.models[target]
+        assert worst_draft_error(*models, engine.drafts()) < tolerance(EXACT)

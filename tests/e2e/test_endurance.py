@@ -23,11 +23,12 @@ pytestmark = pytest.mark.nightly
 
 
 def churn(llm, seed, count):
-    """Returns how many requests finished at their full length, and how many were aborted."""
+    """Returns how many requests finished whole, how many were aborted, and the greedy ones."""
     from vllm import SamplingParams
 
     generator, core = random.Random(seed), llm.llm_engine
     wanted, handles, finished, aborted, sent = {}, {}, 0, 0, 0
+    greedy_names, survivors = set(), []
     while sent < count or wanted:
         while sent < count and len(wanted) < 12:
             name, sent = f"{seed}-{sent}", sent + 1
@@ -41,16 +42,20 @@ def churn(llm, seed, count):
                 ]
             )
             params = SamplingParams(max_tokens=wanted[name], ignore_eos=True, **sampling)
+            if params.temperature == 0:
+                greedy_names.add(name)
             handles[name] = core.add_request(name, {"prompt_token_ids": prompt}, params)
         for output in core.step():
             if output.finished:
                 finished += len(output.outputs[0].token_ids) == wanted.pop(output.request_id)
+                if output.request_id in greedy_names:
+                    survivors.append((output.prompt_token_ids, list(output.outputs[0].token_ids)))
         if wanted and generator.random() < 0.05:
             name = generator.choice(list(wanted))
             core.abort_request([handles[name]], internal=True)
             del wanted[name]
             aborted += 1
-    return finished, aborted
+    return finished, aborted, survivors
 
 
 def memory(worker):
@@ -70,7 +75,9 @@ def test_soak(checkpoints):
         engine.tokens(probe_prompt)
         expected, usage, outcomes = engine.drafts(), [], []
         for seed in range(10):
-            outcomes.append(engine.call(churn, seed, 100))
+            *counts, survivors = engine.call(churn, seed, 100)
+            outcomes.append(counts)
+            assert_greedy(checkpoints.models[target], *zip(*survivors, strict=True), EXACT)
             engine.drafts()
             engine.tokens(probe_prompt)
             assert_same_drafts(engine.drafts(), expected, EXACT)

@@ -1,9 +1,11 @@
 """What a steady step costs the host. `make bench` reports the same counts on a deeper model."""
 
+import json
+
 import pytest
 
 from tests.support.engine import Engine
-from tools.bench.counts import CUDA_DRAFT_LAUNCHES
+from tools.bench import serving, timeline
 from tools.bench.steps import measure
 
 pytestmark = pytest.mark.software_npu
@@ -41,10 +43,26 @@ def test_one_read_with_the_draft_queued_behind_it(checkpoints, draft, speculatio
         assert (step["blocking_reads"], step["idle_reads"]) == (1, 0)
         assert step["runnable_during_read"] >= 10
         assert step["task_updates"] == LAYERS + DRAFT_LAYERS
-        # vLLM itself blanks the unused context rows of a padded or shortened step.
-        assert step["draft_launches"] <= CUDA_DRAFT_LAUNCHES + 1
+        assert step["draft_launches"] > step["draft_launches_beyond_cuda"] == 0
+        assert "task updates" in timeline.draw(step["outline"])
 
 
 def test_flash_attention_needs_no_read_or_update(checkpoints):
     for step in costs(checkpoints, "dflash-window", attention_backend="FLASH_ATTN")[1]:
         assert step["blocking_reads"] == step["task_updates"] == 0
+
+
+@pytest.mark.parametrize(("draft", "reads"), [("ngram", 1), ("eagle3", 3)])
+@pytest.mark.nightly
+def test_reads_of_the_other_drafts(checkpoints, draft, reads):
+    assert [step["blocking_reads"] for step in costs(checkpoints, draft)[1]] == [reads] * 2
+
+
+@pytest.mark.nightly
+def test_the_benchmark_for_a_card(checkpoints, tmp_path, capsys):
+    target = checkpoints.target("qwen3")
+    flags = ["--max-num-seqs", "2", "--max-model-len", "512", "--kv-cache-memory-bytes", "64M"]
+    serving.run(tmp_path, target, json.dumps(checkpoints.speculation("dflash", target)), [2], flags)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [row[:2] for row in rows] == [["off", "2"], ["on", "2"]]
+    assert all(float(figure) > 0 for row in rows for figure in row[2:])

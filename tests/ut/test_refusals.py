@@ -54,3 +54,10 @@ def test_architectures(configure, tmp_path, kind, architecture, named):
     AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"uses .*{named}"):
         configure(str(tmp_path))
+
+
+def test_an_environment_that_rules_out_graphs(configure, deep_target, monkeypatch):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    configure(deep_target, enforce_eager=True)
+    with pytest.raises(ValueError, match="TASK_QUEUE_ENABLE=2 rules out graphs"):
+        configure(deep_target)

@@ -41,8 +41,9 @@ def main() -> None:
         if vllm_ascend.software_chip():
             print("These times are the software NPU's on this CPU. They say nothing of a card.")
     else:
-        if serve_arguments:
-            parser.error(f"{serve_arguments[0]} applies only on a card or with --serve")
+        names = ("model", "speculative_config", "requests")
+        if serve_arguments or any(getattr(options, n) != parser.get_default(n) for n in names):
+            parser.error("only --output applies to the counts; add --serve to time a server")
         from tools.bench import counts
 
         counts.run(options.output)

@@ -18,8 +18,6 @@ SETUPS = {
     "graphs": {},
     "flash": {"attention_backend": "FLASH_ATTN"},
 }
-# vLLM on CUDA launches the input kernel and stages hidden states (dflash/speculator.py).
-CUDA_DRAFT_LAUNCHES = 2
 COLUMNS = {
     "requests": "requests",
     "blocking_reads": "reads",
@@ -86,12 +84,10 @@ def _targets(rows: list[Row]) -> list[tuple[str, float, float]]:
         ("Reads that leave the device nothing", worst("idle_reads", "graphs"), 0),
         ("Reads with flash-attn-npu", worst("blocking_reads", "flash"), 0),
         ("Task updates with flash-attn-npu", worst("task_updates", "flash"), 0),
-        (
-            "Draft launches outside its graph",
-            worst("draft_launches", "graphs"),
-            CUDA_DRAFT_LAUNCHES,
-        ),
+        ("Draft launches beyond CUDA's", worst("draft_launches_beyond_cuda", "graphs"), 0),
+        ("The same with flash-attn-npu", worst("draft_launches_beyond_cuda", "flash"), 0),
         ("Kernels in a dense Qwen3 layer", worst("kernels_per_layer", "graphs"), 10),
+        ("The same with flash-attn-npu", worst("kernels_per_layer", "flash"), 10),
         ("Our host time over vLLM's", worst("our_share", "graphs"), 0.1),
         ("Host time at ten times the context", host_ms(8, 1280) / host_ms(8, 128), 1.2),
         ("Host time at ten times the batch", host_ms(80, 16) / host_ms(8, 16), 10),

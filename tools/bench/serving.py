@@ -12,8 +12,9 @@ from tools.server import serve
 def run(
     output: Path, model: str, speculation: str, batches: list[int], serve_arguments: list[str]
 ) -> None:
-    prompts = output / "prompts.jsonl"
-    prompts.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in HELD_OUT))
+    prompts = output / "prompts.json"  # In ShareGPT's format, which vLLM reads without pandas.
+    chats = [{"conversations": [{"value": prompt}, {"value": ""}]} for prompt in HELD_OUT]
+    prompts.write_text(json.dumps(chats))
     lines = [f"{'speculation':<12}{'requests':>9}{'tokens/s':>10}{'ms/token':>10}"]
     for name, extra in (("off", []), ("on", ["--speculative-config", speculation])):
         with serve(model, *serve_arguments, *extra) as server:
@@ -23,8 +24,9 @@ def run(
                     [
                         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve"),
                         *("--base-url", server.url, "--model", model, "--temperature", "0"),
-                        *("--dataset-name", "custom", "--dataset-path", str(prompts)),
-                        *("--custom-output-len", "128", "--max-concurrency", str(requests)),
+                        *("--backend", "openai-chat", "--endpoint", "/v1/chat/completions"),
+                        *("--dataset-name", "sharegpt", "--dataset-path", str(prompts)),
+                        *("--sharegpt-output-len", "128", "--max-concurrency", str(requests)),
                         *("--num-prompts", str(4 * requests)),
                         *("--save-result", "--result-filename", str(result)),
                     ],

@@ -14,6 +14,9 @@ from vllm_ascend.sim import trace
 
 ATTENTION = ("fused_infer_attention_score", "flash_attention")
 SETTLING_STEPS = 3
+# What vLLM launches on CUDA before a draft's graph, once each (dflash/speculator.py): the input
+# kernel, the staging of hidden states, and the blanking of a padded step's unused context rows.
+CUDA_DRAFT_LAUNCHES = ("dflash_inputs_kernel", "aten::cat.out", "aten::fill_.Scalar")
 
 
 @contextmanager
@@ -46,7 +49,10 @@ def _by_phase(events: list[trace.Event]) -> Iterator[tuple[str, trace.Event]]:
 
 def _count(events: list[trace.Event]) -> Counter[str]:
     counts: Counter[str] = Counter()
+    as_on_cuda: set[str] = set()
     for phase, event in _by_phase(events):
+        if (event.kind, phase) == ("enter", "draft"):
+            as_on_cuda = set(CUDA_DRAFT_LAUNCHES)
         # Between steps the engine waits for an earlier step's tokens, as it does on CUDA.
         if event.kind == "wait" and phase != "engine":
             counts["blocking_reads"] += 1
@@ -56,6 +62,10 @@ def _count(events: list[trace.Event]) -> Counter[str]:
         if event.kind == "launch":
             counts["launches"] += 1
             counts["draft_launches"] += phase == "draft"
+            counts["draft_launches_beyond_cuda"] += (
+                phase == "draft" and event.name not in as_on_cuda
+            )
+            as_on_cuda.discard(event.name)
             counts["uploads"] += event.name == "upload"
         if event.kind == "leave" and phase == "inputs":
             batch = event.details["result"]
@@ -124,7 +134,7 @@ def measure(
         name: counts[name] / steps
         for name in (
             *("blocking_reads", "idle_reads", "runnable_during_read", "task_updates"),
-            *("launches", "draft_launches", "uploads", "padded_rows"),
+            *("launches", "draft_launches", "draft_launches_beyond_cuda", "uploads", "padded_rows"),
         )
     }
     result["kernels_per_layer"] = _kernels_per_layer(events)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch_npu
 from vllm.config import VllmConfig
+from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -81,18 +82,24 @@ class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
     def _build(
         self, common: CommonAttentionMetadata, source: lengths.LengthSource
     ) -> FusedMetadata:
-        table = common.block_table_tensor
-        requests, rows = common.num_reqs, common.num_actual_tokens
-        offsets = common.query_start_loc_cpu.numpy()
-        if offsets[-1] < rows and offsets[-2] < offsets[-1]:
-            # Every request is real, yet rows are left over: their filler needs one more row.
-            if self._roomy_table is None:
-                most = self.vllm_config.scheduler_config.max_num_seqs
-                self._roomy_table = table.new_zeros(most + 1, table.shape[1])
-            self._roomy_table[:requests] = table[:requests]
-            table = self._roomy_table[: requests + 1]
+        table = self._with_room_for_fillers(common)
         self.latest = FusedMetadata(self, table, source(common), bool(common.causal))
         return self.latest
+
+    def _with_room_for_fillers(self, common: CommonAttentionMetadata) -> torch.Tensor:
+        """The block table, extended if its padded requests cannot hold the spare rows."""
+        table, requests = common.block_table_tensor, common.num_reqs
+        offsets, capacity = common.query_start_loc_cpu.numpy(), table.shape[1] * BLOCK_SIZE
+        real = int(offsets.searchsorted(offsets[-1]))
+        needed = real + cdiv(common.num_actual_tokens - int(offsets[-1]), capacity)
+        if needed <= requests:
+            return table
+        if self._roomy_table is None:
+            limits = self.vllm_config.scheduler_config
+            most = limits.max_num_seqs + cdiv(limits.max_num_batched_tokens, capacity)
+            self._roomy_table = table.new_zeros(most, table.shape[1])
+        self._roomy_table[:requests] = table[:requests]
+        return self._roomy_table[:needed]
 
 
 class FusedAttention(AscendAttention):

@@ -19,17 +19,20 @@ class LengthLedger:
         self._in_flight = np.zeros(max_num_reqs, dtype=bool)
         self._read: Callable[[], list[np.ndarray]] | None = None
         self._batch: InputBatch | None = None
+        self._target: Lengths | None = None
 
     def admit(self, slot: int, num_computed_tokens: int) -> None:
         self._computed[slot] = num_computed_tokens
         self._in_flight[slot] = False  # The pending read is about the slot's last occupant.
 
     def begin_step(self, batch: InputBatch) -> None:
-        self._batch = batch
+        self._batch, self._target = batch, None
 
     def end_step(self, computed_on_device: torch.Tensor) -> None:
         """Call it once sampling has updated the device's lengths."""
         assert self._batch is not None
+        if self._target is not None:
+            self._target()  # EAGLE3 reuses these after the step, so they must be fixed by now.
         slots = self._batch.idx_mapping_np
         computed = self._settled()
         if self._batch.num_draft_tokens_per_req is None:  # Nothing can have been rejected.
@@ -49,7 +52,8 @@ class LengthLedger:
         batch = self._batch
         if batch is None or common.req_idx is not batch.idx_mapping_np:  # A dummy batch.
             return from_host(common)
-        return self._lengths(common, batch.idx_mapping_np, batch.num_scheduled_tokens)
+        self._target = self._lengths(common, batch.idx_mapping_np, batch.num_scheduled_tokens)
+        return self._target
 
     def draft_lengths(self, common: CommonAttentionMetadata, batch: InputBatch) -> Lengths:
         """For a block of queries that follows each request of `batch`."""

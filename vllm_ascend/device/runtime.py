@@ -15,6 +15,8 @@ assumed_chip: Chip | None = None  # For planning a deployment on another machine
 
 
 def load_torch_npu() -> None:
+    # Eager prefills of every size would fragment fixed segments. The official plugin sets it too.
+    os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     try:
         importlib.import_module("torch_npu")
     except (ImportError, OSError, RuntimeError) as error:
@@ -55,5 +57,5 @@ def hccl_uses_vector_cores() -> bool:
 
 def attention_dtypes() -> tuple[torch.dtype, ...]:
     """Tests may add fp32, to compare tokens exactly. A card's attention would reject it."""
-    exact = os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
+    exact = os.environ.get("VLLM_ASCEND_SIM") and os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
     return (torch.bfloat16, torch.float16, *([torch.float32] if exact else []))

@@ -33,9 +33,11 @@ class AscendModelRunner(GPUModelRunner):
             read_lengths_from(lengths.from_host, self.attn_groups)
             return
         ledger = LengthLedger(self.max_num_reqs)
-        # Adaptive verification chooses even the query lengths on the device.
-        source = lengths.from_device if self.adaptive_verification else ledger.target_lengths
-        needed = read_lengths_from(source, self.attn_groups)
+        if self.adaptive_verification is None:
+            needed = read_lengths_from(ledger.target_lengths, self.attn_groups)
+        else:  # It chooses even the query lengths on the device.
+            needed = False
+            read_lengths_from(lengths.from_device, self.attn_groups)
         if isinstance(self.speculator, AscendDFlashProposer):
             needed |= self.speculator.use_ledger(ledger)
         else:

@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
-from vllm.utils.mem_utils import MemorySnapshot
+from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
@@ -65,6 +65,8 @@ class AscendWorker(Worker):
         if profiled and envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
             self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory()
             available -= self.cudagraph_memory_estimate
+            self.available_kv_cache_memory_bytes = available
+            logger.info_once("KV cache memory left beside graphs: %s GiB", format_gib(available))
         return available
 
     def compile_or_warm_up_model(self) -> Any:
