@@ -1,5 +1,7 @@
 // The CANN functions whose answers torch_npu depends on. Device memory is host memory.
 // vendor.py generates the rest, which only succeed. Signatures are from the wheel's acl headers.
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -7,7 +9,10 @@
 #include <unordered_set>
 #include <utility>
 
+using Keys = std::unordered_set<std::string>;
+
 namespace {
+Keys hidden_keys;
 std::string calls;
 thread_local int device = -1;
 void *capturing = nullptr;
@@ -25,7 +30,8 @@ const char *take_calls() {
   return taken.c_str();
 }
 
-void clear_keys(std::unordered_set<std::string> *keys) { keys->clear(); }
+void hide_keys(Keys *keys) { hidden_keys.swap(*keys); }
+void restore_keys(Keys *keys) { keys->insert(hidden_keys.begin(), hidden_keys.end()); }
 
 // Identity
 const char *aclrtGetSocName() { return getenv("CONTRACT_SOC"); }
@@ -49,6 +55,11 @@ int aclrtMalloc(void **out, size_t size) { return answer(out, calloc(1, size)); 
 int aclrtMallocAlign32(void **out, size_t size) { return aclrtMalloc(out, size); }
 int aclrtMallocHost(void **out, size_t size) { return aclrtMalloc(out, size); }
 int aclrtMallocHostWithCfg(void **out, size_t size) { return aclrtMalloc(out, size); }
+int aclrtMallocPhysical(void **out) { return answer(out, handle()); }
+int aclrtReserveMemAddress(void **out, size_t size) {  // For expandable segments.
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  return answer(out, mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0));
+}
 int aclrtFree(void *memory) { return free(memory), 0; }
 int aclrtFreeHost(void *memory) { return aclrtFree(memory); }
 int aclrtMemcpy(void *to, size_t, void *from, size_t size) { return memmove(to, from, size), 0; }

@@ -92,9 +92,11 @@ def load() -> None:
     import torch
 
     keys = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))[ALLOCATOR_KEYS]
-    keys.restype = ctypes.c_void_p
-    _cann().clear_keys(ctypes.c_void_p(keys()))
+    keys.restype = ctypes.POINTER(ctypes.c_char)
+    _cann().hide_keys(keys())
     import torch_npu  # noqa: F401
+
+    _cann().restore_keys(keys())  # PyTorch's own, such as expandable_segments, are among them.
 
 
 def take_cann_calls() -> list[str]:
