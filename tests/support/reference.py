@@ -69,10 +69,12 @@ def _speculators_logits(draft, ids, features, drafted):
 
 
 def assert_same_drafts(drafts, expected, exact):
-    if exact:
-        assert drafts.keys() == expected.keys()
     shared = drafts.keys() & expected.keys()
-    assert shared
+    assert len(shared) > (0.9 * len(expected) if exact else 0)
+    # vLLM skips a request's last draft only if its whole batch ends, so runs may differ there.
+    for one, other in [(drafts, expected), (expected, drafts)] * exact:
+        for context in one.keys() - shared:
+            assert not any(later[: len(context)] == context for later in other)
     for context in shared:
         (tokens, logits), (expected_tokens, expected_logits) = drafts[context], expected[context]
         if exact:

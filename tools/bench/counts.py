@@ -37,6 +37,11 @@ COLUMNS = {
 Row = dict[str, Any]
 
 
+def timed(requests: int, setup: str) -> int:
+    """Steps to profile. Eager times are only for comparison."""
+    return max(2, min(8 if setup == "eager" else 40, 320 // requests))
+
+
 def _measure_engine(checkpoints: Checkpoints, method: str, setup: str) -> list[Row]:
     target = checkpoints.target(num_hidden_layers=LAYERS, **THIN)
     speculation = None
@@ -62,7 +67,7 @@ def _measure_engine(checkpoints: Checkpoints, method: str, setup: str) -> list[R
     ) as engine:
         return [
             {"method": method, "setup": setup, "requests": requests, "context": context}
-            | engine.call(measure, requests, 2, context, max(2, min(20, 200 // requests)))
+            | engine.call(measure, requests, 2, context, timed(requests, setup))
             for requests, context in cases
         ]
 

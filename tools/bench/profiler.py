@@ -17,6 +17,9 @@ INTERVAL = 200e-6
 PLUGIN = Path(vllm_ascend.__file__).parent
 OWNERS = {PLUGIN / "sim": "device", PLUGIN: "ours", Path(vllm.__file__).parent: "vllm"}
 
+# These only pass one of vLLM's own calls on, so the torch or Triton code below them is vLLM's.
+FORWARDERS = {"Retiled.__getitem__.<locals>.<lambda>", "AscendDFlashProposer.propose"}
+
 
 @functools.cache
 def _owner(code: CodeType) -> str | None:
@@ -38,6 +41,8 @@ def cpu_seconds() -> Iterator[Counter[str]]:
         elapsed = time.thread_time() - last
         while frame is not None and _owner(frame.f_code) is None:
             frame = frame.f_back
+            if frame is not None and frame.f_code.co_qualname in FORWARDERS:
+                frame = frame.f_back
         seconds[str(frame and _owner(frame.f_code))] += elapsed
         last = time.thread_time()
         signal.setitimer(signal.ITIMER_REAL, INTERVAL)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
@@ -43,10 +43,11 @@ class FusedMetadata:
         if num_rows not in self._arguments:
             table_rows, width = self.block_table.shape
             ends, kv_lens = fit_to_rows(*self.lengths(), num_rows, table_rows, width * BLOCK_SIZE)
+            table = self.block_table if len(ends) == table_rows else self.block_table[: len(ends)]
             self._arguments[num_rows] = {
                 "actual_seq_lengths": ends,
                 "actual_seq_lengths_kv": kv_lens,
-                "block_table": self.block_table[: len(ends)],
+                "block_table": table,
             }
         return self._arguments[num_rows]
 
@@ -65,6 +66,10 @@ class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
         self.source: lengths.LengthSource = lengths.from_device  # The runner may know better.
         self.latest: FusedMetadata
         self._roomy_table: torch.Tensor | None = None
+        # Any other graph has a padded request for each block of spare rows.
+        spec, mode = vllm_config.speculative_config, vllm_config.compilation_config.cudagraph_mode
+        adaptive = spec is not None and spec.enable_adaptive_verification
+        self._has_row_keyed_graphs = adaptive or mode == CUDAGraphMode.FULL
 
     def build(
         self,
@@ -89,6 +94,8 @@ class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
     def _with_room_for_fillers(self, common: CommonAttentionMetadata) -> torch.Tensor:
         """The block table, extended if its padded requests cannot hold the spare rows."""
         table, requests = common.block_table_tensor, common.num_reqs
+        if not self._has_row_keyed_graphs:
+            return table
         offsets, capacity = common.query_start_loc_cpu.numpy(), table.shape[1] * BLOCK_SIZE
         real = int(offsets.searchsorted(offsets[-1]))
         needed = real + cdiv(common.num_actual_tokens - int(offsets[-1]), capacity)

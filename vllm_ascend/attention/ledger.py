@@ -1,6 +1,7 @@
 """The host's copy of each request's computed length, kept exact with one read a step."""
 
-import functools
+import itertools
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_ascend.attention.lengths import Lengths, from_host, query_ends, start_read
+from vllm_ascend.attention.lengths import Lengths, Once, from_host, start_read
 
 
 class LengthLedger:
@@ -52,25 +53,18 @@ class LengthLedger:
         batch = self._batch
         if batch is None or common.req_idx is not batch.idx_mapping_np:  # A dummy batch.
             return from_host(common)
-        self._target = self._lengths(common, batch.idx_mapping_np, batch.num_scheduled_tokens)
+        self._target = Once(lambda: self._lengths_with(batch, batch.num_scheduled_tokens.tolist()))
         return self._target
 
     def draft_lengths(self, common: CommonAttentionMetadata, batch: InputBatch) -> Lengths:
         """For a block of queries that follows each request of `batch`."""
-        if self._batch is None or self._batch is not batch:
-            return from_host(common)
-        return self._lengths(common, batch.idx_mapping_np, common.max_query_len, common.max_seq_len)
 
-    def _lengths(
-        self,
-        common: CommonAttentionMetadata,
-        slots: np.ndarray,
-        new_rows: np.ndarray | int,
-        limit: int | None = None,
-    ) -> Lengths:
-        @functools.cache
         def lengths() -> tuple[list[int], list[int]]:
-            kv_lens = self._settled()[slots] + new_rows
-            return query_ends(common), (np.minimum(kv_lens, limit) if limit else kv_lens).tolist()
+            ends, kv_lens = self._lengths_with(batch, [common.max_query_len] * batch.num_reqs)
+            return ends, [min(length, common.max_seq_len) for length in kv_lens]
 
-        return lengths
+        return Once(lengths) if batch is self._batch else from_host(common)
+
+    def _lengths_with(self, batch: InputBatch, rows: list[int]) -> tuple[list[int], list[int]]:
+        computed = self._settled()[batch.idx_mapping_np].tolist()
+        return list(itertools.accumulate(rows)), list(map(operator.add, computed, rows))

@@ -17,6 +17,18 @@ Lengths = Callable[[], tuple[list[int], list[int]]]
 LengthSource = Callable[[CommonAttentionMetadata], Lengths]
 
 
+class Once:
+    """Like functools.cache, which is too slow to set up in every step."""
+
+    def __init__(self, compute: Lengths) -> None:
+        self._compute = compute
+        self._result: tuple[list[int], list[int]] | None = None
+
+    def __call__(self) -> tuple[list[int], list[int]]:
+        self._result = self._result or self._compute()
+        return self._result
+
+
 @functools.cache
 def _copy_stream() -> torch.Stream:
     return torch.npu.Stream()
@@ -53,12 +65,11 @@ def from_device(common: CommonAttentionMetadata) -> Lengths:
     """Right for any method, at the price of a read."""
     finish = start_read(common.query_start_loc, common.seq_lens)
 
-    @functools.cache
     def lengths() -> tuple[list[int], list[int]]:
         starts, kv_lens = finish()
         return starts[1:].tolist(), kv_lens.tolist()
 
-    return lengths
+    return Once(lengths)
 
 
 class OncePerStep:

@@ -97,7 +97,7 @@ class Layer:
 
 @pytest.fixture(scope="module")
 def config(configure, target):
-    return configure(target, max_num_seqs=REQUESTS)
+    return configure(target, max_num_seqs=REQUESTS, compilation_config={"cudagraph_mode": "FULL"})
 
 
 @pytest.mark.parametrize("window", [None, 16])
