@@ -14,9 +14,6 @@ from vllm_ascend.sim import trace
 
 ATTENTION = ("fused_infer_attention_score", "flash_attention")
 SETTLING_STEPS = 3
-# What vLLM launches on CUDA before a draft's graph, once each (dflash/speculator.py): the input
-# kernel, the staging of hidden states, and the blanking of a padded step's unused context rows.
-CUDA_DRAFT_LAUNCHES = ("dflash_inputs_kernel", "aten::cat.out", "aten::fill_.Scalar")
 
 
 @contextmanager
@@ -47,12 +44,19 @@ def _by_phase(events: list[trace.Event]) -> Iterator[tuple[str, trace.Event]]:
             phases.pop()
 
 
-def _count(events: list[trace.Event]) -> Counter[str]:
+def _draft_launches_on_cuda(speculator: Any) -> Counter[str]:
+    """What vLLM launches before a draft's graph (dflash/speculator.py): the input kernel for each
+    cache group, the staging of hidden states, and the blanking of a padded step's unused rows."""
+    groups = len(getattr(speculator, "draft_kv_cache_group_ids", ()))
+    return Counter({"dflash_inputs_kernel": groups, "aten::cat.out": 1, "aten::fill_.Scalar": 1})
+
+
+def _count(events: list[trace.Event], speculator: Any) -> Counter[str]:
     counts: Counter[str] = Counter()
-    as_on_cuda: set[str] = set()
+    as_on_cuda: Counter[str] = Counter()
     for phase, event in _by_phase(events):
         if (event.kind, phase) == ("enter", "draft"):
-            as_on_cuda = set(CUDA_DRAFT_LAUNCHES)
+            as_on_cuda = _draft_launches_on_cuda(speculator)
         # Between steps the engine waits for an earlier step's tokens, as it does on CUDA.
         if event.kind == "wait" and phase != "engine":
             counts["blocking_reads"] += 1
@@ -62,10 +66,8 @@ def _count(events: list[trace.Event]) -> Counter[str]:
         if event.kind == "launch":
             counts["launches"] += 1
             counts["draft_launches"] += phase == "draft"
-            counts["draft_launches_beyond_cuda"] += (
-                phase == "draft" and event.name not in as_on_cuda
-            )
-            as_on_cuda.discard(event.name)
+            as_on_cuda[event.name] -= 1
+            counts["draft_launches_beyond_cuda"] += phase == "draft" and as_on_cuda[event.name] < 0
             counts["uploads"] += event.name == "upload"
         if event.kind == "leave" and phase == "inputs":
             batch = event.details["result"]
@@ -129,7 +131,7 @@ def measure(
             stack.enter_context(_marking(runner.speculator, "propose", "draft"))
         events = stack.enter_context(trace.record())
         run(steps)
-    counts = _count(events)
+    counts = _count(events, runner.speculator)
     result: dict[str, Any] = {
         name: counts[name] / steps
         for name in (
