@@ -7,7 +7,6 @@ drafts are rejected. An upper bound would attend to rejected tokens: fluent, wro
 import functools
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
@@ -34,7 +33,7 @@ def _copy_stream() -> torch.Stream:
     return torch.npu.Stream()
 
 
-def start_read(*tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+def start_read(*tensors: torch.Tensor) -> Callable[[], list[list[int]]]:
     """Copies on a side stream. Waiting on the compute stream behind a graph would hang."""
     stream = _copy_stream()
     stream.wait_stream(torch.npu.current_stream())
@@ -42,9 +41,9 @@ def start_read(*tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     copied = stream.record_event()
 
-    def finish() -> list[np.ndarray]:
+    def finish() -> list[list[int]]:
         copied.synchronize()
-        return [copy.numpy() for copy in copies]
+        return [copy.tolist() for copy in copies]
 
     return finish
 
@@ -67,7 +66,7 @@ def from_device(common: CommonAttentionMetadata) -> Lengths:
 
     def lengths() -> tuple[list[int], list[int]]:
         starts, kv_lens = finish()
-        return starts[1:].tolist(), kv_lens.tolist()
+        return starts[1:], kv_lens
 
     return Once(lengths)
 

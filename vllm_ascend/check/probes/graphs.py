@@ -80,7 +80,7 @@ def late_lengths() -> Pairs:
     layer.schedule(CAPTURED)
     graph, result = captured(lambda: layer.attend(query))
     finish = start_read(npu([99, 199, 299, 399], torch.int32) + 1)
-    layer.schedule(STEPS[0], lambda: ([4, 8, 12, 16], finish()[0].tolist()))
+    layer.schedule(STEPS[0], lambda: ([4, 8, 12, 16], finish()[0]))
     graph.replay()
     yield result, layer.reference(host_query, STEPS[0])
 
