@@ -52,9 +52,10 @@ def test_flash_attention_needs_no_read_or_update(checkpoints):
         assert step["blocking_reads"] == step["task_updates"] == 0
 
 
-@pytest.mark.parametrize(("draft", "reads"), [("ngram", 1), ("eagle3", 3)])
+@pytest.mark.parametrize(("draft", "reads"), [("ngram", 1), ("eagle3", 2)])
 @pytest.mark.nightly
 def test_reads_of_the_other_drafts(checkpoints, draft, reads):
+    """At K = 3. EAGLE3's first pass has the target's lengths, and each later pass reads its own."""
     assert [step["blocking_reads"] for step in costs(checkpoints, draft)[1]] == [reads] * 2
 
 

@@ -39,7 +39,7 @@ Row = dict[str, Any]
 
 def timed(requests: int, setup: str) -> int:
     """Steps to profile. Eager times are only for comparison."""
-    return max(2, min(8 if setup == "eager" else 40, 320 // requests))
+    return max(2, min(8 if setup == "eager" else 160, 320 // requests))
 
 
 def _measure_engine(checkpoints: Checkpoints, method: str, setup: str) -> list[Row]:

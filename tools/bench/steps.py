@@ -24,7 +24,7 @@ def _marking(owner: Any, method: str, phase: str) -> Iterator[None]:
     def marked(*args: Any, **kwargs: Any) -> Any:
         trace.note("enter", phase)
         result = original(*args, **kwargs)
-        trace.note("leave", phase, result=result if phase == "inputs" else None)
+        trace.note("leave", phase, batch=result if method == "prepare_inputs" else None)
         return result
 
     setattr(owner, method, marked)
@@ -69,8 +69,7 @@ def _count(events: list[trace.Event], speculator: Any) -> Counter[str]:
             as_on_cuda[event.name] -= 1
             counts["draft_launches_beyond_cuda"] += phase == "draft" and as_on_cuda[event.name] < 0
             counts["uploads"] += event.name == "upload"
-        if event.kind == "leave" and phase == "inputs":
-            batch = event.details["result"]
+        if event.kind == "leave" and (batch := event.details["batch"]):
             counts["padded_rows"] += batch.num_tokens_after_padding - batch.num_tokens
     return counts
 
@@ -125,12 +124,14 @@ def measure(
     tokens = sum(lengths.values())
     with ExitStack() as stack:
         stack.enter_context(_marking(runner, "execute_model", "target"))
-        stack.enter_context(_marking(runner, "prepare_inputs", "inputs"))
+        stack.enter_context(_marking(runner, "prepare_inputs", "target"))
         stack.enter_context(_marking(runner, "sample_tokens", "sampling"))
         if runner.speculator is not None:
             stack.enter_context(_marking(runner.speculator, "propose", "draft"))
         events = stack.enter_context(trace.record())
-        run(steps)
+        run(steps - 1)
+        last_step = len(events)
+        run(1)
     counts = _count(events, runner.speculator)
     result: dict[str, Any] = {
         name: counts[name] / steps
@@ -141,8 +142,7 @@ def measure(
     }
     result["kernels_per_layer"] = _kernels_per_layer(events)
     result["tokens_per_pass"] = (sum(lengths.values()) - tokens) / steps / requests
-    starts = [i for i, e in enumerate(events) if (e.kind, e.name) == ("enter", "target")]
-    result["outline"] = _outline(events[starts[-1] :])
+    result["outline"] = _outline(events[last_step:])
     if timed_steps:
         with cpu_seconds() as seconds:
             run(timed_steps)
