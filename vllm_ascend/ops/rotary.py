@@ -31,9 +31,9 @@ def _apply(
             mrope_section=[0, 0, 0],
             rotary_mode="half" if is_neox else "interleave",  # The documents say "interleaved".
         )
-    return new_query.view_as(query), None if key is None or new_key is None else new_key.view_as(
-        key
-    )
+    if key is None or new_key is None:
+        return new_query.view_as(query), None
+    return new_query.view_as(query), new_key.view_as(key)
 
 
 @ir.ops.rotary_embedding.register_impl("ascend")

@@ -56,7 +56,7 @@ def limits(plan: Plan) -> list[Limit]:
         found.append(
             Limit(
                 f"The capture sizes leave graphs for only {plan.covered} of {admitted} admitted "
-                "requests; larger batches run eagerly, several times slower.",
+                "requests; larger batches run eagerly, which is much slower.",
                 "Drop max_cudagraph_capture_size and the other sizes from --compilation-config "
                 "to give every batch a graph.",
             )
