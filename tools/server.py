@@ -11,13 +11,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from vllm_ascend.cli.demo import LOCAL
 
 BIN = Path(sys.executable).parent
-START_SECONDS = 1800
+START_SECONDS = 3600  # A first start may have weights to download.
 
 
 @dataclass
@@ -33,6 +34,21 @@ class Server:
     def metric(self, name: str) -> float:
         lines = httpx.get(f"{self.url}/metrics").text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+    def acceptance_length(self) -> float:
+        """Tokens for each verification, over all ranks. It is 1 without speculation."""
+        accepted = self.metric("vllm:spec_decode_num_accepted_tokens_total")
+        return 1 + accepted / max(self.metric("vllm:spec_decode_num_drafts_total"), 1)
+
+    def ask(self, question: str, max_tokens: int) -> str:
+        body = {
+            "messages": [{"role": "user", "content": question}],
+            "temperature": 0,
+            "max_tokens": max_tokens,
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+        response = httpx.post(f"{self.url}/v1/chat/completions", json=body, timeout=900)
+        return response.raise_for_status().json()["choices"][0]["message"]["content"]
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -50,12 +66,15 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def launch(*command: str, url: str = "", env: dict[str, str] | None = None) -> Iterator[Server]:
+def launch(
+    *command: str, url: str = "", env: dict[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
     """Starts `command`, and ends it and its children afterwards."""
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command,
             env=(os.environ if env is None else env) | LOCAL,
+            cwd=cwd,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -63,6 +82,9 @@ def launch(*command: str, url: str = "", env: dict[str, str] | None = None) -> I
         try:
             yield Server(url, process, Path(log.name))
         finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(60)  # So that the next server finds the card's memory free.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -70,12 +92,10 @@ def launch(*command: str, url: str = "", env: dict[str, str] | None = None) -> I
 
 @contextlib.contextmanager
 def serve(
-    *arguments: str,
-    program: tuple[str, str] = ("vllm", "serve"),
-    env: dict[str, str] | None = None,
+    *arguments: str, program: tuple[str | Path, str] = ("vllm", "serve"), **options: Any
 ) -> Iterator[Server]:
     port = str(free_port())
     command = (str(BIN / program[0]), program[1], *arguments, "--host", "127.0.0.1", "--port", port)
-    with launch(*command, url=f"http://127.0.0.1:{port}", env=env) as server:
+    with launch(*command, url=f"http://127.0.0.1:{port}", **options) as server:
         server.wait_until_ready()
         yield server

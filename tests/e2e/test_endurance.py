@@ -137,19 +137,8 @@ def two_hosts():
         for name in names:
             ip("netns", "add", name)
             stack.callback(ip, "netns", "delete", name)
-        ip(
-            "-n",
-            names[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            names[1],
-        )
+        peer = ("peer", "cable", "netns", names[1])
+        ip("-n", names[0], "link", "add", "cable", "type", "veth", *peer)
         for rank, name in enumerate(names):
             ip("-n", name, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "cable")
             for link in ("lo", "cable"):

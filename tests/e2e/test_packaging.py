@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.nightly.server import serving
+from tools.server import serve
 
 ROOT = Path(__file__).resolve().parents[2]
 pytestmark = pytest.mark.software_npu  # They install the published vLLM, which is CUDA's.
@@ -50,8 +50,8 @@ def test_an_install_changes_nothing_else_and_serves_the_demo(source, method, whe
     assert change.startswith("vllm-ascend-spec")
 
     env = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_ASCEND", "PYTHON"))}
-    command = [venv / "bin/vllm-ascend", "demo", "--method", method]
-    with serving(command, timeout=600, cwd=tmp_path, env=env) as server:
+    demo = (venv / "bin/vllm-ascend", "demo")
+    with serve("--method", method, program=demo, cwd=tmp_path, env=env) as server:
         assert "Paris" in server.ask("What is the capital of France?", max_tokens=24)
         assert "def " in server.ask("Write a Python function that adds two numbers.", max_tokens=48)
         assert server.acceptance_length() > 1

@@ -1,15 +1,11 @@
 """Tool calls through a real server that speculates. The model is random: only a grammar helps."""
 
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
 
 import openai
 import pytest
+
+from tools.server import serve
 
 PARAMETERS = {
     "type": "object",
@@ -29,13 +25,9 @@ REQUEST = dict(
 
 
 @pytest.fixture(scope="module")
-def client(checkpoints, tmp_path_factory):
+def client(checkpoints):
     target = checkpoints.target()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     flags = {
-        "host": "127.0.0.1",
-        "port": port,
         "served-model-name": "tiny",
         "dtype": "bfloat16",
         "max-model-len": 512,
@@ -45,20 +37,9 @@ def client(checkpoints, tmp_path_factory):
         "speculative-config": json.dumps(checkpoints.speculation("dflash", target)),
         "structured-outputs-config": '{"backend": "xgrammar", "disable_any_whitespace": true}',
     }
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", target]
-    command += ["--enable-auto-tool-choice", *(f"--{key}={value}" for key, value in flags.items())]
-    log = tmp_path_factory.mktemp("server") / "log"
-    with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
-    try:
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None, log.read_text()[-3000:]
-            time.sleep(0.5)
-        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    finally:
-        if server.poll() is None:
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+    options = (f"--{key}={value}" for key, value in flags.items())
+    with serve(target, "--enable-auto-tool-choice", *options) as server:
+        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
 
 def assert_calls_weather(name: str, arguments: str) -> None:

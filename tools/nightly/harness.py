@@ -2,7 +2,6 @@
 
 import functools
 import json
-import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.nightly import gsm8k
-from tools.nightly.server import serving
+from tools.server import serve
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -43,11 +42,13 @@ def cases() -> dict[str, Case]:
 
 def measure(case: Case, speculate: bool) -> Result:
     rows = gsm8k.load(case.questions, ROOT / case.questions_file if case.questions_file else None)
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", case.model]
-    command += ["--max-model-len", "2048", "--max-num-seqs", str(case.concurrency), *case.arguments]
+    flags = ["--max-model-len", "2048", "--max-num-seqs", str(case.concurrency), *case.arguments]
     if speculate:
-        command += ["--speculative-config", json.dumps(case.speculation)]
-    with serving(command, cwd=ROOT) as server, ThreadPoolExecutor(case.concurrency) as pool:
+        flags += ["--speculative-config", json.dumps(case.speculation)]
+    with (
+        serve(case.model, *flags, cwd=ROOT) as server,
+        ThreadPoolExecutor(case.concurrency) as pool,
+    ):
         ask = functools.partial(server.ask, max_tokens=case.max_tokens)
         answers = list(pool.map(ask, [row["question"] for row in rows]))
         return Result(gsm8k.accuracy(rows, answers), server.acceptance_length())
