@@ -94,11 +94,11 @@ def test_placeholders_get_no_budget(engine):
 
 
 @pytest.mark.software_npu
-def test_it_adds_at_most_two_reads(engine):
+def test_it_adds_one_read(engine):
     from tools.bench.steps import measure
 
     step = engine.call(measure, 4)
-    assert step["blocking_reads"] <= 3 and step["idle_reads"] == 0
+    assert (step["blocking_reads"], step["idle_reads"]) == (2, 0)
 
 
 @pytest.mark.nightly
