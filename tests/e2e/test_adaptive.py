@@ -94,11 +94,11 @@ def test_placeholders_get_no_budget(engine):
 
 
 @pytest.mark.software_npu
-def test_it_adds_one_read(engine):
+def test_it_adds_two_reads(engine):
     from tools.bench.steps import measure
 
     step = engine.call(measure, 4)
-    assert (step["blocking_reads"], step["idle_reads"]) == (2, 0)
+    assert (step["blocking_reads"], step["idle_reads"]) == (3, 0)
 
 
 @pytest.mark.nightly
