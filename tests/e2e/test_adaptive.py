@@ -94,11 +94,13 @@ def test_placeholders_get_no_budget(engine):
 
 
 @pytest.mark.software_npu
-def test_it_adds_two_reads(engine):
+def test_it_adds_vllms_read_and_one_for_fused_attention(engine):
     from tools.bench.steps import measure
 
+    backend = engine.call(lambda llm: llm.llm_engine.vllm_config.attention_config.backend)
     step = engine.call(measure, 4)
-    assert (step["blocking_reads"], step["idle_reads"]) == (3, 0)
+    assert step["blocking_reads"] == (1 if backend and backend.name == "FLASH_ATTN" else 3)
+    assert step["idle_reads"] == 0
 
 
 @pytest.mark.nightly
