@@ -35,8 +35,9 @@ class LengthLedger:
             self._target()  # EAGLE3 reuses these after the step, so they must be fixed by now.
         computed = self._settled()
         if self._batch.num_draft_tokens_per_req is None:  # Nothing can have been rejected.
-            for slot, rows in zip(self._slots, self._batch.num_scheduled_tokens, strict=True):
-                computed[slot] += int(rows)
+            scheduled = self._batch.num_scheduled_tokens.tolist()
+            for slot, rows in zip(self._slots, scheduled, strict=True):
+                computed[slot] += rows
         else:
             self._in_flight.update(self._slots)
             self._read = start_read(computed_on_device)
