@@ -8,17 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_ascend.cli.demo import LOCAL
 
 BIN = Path(sys.executable).parent
-START_SECONDS = 3600  # A first start may have weights to download.
 
 
 @dataclass
@@ -31,14 +32,20 @@ class Server:
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
 
-    def metric(self, name: str) -> float:
-        lines = httpx.get(f"{self.url}/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+    def metrics(self) -> Counter[str]:
+        """Each metric, summed over its labels."""
+        totals: Counter[str] = Counter()
+        text = httpx.get(f"{self.url}/metrics", timeout=60).text
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return totals
 
     def acceptance_length(self) -> float:
         """Tokens for each verification, over all ranks. It is 1 without speculation."""
-        accepted = self.metric("vllm:spec_decode_num_accepted_tokens_total")
-        return 1 + accepted / max(self.metric("vllm:spec_decode_num_drafts_total"), 1)
+        metrics = self.metrics()
+        accepted = metrics["vllm:spec_decode_num_accepted_tokens_total"]
+        return 1 + accepted / max(metrics["vllm:spec_decode_num_drafts_total"], 1)
 
     def ask(self, question: str, max_tokens: int) -> str:
         body = {
@@ -50,14 +57,14 @@ class Server:
         response = httpx.post(f"{self.url}/v1/chat/completions", json=body, timeout=900)
         return response.raise_for_status().json()["choices"][0]["message"]["content"]
 
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+    def wait_until_ready(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
                 if httpx.get(f"{self.url}/health").is_success:
                     return
             time.sleep(0.5)
-        raise RuntimeError(f"The server did not start:\n{self.log[-8000:]}")
+        raise RuntimeError("The server did not start.")
 
 
 def free_port() -> int:
@@ -79,8 +86,12 @@ def launch(
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        server = Server(url, process, Path(log.name))
         try:
-            yield Server(url, process, Path(log.name))
+            yield server
+        except Exception as error:
+            error.add_note(f"The server's log ends:\n{server.log[-8000:]}")
+            raise
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -92,10 +103,13 @@ def launch(
 
 @contextlib.contextmanager
 def serve(
-    *arguments: str, program: tuple[str | Path, str] = ("vllm", "serve"), **options: Any
+    *arguments: str,
+    program: tuple[str | Path, str] = ("vllm", "serve"),
+    start_seconds: float = 1800,
+    **options: Any,
 ) -> Iterator[Server]:
     port = str(free_port())
     command = (str(BIN / program[0]), program[1], *arguments, "--host", "127.0.0.1", "--port", port)
     with launch(*command, url=f"http://127.0.0.1:{port}", **options) as server:
-        server.wait_until_ready()
+        server.wait_until_ready(start_seconds)
         yield server

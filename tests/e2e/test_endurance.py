@@ -115,7 +115,7 @@ def test_a_killed_worker_ends_the_server_with_an_error(checkpoints):
     env = os.environ | {"VLLM_ASCEND_SIM_GIB": "1"}
     with serve(target, *flags, env=env) as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(httpx.post, f"{server.url}/v1/completions", json=request, timeout=300)
-        while not server.metric("vllm:generation_tokens_total"):
+        while not server.metrics()["vllm:generation_tokens_total"]:
             assert not reply.done()
         children = psutil.Process(server.process.pid).children(recursive=True)
         workers = [child for child in children if "Worker" in child.name()]

@@ -51,7 +51,9 @@ def test_an_install_changes_nothing_else_and_serves_the_demo(source, method, whe
 
     env = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_ASCEND", "PYTHON"))}
     demo = (venv / "bin/vllm-ascend", "demo")
-    with serve("--method", method, program=demo, cwd=tmp_path, env=env) as server:
+    with serve(
+        "--method", method, program=demo, start_seconds=600, cwd=tmp_path, env=env
+    ) as server:
         assert "Paris" in server.ask("What is the capital of France?", max_tokens=24)
         assert "def " in server.ask("Write a Python function that adds two numbers.", max_tokens=48)
         assert server.acceptance_length() > 1

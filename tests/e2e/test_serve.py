@@ -45,7 +45,7 @@ def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
         curl = curl.replace("http://127.0.0.1:8000", server.url)
         answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert json.loads(answer)["choices"][0]["message"]["content"]
-        assert server.metric(ACCEPTED) > 0
+        assert server.metrics()[ACCEPTED] > 0
         log = server.log
 
     (choice,) = whole.choices
@@ -96,7 +96,7 @@ def serve_many(checkpoints, flags, count):
         for part, reply in zip(quarters, replies, strict=True):
             answers = [choice.token_ids for choice in reply.choices]
             assert_greedy(checkpoints.models[target], part, answers, exact=False)
-        assert server.metric(ACCEPTED) > 0
+        assert server.metrics()[ACCEPTED] > 0
         return server.log
 
 

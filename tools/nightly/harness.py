@@ -46,7 +46,7 @@ def measure(case: Case, speculate: bool) -> Result:
     if speculate:
         flags += ["--speculative-config", json.dumps(case.speculation)]
     with (
-        serve(case.model, *flags, cwd=ROOT) as server,
+        serve(case.model, *flags, cwd=ROOT, start_seconds=3600) as server,  # It may download.
         ThreadPoolExecutor(case.concurrency) as pool,
     ):
         ask = functools.partial(server.ask, max_tokens=case.max_tokens)
