@@ -19,6 +19,7 @@ from vllm_ascend.kernels.ngram_scan import ngram_scan_kernel
 from vllm_ascend.kernels.penalties import penalties_kernel
 from vllm_ascend.kernels.slot_mapping import slot_mapping_kernel
 from vllm_ascend.kernels.thinking_tokens import load_token
+from vllm_ascend.kernels.top_k_top_p import apply_top_k_top_p
 
 _GPU = "vllm.v1.worker.gpu"
 _SAMPLE = f"{_GPU}.sample"
@@ -72,6 +73,8 @@ OVERRIDES: dict[str, Any] = {
     f"{_SPEC}.adaptive_verification._assign_draft_token_budget_kernel": Retiled(
         adaptive_verification._assign_draft_token_budget_kernel, BLOCK_REQS=32
     ),
+    # Bound by passes over the vocabulary.
+    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
     # Would compile while serving: vLLM's warm-up misses these kernels or some of their variants.
     "vllm.sampling_params.SamplingParams.for_sampler_warmup": _warm_up_params,
     f"{_SAMPLE}.logprob._topk_log_softmax_kernel": Retiled(

@@ -101,6 +101,19 @@ def top_k_top_p() -> Pairs:
     )
     # These probabilities fall by 1% a rank, so the first 70 hold half.
     yield apply_top_k_top_p(npu(logits), None, npu([0.5] * 3)).isfinite(), ranks < 70
+    # vLLM gives a request without one of the two a k of the vocabulary, or a p of 1.
+    kept = apply_top_k_top_p(npu(logits), npu([VOCAB, 50, 3000], int32), npu([0.5, 1.0, 0.5]))
+    yield kept, logits.where(ranks < torch.tensor([70, 50, 70])[:, None], -torch.inf)
+
+
+@probe("Sampling: top-k and top-p at ties, and under a grammar")
+def top_k_top_p_edges() -> Pairs:
+    logits = torch.full((4, VOCAB), -torch.inf)
+    logits[:3, 1000:9000:1000] = 0.0
+    expected = logits.clone()
+    expected[1, :5000] = -torch.inf  # Ties at k all stay. Those at p go by position.
+    k, p = npu([2, 50, 50, 50], int32), npu([1.0, 0.45, 1.0, 0.5])
+    yield apply_top_k_top_p(npu(logits), k, p), expected
 
 
 def _random_bits(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
