@@ -7,7 +7,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend.device import runtime
-from vllm_ascend.plan.sizes import fewest_sizes
+from vllm_ascend.plan.sizes import graph_sizes
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -163,10 +163,10 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        return fewest_sizes(max_requests)
+        return graph_sizes(max_requests)
 
     @classmethod
     def get_varlen_decode_cudagraph_capture_grid(
         cls, max_tokens: int, dense_head: bool = False
     ) -> list[int]:
-        return fewest_sizes(max_tokens)
+        return graph_sizes(max_tokens)

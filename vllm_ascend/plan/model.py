@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vllm.config.compilation import CUDAGraphMode, decode_cudagraph_capture_shapes
 
-from vllm_ascend.plan.sizes import fewest_sizes
+from vllm_ascend.plan.sizes import graph_sizes
 from vllm_ascend.plan.streams import StreamBudget
 
 PREFILL_ROOM = 1792  # What vLLM's own 2048 tokens leave beside 256 plain decodes.
@@ -67,20 +67,24 @@ class Graph:
 def default_sizes(deployment: Deployment) -> Sizes:
     admitted, verify_len = deployment.admitted, deployment.verify_len
     cap = admitted * verify_len
-    decode = fewest_sizes(admitted)
-    longest = min(deployment.token_budget, deployment.max_num_seqs * deployment.max_model_len)
-    prefill = [size for size in PREFILL_SIZES if size <= longest]
+
+    def graphs(decode: list[int], prefill: list[int]) -> int:
+        return Plan(deployment, Sizes(decode, prefill, cap, cap)).num_graphs
+
+    most, decode = deployment.streams.max_graphs, graph_sizes(admitted)
+    while len(decode) > 1 and graphs(decode, []) > most:
+        decode = graph_sizes(admitted, at_most=len(decode) - 1)
     if not deployment.mode.mixed_mode():
         return Sizes(decode, [], cap, cap)
 
     # Graphs keyed by rows come out of the streams that the decode graphs leave.
-    def graphs(prefill: list[int]) -> int:
-        return Plan(deployment, Sizes(decode, prefill, cap, cap)).num_graphs
-
-    room = (deployment.streams.max_graphs - graphs([])) // (graphs([1]) - graphs([]))
+    longest = min(deployment.token_budget, deployment.max_num_seqs * deployment.max_model_len)
+    prefill = [size for size in PREFILL_SIZES if size <= longest]
+    taken = graphs(decode, [])
+    room = (most - taken) // (graphs(decode, [1]) - taken)
     sizes = []
     if not deployment.has_decode_graphs:
-        sizes = [count * verify_len for count in fewest_sizes(admitted, at_most=room)]
+        sizes = [count * verify_len for count in graph_sizes(admitted, at_most=room)]
         prefill = [size for size in prefill if size > cap]
     spare = max(room - len(sizes), 0)
     return Sizes(decode, sizes + prefill[len(prefill) - min(spare, len(prefill)) :], cap, cap)
@@ -108,7 +112,7 @@ class Plan:
             lens = {deployment.draft_block: seqs}
             return _uniform_graphs(sizes.decode_requests, lens, sizes.draft_token_cap)
         if deployment.eagle_layers and deployment.verify_len > 2 and sizes.decode_requests:
-            graphs += _uniform_graphs(fewest_sizes(seqs), {1: seqs}, sizes.decode_token_cap)
+            graphs += _uniform_graphs(graph_sizes(seqs), {1: seqs}, sizes.decode_token_cap)
         return graphs
 
     def _verifier_graphs(self, layers: int) -> list[Graph]:
@@ -117,7 +121,7 @@ class Plan:
         if deployment.has_decode_graphs and deployment.adaptive:
             rows = max(sizes.decode_requests, default=0) * deployment.verify_len
             rows = min(rows, sizes.decode_token_cap, deployment.token_budget)
-            graphs = [Graph(size) for size in fewest_sizes(rows)]
+            graphs = [Graph(size) for size in graph_sizes(rows)]
         elif deployment.has_decode_graphs:
             lens = deployment.verify_lens or {deployment.verify_len: deployment.max_num_seqs}
             graphs = _uniform_graphs(sizes.decode_requests, lens, sizes.decode_token_cap)

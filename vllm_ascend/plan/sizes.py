@@ -1,35 +1,26 @@
 """Which batch sizes get a graph."""
 
-MAX_PADDING = 0.05
+SMALL = 8  # Batches of up to this many requests keep their own graphs the longest.
 
 
-def fewest_sizes(largest: int, at_most: int | None = None) -> list[int]:
-    """The fewest sizes that pad the batches 1..largest by 5% in total, or the best `at_most`.
+def graph_sizes(largest: int, at_most: int | None = None) -> list[int]:
+    """Eight even steps to each doubling, so that no batch is padded by more than an eighth.
 
-    Of the lists that do, this is the one that pads small batches least.
+    With `at_most`, the steps widen, from the largest sizes down. `largest` always stays.
     """
-    allowed = int(MAX_PADDING * largest * (largest + 1) / 2)
-    count = next((n for n in range(1, largest + 1) if _least_padding(largest, n) <= allowed), 0)
-    if at_most is not None and at_most < count:
-        count = max(at_most, 1)
-        allowed = _least_padding(largest, count)
-    sizes = [0]
-    for later in reversed(range(count)):
-        rest = largest - sizes[-1]
-        gap = rest
-        if later:
-            gaps = range(1, rest)
-            gap = next(g for g in gaps if _padding(g) + _least_padding(rest - g, later) <= allowed)
-        allowed -= _padding(gap)
-        sizes.append(sizes[-1] + gap)
-    return sizes[1:]
+    sizes = [size for size in range(1, largest) if _digits(size) <= 4]
+    if at_most is not None:
+        sizes = sorted(sorted(sizes, key=_dispensability)[: max(at_most - 1, 0)])
+    return [*sizes, largest] if largest else []
 
 
-def _padding(gap: int) -> int:
-    """A size that lies `gap` above the one before pads its batches by 0, 1, ..., gap - 1."""
-    return gap * (gap - 1) // 2
+def _digits(size: int) -> int:
+    """Significant binary digits: 1 for a power of two, 2 for the sizes halfway between them."""
+    return (size // (size & -size)).bit_length()
 
 
-def _least_padding(span: int, count: int) -> int:
-    gap, longer = divmod(span, count)
-    return longer * _padding(gap + 1) + (count - longer) * _padding(gap)
+def _dispensability(size: int) -> tuple[int, ...]:
+    digits = _digits(size)
+    if digits == 1:  # These go last, every other one first, so that no gap is huge.
+        return 0, size.bit_length() % 2 == 0, size
+    return 1 + (size > SMALL), digits, size

@@ -29,11 +29,24 @@ def test_defaults_admit_all_with_graphs_inside_the_streams(deploy, draft, mode):
     plan = plan_of(config, A2)
     assert plan.deployment.admitted == plan.covered == 256
     assert plan.fits_streams
-    assert plan.padding <= 0.05 or mode == "PIECEWISE"
+    if mode != "PIECEWISE":  # Its streams leave room for few sizes.
+        for batch, rows in enumerate(plan.padded_rows(), start=1):
+            assert rows <= batch * plan.deployment.verify_len * (9 / 8 if batch > 8 else 1)
     assert config.scheduler_config.max_num_batched_tokens == (4096 if draft else 2048)
     if draft in ("dflash", "dspark") and mode != "PIECEWISE":
         assert plan.draft_graphs[-1].requests == 256
     assert plan_of(replace(config), A2) == plan
+
+
+def test_decode_sizes_are_thinned_to_fit_the_streams(configure, checkpoints, target):
+    tiers = [[1 + 16 * i, 16 * (i + 1), 16 - i] for i in range(16)]
+    speculation = checkpoints.speculation(
+        "dflash", target, tokens=16, num_speculative_tokens_per_batch_size=tiers
+    )
+    config = configure(target, speculative_config=speculation, tensor_parallel_size=2)
+    plan = plan_of(config, A2)
+    assert plan.fits_streams and plan.covered == 256
+    assert plan.sizes.decode_requests[:8] == list(range(1, 9))
 
 
 def test_the_default_mode(deploy):

@@ -4,31 +4,30 @@ import itertools
 import pytest
 
 from vllm_ascend.device.chips import CHIPS
-from vllm_ascend.plan.sizes import fewest_sizes
+from vllm_ascend.plan.sizes import graph_sizes
 from vllm_ascend.plan.streams import driver_has_limit, stream_budget
 
 
-def padding(sizes):
-    batches = range(1, sizes[-1] + 1)
-    return sum(sizes[bisect.bisect_left(sizes, n)] - n for n in batches) / sum(batches)
+def padded(batch, sizes):
+    return sizes[bisect.bisect_left(sizes, batch)]
 
 
-@pytest.mark.parametrize("largest", range(1, 15))
-def test_no_shorter_list_is_within_five_percent(largest):
-    candidates = (
-        [*smaller, largest]
-        for count in range(largest)
-        for smaller in itertools.combinations(range(1, largest), count)
-    )
-    assert fewest_sizes(largest) == next(sizes for sizes in candidates if padding(sizes) <= 0.05)
+@pytest.mark.parametrize("largest", [1, 5, 8, 9, 17, 100, 227, 256, 1024, 2304])
+def test_small_batches_are_not_padded_and_none_by_over_an_eighth(largest):
+    sizes = graph_sizes(largest)
+    assert sizes[-1] == largest and sizes == sorted(set(sizes))
+    for batch in range(1, largest + 1):
+        assert padded(batch, sizes) - batch <= (batch / 8 if batch > 8 else 0)
 
 
-@pytest.mark.parametrize("largest", [100, 227, 256, 1024, 2304])
-def test_large_batches(largest):
-    sizes = fewest_sizes(largest)
-    assert sizes[-1] == largest and padding(sizes) <= 0.05
-    fewer = fewest_sizes(largest, at_most=len(sizes) - 1)
-    assert fewer[-1] == largest and len(fewer) == len(sizes) - 1 and padding(fewer) > 0.05
+def test_large_sizes_are_thinned_first():
+    full = graph_sizes(256)
+    lists = [graph_sizes(256, at_most=count) for count in range(len(full), 0, -1)]
+    assert lists[0] == full and lists[-1] == [256] == graph_sizes(256, at_most=0)
+    dropped = [set(more) - set(fewer) for more, fewer in itertools.pairwise(lists)]
+    assert dropped[:3] == [{240}, {208}, {176}]
+    assert graph_sizes(256, at_most=13) == [*range(1, 9), 16, 32, 64, 128, 256]
+    assert graph_sizes(256, at_most=5) == [1, 4, 16, 64, 256]
 
 
 @pytest.mark.parametrize(
