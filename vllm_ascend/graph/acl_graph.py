@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -49,13 +49,6 @@ class _Tasks:
     source: object
     arguments: Callable[[], dict[str, Any]]
     members: list[tuple[Callable[..., object], object, Any]] = field(default_factory=list)
-
-    def update(self, stream: torch.Stream, arguments: dict[str, Any]) -> None:
-        for launch, handle, updated in self.members:
-            torch.npu.graph_task_update_begin(stream, handle)
-            launch(**arguments)
-            torch.npu.graph_task_update_end(stream)
-            updated.record(stream)
 
 
 class AclGraph:
@@ -119,11 +112,29 @@ class AclGraph:
         # overtake the previous replay; after the replay, the same wait would deadlock.
         stream = _update_stream()
         stream.wait_stream(torch.npu.current_stream())
-        self._graph.replay()
-        with torch.npu.stream(stream):
-            for tasks in self._tasks:
-                # The arguments may wait for a copy, with the graph already queued.
-                tasks.update(stream, tasks.arguments())
+        released = 0
+        try:
+            self._graph.replay()
+            with torch.npu.stream(stream):
+                for tasks in self._tasks:
+                    arguments = tasks.arguments()  # It may wait for a copy, with the graph queued.
+                    for launch, handle, updated in tasks.members:
+                        torch.npu.graph_task_update_begin(stream, handle)
+                        launch(**arguments)
+                        torch.npu.graph_task_update_end(stream)
+                        updated.record(stream)
+                        released += 1
+        except BaseException:  # SIGTERM and Ctrl-C arrive as SystemExit.
+            self._abandon_replay(stream, released)
+            raise
+
+    def _abandon_replay(self, stream: torch.Stream, released: int) -> None:
+        """Lets the graph finish on its old arguments, or shutdown would wait for it for ever."""
+        with suppress(RuntimeError):  # An update may have been left open.
+            torch.npu.graph_task_update_end(stream)
+        members = [member for tasks in self._tasks for member in tasks.members]
+        for _, _, updated in members[released:]:
+            updated.record(stream)
 
     def reset(self) -> None:
         self._graph.reset()

@@ -20,6 +20,32 @@ def test_a_hundred_replays_stay_in_order_without_a_wait():
     assert total.item() == sum(range(100))
 
 
+@pytest.mark.parametrize("fails", ["arguments", "launch"])
+@pytest.mark.parametrize("task", range(3))
+def test_an_interrupted_replay_does_not_block_the_device(fails, task):
+    x, interrupted = torch.zeros(1, device="npu"), None
+
+    def interrupt(*place):
+        if place == interrupted:
+            raise SystemExit
+
+    def launch(index, value):
+        interrupt("launch", index)
+        x.fill_(value)
+
+    graph, value = AclGraph(), 1
+    with capture(graph):
+        for i in range(3):
+            graph.add_task(
+                launch, lambda i=i: interrupt("arguments", i) or dict(index=i, value=value)
+            )
+    interrupted = fails, task
+    with pytest.raises(SystemExit):
+        graph.replay()
+    torch.npu.synchronize()
+    assert x.item() == 1
+
+
 @pytest.mark.software_npu
 def test_running_out_of_streams_comes_with_advice():
     graphs = []
