@@ -7,7 +7,8 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from vllm_ascend.kernels.rotary import can_rotate
-from vllm_ascend.ops.moe import run_experts
+from vllm_ascend.ops.moe.experts import run_experts
+from vllm_ascend.ops.moe.routing import Routes
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +99,8 @@ def test_the_ranks_shares_of_the_experts_add_up(chosen):
 
     def share(experts, local_ids):
         table = local_ids and torch.tensor(local_ids, dtype=torch.int32, device="npu")
-        routing = weights.to("npu"), ids.to("npu", torch.int32)
-        return run_experts(x, *routing, gate_up[experts], down[experts], table)
+        routes = Routes(weights.to("npu"), ids.to("npu", torch.int32), None)
+        return run_experts(x, routes, gate_up[experts], down[experts], table)
 
     assert_close(share(slice(4), None), expected)
     assert_close(share(slice(2), [0, 1, 2, 2]) + share(slice(2, 4), [2, 2, 0, 1]), expected)

@@ -7,7 +7,8 @@ import torch_npu
 from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
 from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
 from vllm_ascend.kernels.qkv_norm_rotary import split_norm_rotate
-from vllm_ascend.ops import moe
+from vllm_ascend.ops.moe.experts import number_locally, run_experts
+from vllm_ascend.ops.moe.routing import route
 
 EPS, HEAD = 1e-6, 128
 ROWS = 67  # More than the vector cores, and no multiple of them.
@@ -104,33 +105,38 @@ def context_norm_rotary() -> Pairs:
 class Experts:
     """Eight experts, of which this rank holds the first `local`."""
 
-    def __init__(self, local: int) -> None:
-        self.gate_up, self.down = noise(local, 256, 256) / 16, noise(local, 128, 256) / 16
-        local_ids = npu(torch.arange(8).clamp(max=local), torch.int32) if local < 8 else None
-        self.on_device = (npu(self.gate_up), npu(self.down), local_ids)
+    def __init__(self, local: int, renormalize: bool = True) -> None:
+        self.gate_up, self.down = noise(local, 256, 256) / 16, noise(local, 256, 128) / 16
+        self.renormalize = renormalize
+        expert_map = npu([*range(local), *[-1] * (8 - local)], torch.int32)
+        local_ids = number_locally(expert_map, local) if local < 8 else None
+        self.on_device = (npu(self.gate_up).mT, npu(self.down).mT, local_ids)
 
     @staticmethod
-    def inputs() -> tuple[torch.Tensor, torch.Tensor]:
-        """Rows, and router logits without ties. Expert 1 gets no row."""
+    def inputs(padded: int = 5) -> tuple[torch.Tensor, ...]:
+        """Rows, router logits without ties, and which rows are padding. Expert 1 gets no row."""
         logits = torch.rand(ROWS, 8).argsort(dim=1).bfloat16()
         logits[:, 1] = -1
-        return noise(ROWS, 256), logits
+        return noise(ROWS, 256), logits, torch.arange(ROWS) >= ROWS - padded
 
-    def run(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, k=2)
-        return moe.run_experts(x, weights, ids, *self.on_device)
+    def run(self, x: torch.Tensor, logits: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
+        return run_experts(x, route(logits, 2, self.renormalize, padding), *self.on_device)
 
-    def reference(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def reference(
+        self, x: torch.Tensor, logits: torch.Tensor, padding: torch.Tensor
+    ) -> torch.Tensor:
         weights, ids = logits.float().softmax(dim=1).topk(2)
+        weights = weights / weights.sum(dim=1, keepdim=True) if self.renormalize else weights
         shares = torch.zeros(logits.shape).scatter(1, ids, weights)[:, : len(self.down)]
-        outputs = swiglu(x.float() @ self.gate_up.float()) @ self.down.float()
-        return (shares.T[..., None] * outputs).sum(dim=0)
+        outputs = swiglu(x.float() @ self.gate_up.float().mT) @ self.down.float().mT
+        return (shares.T[..., None] * outputs).sum(dim=0) * ~padding[:, None]
 
 
-@probe("Experts: half of them on another rank", local=4)
+@probe("Experts: only padding, as on an idle rank", local=8, padded=ROWS)
+@probe("Experts: half of them on another rank", local=4, renormalize=False)
 @probe("Experts: routing and grouped matmul", local=8)
-def experts(local: int) -> Pairs:
-    layer, inputs = Experts(local), Experts.inputs()
+def experts(local: int, renormalize: bool = True, padded: int = 5) -> Pairs:
+    layer, inputs = Experts(local, renormalize), Experts.inputs(padded)
     yield layer.run(*map(npu, inputs)), layer.reference(*inputs)
 
 

@@ -7,19 +7,27 @@ from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 
 @vendor_op(
-    "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1)"
-    " -> (Tensor, Tensor, Tensor)"
+    "npu_moe_gating_top_k_softmax_v2(Tensor x, *, int k=1, Tensor? finished=None, int? renorm=0,"
+    " bool? output_softmax=False) -> (Tensor, Tensor, Tensor)"
 )
-def gating_top_k_softmax(x: Tensor, finished: None = None, k: int = 1) -> tuple[Tensor, ...]:
+def gating_top_k_softmax(
+    x: Tensor, *, k: int = 1, finished: Tensor | None = None, renorm: int = 0
+) -> tuple[Tensor, ...]:
     require(x.dtype in FLOATS and x.dim() == 2, "x is a float (tokens, experts)")
-    require(finished is None and 0 < k <= min(1024, x.shape[1]), "k is 1 to min(1024, experts)")
+    require(0 < k <= min(1024, x.shape[1]), "k is 1 to min(1024, experts)")
+    require(renorm in (0, 1), "renorm is 0 or 1")
+    if finished is not None:
+        require(finished.dtype == torch.bool, "finished is bool")
+        require(finished.shape == x.shape[:1], "finished has one entry for each row")
 
-    def compute(x: Tensor) -> tuple[Tensor, ...]:
-        weights, ids = x.float().softmax(-1).topk(k)
-        rows = torch.arange(ids.numel(), dtype=torch.int32, device=x.device).view(k, -1).T
-        return weights.to(x.dtype), ids.int(), rows.contiguous()
+    def compute(x: Tensor, finished: Tensor | None) -> tuple[Tensor, ...]:
+        weights, ids = (x.float() if renorm else x.float().softmax(-1)).topk(k)
+        if finished is not None:  # ops-transformer's README for MoeGatingTopKSoftmaxV2.
+            ids = ids.masked_fill(finished[:, None], x.shape[1])
+        weights = weights.softmax(-1) if renorm else weights
+        return weights.to(x.dtype), ids.int(), weights.new_empty(0)
 
-    return launch("moe_gating_top_k_softmax", compute, x)
+    return launch("moe_gating_top_k_softmax_v2", compute, x, finished)
 
 
 @vendor_op(
@@ -67,6 +75,14 @@ def init_routing(
     return launch("moe_init_routing_v2", compute, x, expert_idx, shapes=shapes)
 
 
+def multiply_groups(rows: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
+    require(ends[-1] <= len(rows), "the groups fit the rows")
+    result = rows.new_full((len(rows), experts.shape[2]), torch.nan)
+    for start, end, matrix in zip([0, *ends], ends, experts, strict=False):
+        result[start:end] = rows[start:end].float() @ matrix.float()
+    return result
+
+
 @vendor_op(
     "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,"
     " Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None,"
@@ -89,6 +105,7 @@ def grouped_matmul(
     require(split_item == 2 and group_type == 0, "rows are grouped: split_item=2, group_type=0")
     require(rows.dtype == experts.dtype and rows.dtype in FLOATS, "x and weight are one float")
     require(experts.dim() == 3 and experts.shape[1] == rows.shape[1], "weight is (E, K, N)")
+    require(experts.is_contiguous() or experts.mT.is_contiguous(), "weight is plain or transposed")
     require(len(experts) <= 1024 and max(experts.shape[1:]) < 65536, "E <= 1024, K and N < 65536")
     require(group_list.dtype == torch.int64, "group_list is int64")
     require(group_list.shape == experts.shape[:1], "group_list has one entry for each expert")
@@ -98,11 +115,7 @@ def grouped_matmul(
 
     def compute(rows: Tensor, experts: Tensor, groups: Tensor) -> list[Tensor]:
         ends = (groups.cumsum(0) if group_list_type else groups).tolist()
-        require(ends[-1] <= len(rows), "the groups fit the rows")
-        result = shapes(rows, experts, groups)[0].fill_(torch.nan)
-        for start, end, matrix in zip([0, *ends], ends, experts, strict=False):
-            result[start:end] = rows[start:end].float() @ matrix.float()
-        return [result]
+        return [multiply_groups(rows, experts, ends)]
 
     return launch("grouped_matmul", compute, rows, experts, group_list, shapes=shapes)
 

@@ -1,21 +1,29 @@
-"""Mixture of experts on the vendor's routing and grouped-matmul operators."""
+"""Unquantised experts."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch_npu
+from typing_extensions import override
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from vllm_ascend.ops.moe.routing import Routes, padding_rows, route
+
 
 @UnquantizedFusedMoEMethod.register_oot
 class AscendMoEMethod(UnquantizedFusedMoEMethod):
+    _local_ids: torch.Tensor | None = None
+
     @property
+    @override
     def is_monolithic(self) -> bool:
         return True  # Routing happens here too: vLLM's own top-k is a CUDA kernel.
 
+    @override
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         unsupported = {
             "grouped top-k routing": layer.use_grouped_topk,
@@ -33,50 +41,55 @@ class AscendMoEMethod(UnquantizedFusedMoEMethod):
                 raise ValueError(f"This model's experts use {feature}; Ascend serves Qwen3-MoE's.")
         super().create_weights(layer, *args, **kwargs)
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
-        for weight in (layer.w13_weight, layer.w2_weight):
-            weight.data = weight.data.transpose(1, 2).contiguous()  # The operator's (E, K, N).
-        # Other ranks' experts share one more number, so that their rows are sorted last.
-        local = layer.expert_map
-        self._local_ids = local if local is None else local.where(local >= 0, len(layer.w2_weight))
+        """It runs again at a reload, so it leaves alone whatever a graph may have captured."""
+        if layer.expert_map is not None and self._local_ids is None:
+            self._local_ids = number_locally(layer.expert_map, len(layer.w2_weight))
 
+    @override
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
     ) -> torch.Tensor:
-        weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(router_logits, k=layer.top_k)
-        if layer.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        return run_experts(x, weights, ids, layer.w13_weight, layer.w2_weight, self._local_ids)
+        routes = route(router_logits, layer.top_k, layer.renormalize, padding_rows(self.moe))
+        # The operator takes (E, K, N), and reads a transposed view in place.
+        return run_experts(x, routes, layer.w13_weight.mT, layer.w2_weight.mT, self._local_ids)
+
+
+def number_locally(expert_map: torch.Tensor, num_local: int) -> torch.Tensor:
+    """Other ranks' experts, and padding, share one more number, so that their rows sort last."""
+    return F.pad(expert_map.where(expert_map >= 0, num_local), (0, 1), value=num_local)
 
 
 def run_experts(
     x: torch.Tensor,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
+    routes: Routes,
     gate_up: torch.Tensor,
     down: torch.Tensor,
     local_ids: torch.Tensor | None,
 ) -> torch.Tensor:
     """This rank's share of the sum. No count reaches the host, so it can be captured."""
-    num_experts = len(down)
+    (weights, ids, padding), num_experts = routes, len(down)
     if local_ids is not None:
         ids = local_ids.index_select(0, ids.flatten()).view_as(ids)
-    num_groups = num_experts + (local_ids is not None)
     rows, order, counts, _ = torch_npu.npu_moe_init_routing_v2(
         x,
         ids,
         active_num=ids.numel(),
-        expert_num=num_groups,
+        expert_num=num_experts + 1,
         expert_tokens_num_type=1,
         expert_tokens_num_flag=True,
-        active_expert_range=[0, num_groups],
+        active_expert_range=[0, num_experts + 1],
     )
     counts = counts[:num_experts]
     grouping = {"group_list": counts, "group_list_type": 1, "split_item": 2, "group_type": 0}
     (rows,) = torch_npu.npu_grouped_matmul([rows], [gate_up], **grouping)
     (rows,) = torch_npu.npu_grouped_matmul([torch_npu.npu_swiglu(rows)], [down], **grouping)
+    # Rows past the last group were never written, and a zero weight would not cancel NaN.
     if local_ids is not None:
-        # Rows past the last group were never written, and a zero weight would not cancel NaN.
         unwritten = torch.arange(len(rows), device=rows.device) >= counts.sum()
         rows.masked_fill_(unwritten[:, None], 0)
-    return torch_npu.npu_moe_token_unpermute(rows, order, weights.to(rows.dtype))
+    result = torch_npu.npu_moe_token_unpermute(rows, order, weights.to(rows.dtype))
+    if local_ids is None and padding is not None:
+        result.masked_fill_(padding[:, None], 0)
+    return result
