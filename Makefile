@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRACE := build/trace
+NIGHTLY_TRACE := build/nightly-trace
 LINTERS := build/linters
 
 export VLLM_HOST_IP := 127.0.0.1
@@ -52,7 +53,10 @@ test: lint
 	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e
 
 nightly: install
-	$(BIN)/pytest tests/e2e -m nightly
+	rm -rf $(NIGHTLY_TRACE)
+	VLLM_ASCEND_SIM_TRACE=$(abspath $(NIGHTLY_TRACE)) $(BIN)/pytest tests/e2e -m nightly
+	$(BIN)/python -m tools.kernel_check --trace $(NIGHTLY_TRACE)
+	$(BIN)/python -m tools.contract --trace $(NIGHTLY_TRACE) --only calls aten
 
 kernels: install
 	$(BIN)/python -m tools.kernel_check

@@ -47,15 +47,19 @@ class Server:
         accepted = metrics["vllm:spec_decode_num_accepted_tokens_total"]
         return 1 + accepted / max(metrics["vllm:spec_decode_num_drafts_total"], 1)
 
-    def ask(self, question: str, max_tokens: int) -> str:
+    def ask(self, question: str, max_tokens: int) -> dict[str, Any]:
+        """The choice of a greedy chat completion, with its log-probabilities."""
         body = {
             "messages": [{"role": "user", "content": question}],
             "temperature": 0,
             "max_tokens": max_tokens,
+            "logprobs": True,
+            "top_logprobs": 5,
+            "return_tokens_as_token_ids": True,
             "chat_template_kwargs": {"enable_thinking": False},
         }
         response = httpx.post(f"{self.url}/v1/chat/completions", json=body, timeout=900)
-        return response.raise_for_status().json()["choices"][0]["message"]["content"]
+        return response.raise_for_status().json()["choices"][0]
 
     def wait_until_ready(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -22,7 +22,9 @@ jobs:
           python-version: "3.11"
       - name: Make room for vLLM's CUDA wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make nightly
+      - run: make install
+      # The tests of --nnodes and of data parallelism make network namespaces.
+      - run: sudo make nightly
 
   card:
     name: Atlas ${{ matrix.chip }}

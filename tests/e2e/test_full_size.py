@@ -18,4 +18,5 @@ def test_speculation_keeps_accuracy_and_is_accepted(name, capsys):
     plain, drafted = (harness.measure(case, speculate) for speculate in (False, True))
     with capsys.disabled():
         print(f"\n{name}: without speculation {plain}, with it {drafted}")
+        print(f"Answers: {dict(harness.comparison(plain, drafted))}")
     assert not harness.shortfalls(case, plain, drafted)

@@ -54,6 +54,9 @@ def test_an_install_changes_nothing_else_and_serves_the_demo(source, method, whe
     with serve(
         "--method", method, program=demo, start_seconds=600, cwd=tmp_path, env=env
     ) as server:
-        assert "Paris" in server.ask("What is the capital of France?", max_tokens=24)
-        assert "def " in server.ask("Write a Python function that adds two numbers.", max_tokens=48)
+        for question, expected in {
+            "What is the capital of France?": "Paris",
+            "Write a Python function that adds two numbers.": "def ",
+        }.items():
+            assert expected in server.ask(question, max_tokens=48)["message"]["content"]
         assert server.acceptance_length() > 1

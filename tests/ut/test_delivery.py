@@ -59,16 +59,25 @@ def test_marking_finds_the_answer(text, number):
     assert gsm8k.final_number(text) == number
 
 
+def answer(*tokens):
+    """At each token, b is a near-tie with a, and c is not."""
+    top = [{"token": t, "logprob": p} for t, p in {"a": -1, "b": -1.25, "c": -1.5}.items()]
+    return [[{"token": token, "logprob": -1, "top_logprobs": top} for token in tokens]]
+
+
 @pytest.mark.parametrize(
     ("plain", "drafted", "shortfall"),
     [
-        (0.9, (0.87, 4.0), None),
-        (0.9, (0.86, 4.0), "accuracy with speculation"),
-        (0.1, (0.1, 4.0), "accuracy without speculation"),
-        (0.9, (0.9, 1.0), "acceptance length"),
+        (0.9, (0.87, 4.0, answer(*"aaa")), None),
+        (0.9, (0.9, 4.0, answer(*"abc")), None),
+        (0.9, (0.9, 4.0, answer(*"aca")), "agreement"),
+        (0.9, (0.9, 4.0, answer(*"aa")), "agreement"),
+        (0.9, (0.86, 4.0, answer(*"aaa")), "accuracy with speculation"),
+        (0.1, (0.1, 4.0, answer(*"aaa")), "accuracy without speculation"),
+        (0.9, (0.9, 1.0, answer(*"aaa")), "acceptance length"),
     ],
 )
 def test_each_floor_fails_a_case(plain, drafted, shortfall):
-    case = harness.cases()["qwen3-8b-dflash"]
-    found = harness.shortfalls(case, harness.Result(plain, 1.0), harness.Result(*drafted))
+    case, plain = harness.cases()["qwen3-8b-dflash"], harness.Result(plain, 1.0, answer(*"aaa"))
+    found = harness.shortfalls(case, plain, harness.Result(*drafted))
     assert [shortfall in text for text in found] == ([True] if shortfall else [])
