@@ -30,8 +30,8 @@ def test_settings(configure, deep_target, options, named):
 
 
 def test_a_head_size(configure, target, tmp_path):
-    with pytest.raises(ValueError, match="head size 96, and Ascend's attention takes only 64, 128"):
-        configure(edit_config(target, tmp_path, head_dim=96))
+    with pytest.raises(ValueError, match="head size 512, and Ascend's attention takes only 64, 80"):
+        configure(edit_config(target, tmp_path, head_dim=512))
 
 
 def test_a_drafts_head_size(configure, checkpoints, target, tmp_path):

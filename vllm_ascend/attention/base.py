@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.utils.torch_utils import get_dtype_size
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
@@ -18,32 +19,39 @@ class AscendBackend(AttentionBackend):
     supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", "float16", "bfloat16"]
 
     @staticmethod
+    @override
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         return [BLOCK_SIZE]
 
     @classmethod
+    @override
     def get_supported_head_sizes(cls) -> list[int]:
         return list(HEAD_SIZES)
 
     @classmethod
+    @override
     def supports_dtype(cls, dtype: torch.dtype) -> bool:
         return True  # The platform has checked it.
 
     @classmethod
+    @override
     def supports_sliding_window(cls) -> bool:
         return True
 
     @classmethod
+    @override
     def supports_non_causal(cls) -> bool:
         return True
 
     @classmethod
+    @override
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         """Two head slots make vLLM allocate all of a layer's keys, then all of its values."""
         row_bytes = spec.num_kv_heads * spec.head_size * get_dtype_size(spec.dtype)
         return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
 
     @classmethod
+    @override
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LHBNC,)
 
@@ -87,6 +95,7 @@ class AscendAttention(AttentionImpl):
         keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size)).unbind(1)
         return keys, values
 
+    @override
     def forward(
         self,
         layer: Any,
@@ -100,9 +109,13 @@ class AscendAttention(AttentionImpl):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if attn_metadata is None:  # Memory profiling, before there is a cache.
+            self.claim_workspace(query.contiguous())
             return output.zero_()
         self.attend(query.contiguous(), kv_cache, attn_metadata, output)
         return output
+
+    def claim_workspace(self, query: torch.Tensor) -> None:
+        """Briefly takes the memory that the operator would, so that profiling counts it."""
 
     @abstractmethod
     def attend(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder, unify_hybrid_kv_cache_specs
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
@@ -13,6 +14,7 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
     A single group shares none, so such layers go in one, each page size in a region of its own.
     """
 
+    @override
     def get_kv_cache_groups(
         self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[KVCacheGroup]:
@@ -20,6 +22,7 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
             unify_hybrid_kv_cache_specs(layer_configs)  # Windowed layers then keep all blocks.
         return super().get_kv_cache_groups(vllm_config, layer_configs)
 
+    @override
     def get_kv_cache_config_from_groups(
         self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
     ) -> KVCacheConfig:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch_npu
+from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
@@ -36,6 +37,7 @@ class FusedMetadata:
     block_table: torch.Tensor
     lengths: lengths.Lengths
     causal: bool
+    one_row_each: bool = False
     _arguments: dict[int | None, dict[str, Any]] = field(default_factory=dict)
 
     def arguments(self, num_rows: int | None) -> dict[str, Any]:
@@ -52,7 +54,7 @@ class FusedMetadata:
         return self._arguments[num_rows]
 
 
-class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
+class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[FusedMetadata]):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(
@@ -63,7 +65,6 @@ class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self.source: lengths.LengthSource = lengths.from_device  # The runner may know better.
         self.latest: FusedMetadata
         self._roomy_table: torch.Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
@@ -71,24 +72,30 @@ class FusedMetadataBuilder(AttentionMetadataBuilder[FusedMetadata]):
         adaptive = spec is not None and spec.enable_adaptive_verification
         self._has_row_keyed_graphs = adaptive or mode == CUDAGraphMode.FULL
 
+    @override
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> FusedMetadata:
-        return self._build(common_attn_metadata, self.source)
+        return self._build(common_attn_metadata, self.length_source)
 
+    @override
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> FusedMetadata:
-        return self._build(common_attn_metadata, lengths.from_host)
+        metadata = self._build(common_attn_metadata, lengths.from_host)
+        metadata.one_row_each &= not self._has_row_keyed_graphs  # Those replay any batch.
+        return metadata
 
     def _build(
         self, common: CommonAttentionMetadata, source: lengths.LengthSource
     ) -> FusedMetadata:
         table = self._with_room_for_fillers(common)
-        self.latest = FusedMetadata(self, table, source(common), bool(common.causal))
+        self.latest = FusedMetadata(
+            self, table, source(common), bool(common.causal), common.max_query_len == 1
+        )
         return self.latest
 
     def _with_room_for_fillers(self, common: CommonAttentionMetadata) -> torch.Tensor:
@@ -114,7 +121,7 @@ class FusedAttention(AscendAttention):
         super().__init__(*args, **kwargs)
         self._mask = _mask_template(torch.npu.current_device())
 
-    def _options(self, causal: bool) -> dict[str, Any]:
+    def _options(self, causal: bool, one_row_each: bool) -> dict[str, Any]:
         options = {
             "num_heads": self.num_heads,
             "num_key_value_heads": self.num_kv_heads,
@@ -125,11 +132,22 @@ class FusedAttention(AscendAttention):
         }
         if reach := self.reach(causal):
             options.update(sparse_mode=BAND, pre_tokens=reach[0], next_tokens=reach[1])
-        elif causal:
+        # A lone row sees every key, and CANN picks its decode kernel only without a mask.
+        elif causal and not one_row_each:
             options.update(sparse_mode=CAUSAL)
         if options["sparse_mode"] != NO_MASK:
             options.update(atten_mask=self._mask)
         return options
+
+    def claim_workspace(self, query: torch.Tensor) -> None:
+        page = query.new_empty(1, BLOCK_SIZE, self.num_kv_heads * self.head_size)
+        torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+            *(query[:1], page, page),
+            **self._options(causal=True, one_row_each=False),
+            actual_seq_lengths=[1],
+            actual_seq_lengths_kv=[1],
+            block_table=query.new_zeros(1, 1, dtype=torch.int32),
+        )
 
     def attend(
         self,
@@ -139,7 +157,7 @@ class FusedAttention(AscendAttention):
         output: torch.Tensor,
     ) -> None:
         caches = [plane.flatten(2) for plane in self.planes(kv_cache)]
-        options = self._options(self.is_causal(metadata.causal))
+        options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
         lse = query.new_empty(0, dtype=torch.float32)
         operator = torch_npu.npu_fused_infer_attention_score.out
 
@@ -168,28 +186,16 @@ class FusedAttention(AscendAttention):
 
 class FusedAttentionBackend(AscendBackend):
     @staticmethod
+    @override
     def get_name() -> str:
         return "CUSTOM"
 
     @staticmethod
+    @override
     def get_impl_cls() -> type[FusedAttention]:
         return FusedAttention
 
     @staticmethod
+    @override
     def get_builder_cls() -> type[FusedMetadataBuilder]:
         return FusedMetadataBuilder
-
-
-def read_lengths_from(source: lengths.LengthSource, attn_groups: list[list[Any]]) -> bool:
-    """Returns whether any of the groups needs host lengths at all."""
-    shared = lengths.OncePerStep(source)
-    builders = [
-        builder
-        for groups in attn_groups
-        for group in groups
-        for builder in group.metadata_builders
-        if isinstance(builder, FusedMetadataBuilder)
-    ]
-    for builder in builders:
-        builder.source = shared
-    return bool(builders)

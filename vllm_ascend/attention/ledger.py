@@ -11,7 +11,10 @@ from vllm_ascend.attention.lengths import Lengths, Once, from_host, start_read
 
 
 class LengthLedger:
-    """The lengths after rejection fix both this step's draft and the next step's target."""
+    """The lengths after rejection fix both this step's draft and the next step's target.
+
+    The runner says which steps are real. Nothing is inferred from a batch's metadata.
+    """
 
     def __init__(self, max_num_reqs: int) -> None:
         self._computed = [0] * max_num_reqs  # By request slot.
@@ -20,13 +23,18 @@ class LengthLedger:
         self._batch: InputBatch | None = None
         self._slots: list[int] = []
         self._target: Lengths | None = None
+        self._drafted_rows = 0
 
     def admit(self, slot: int, num_computed_tokens: int) -> None:
         self._computed[slot] = num_computed_tokens
         self._in_flight.discard(slot)  # The pending read is about the slot's last occupant.
 
     def begin_step(self, batch: InputBatch) -> None:
-        self._batch, self._slots, self._target = batch, batch.idx_mapping_np.tolist(), None
+        self._batch, self._slots = batch, batch.idx_mapping_np.tolist()
+        self._target, self._drafted_rows = None, 0
+
+    def begin_dummy_step(self) -> None:
+        self._batch = None
 
     def end_step(self, computed_on_device: torch.Tensor) -> None:
         """Call it once sampling has updated the device's lengths."""
@@ -52,21 +60,30 @@ class LengthLedger:
 
     def target_lengths(self, common: CommonAttentionMetadata) -> Lengths:
         batch = self._batch
-        if batch is None or common.req_idx is not batch.idx_mapping_np:  # A dummy batch.
+        if batch is None:
             return from_host(common)
-        self._target = Once(lambda: self._lengths_with(batch.num_scheduled_tokens.tolist()))
-        return self._target
-
-    def draft_lengths(self, common: CommonAttentionMetadata, batch: InputBatch) -> Lengths:
-        """For a block of queries that follows each request of `batch`."""
 
         def lengths() -> tuple[list[int], list[int]]:
-            ends, kv_lens = self._lengths_with([common.max_query_len] * batch.num_reqs)
-            return ends, [min(length, common.max_seq_len) for length in kv_lens]
+            computed, rows = self._settled(), batch.num_scheduled_tokens.tolist()
+            kv_lens = [computed[slot] + new for slot, new in zip(self._slots, rows, strict=True)]
+            return list(itertools.accumulate(rows)), kv_lens
 
-        return Once(lengths) if batch is self._batch else from_host(common)
+        self._target = Once(lengths)
+        return self._target
 
-    def _lengths_with(self, rows: list[int]) -> tuple[list[int], list[int]]:
-        computed = self._settled()
-        kv_lens = [computed[slot] + new for slot, new in zip(self._slots, rows, strict=True)]
-        return list(itertools.accumulate(rows)), kv_lens
+    def draft_lengths(self, common: CommonAttentionMetadata) -> Lengths:
+        """For a pass whose rows follow the accepted tokens and the rows of the passes before.
+
+        DFlash and DSpark make one such pass. EAGLE3 makes K - 1, of one row for each request.
+        """
+        if self._batch is None:
+            return from_host(common)
+        rows = common.max_query_len
+        drafted = self._drafted_rows = self._drafted_rows + rows
+
+        def lengths() -> tuple[list[int], list[int]]:
+            computed, longest = self._settled(), common.max_seq_len
+            kv_lens = [min(computed[slot] + drafted, longest) for slot in self._slots]
+            return list(range(rows, rows * len(kv_lens) + 1, rows)), kv_lens
+
+        return Once(lengths)

@@ -6,6 +6,7 @@ drafts are rejected. An upper bound would attend to rejected tokens: fluent, wro
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -71,7 +72,7 @@ def from_device(common: CommonAttentionMetadata) -> Lengths:
     return Once(lengths)
 
 
-class OncePerStep:
+class _OncePerPass:
     """Shares one source's answer among a model's cache groups."""
 
     def __init__(self, source: LengthSource) -> None:
@@ -83,3 +84,25 @@ class OncePerStep:
         if common.query_start_loc_cpu is not self._step:
             self._step, self._lengths = common.query_start_loc_cpu, self._source(common)
         return self._lengths
+
+
+class NeedsHostLengths:
+    """For the metadata builder of any backend that takes its lengths as host lists."""
+
+    # Right for any batch. The runner replaces it with a cheaper source where it has one.
+    length_source: LengthSource = staticmethod(from_device)
+
+
+def read_lengths_from(source: LengthSource, attn_groups: list[list[Any]]) -> bool:
+    """Returns whether any of the groups needs host lengths at all."""
+    shared = _OncePerPass(source)
+    builders = [
+        builder
+        for groups in attn_groups
+        for group in groups
+        for builder in group.metadata_builders
+        if isinstance(builder, NeedsHostLengths)
+    ]
+    for builder in builders:
+        builder.length_source = shared
+    return bool(builders)

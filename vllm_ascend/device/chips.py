@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-# Fused attention documents blocks of 128, and its tiling source these head sizes.
-BLOCK_SIZE = 128
-HEAD_SIZES = (64, 128, 192)
+BLOCK_SIZE = 128  # As fused attention documents it.
+# Its paged kernel takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
+HEAD_SIZES = (64, 80, 96, 128, 192, 256)
 
 
 @dataclass(frozen=True)

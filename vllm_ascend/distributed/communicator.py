@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from typing_extensions import override
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
@@ -20,9 +21,11 @@ class HcclCommunicator(DeviceCommunicatorBase):
         if self.use_all2all:
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
+    @override
     def all_gather(self, input_: torch.Tensor, dim: int = -1) -> torch.Tensor:
         return super().all_gather(input_.contiguous(), dim)
 
+    @override
     def all_gatherv(self, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
         if isinstance(input_, list):
             return [self.all_gatherv(tensor, dim, sizes) for tensor in input_]
@@ -31,6 +34,7 @@ class HcclCommunicator(DeviceCommunicatorBase):
         shares = self.all_gather(_pad_rows(input_, max(sizes)), 0).split(max(sizes))
         return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
 
+    @override
     def reduce_scatterv(
         self, input_: torch.Tensor, dim: int = -1, sizes: list[int] | None = None
     ) -> torch.Tensor:
@@ -39,10 +43,12 @@ class HcclCommunicator(DeviceCommunicatorBase):
         padded = torch.cat([_pad_rows(share, max(sizes)) for share in input_.split(sizes)])
         return self.reduce_scatter(padded, 0)[: sizes[self.rank_in_group]]
 
+    @override
     def dispatch_router_logits(self, *args: Any, **kwargs: Any) -> Any:
         assert self.all2all_manager is not None
         return self.all2all_manager.dispatch_router_logits(*args, **kwargs)
 
+    @override
     def combine(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         assert self.all2all_manager is not None
         return self.all2all_manager.combine(*args, **kwargs)

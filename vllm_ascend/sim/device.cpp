@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <torch/library.h>
 
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -24,13 +25,15 @@ constexpr size_t kHugePage = 2 << 20;
 struct Block {
   size_t size;
   int64_t pool;  // 0 outside graph pools.
+  bool scratch = false;
 };
 
 struct State {
   std::mutex mutex;
   std::map<uintptr_t, Block> device, pinned;
-  // A graph keeps using the blocks that were freed while it was captured.
-  std::map<int64_t, std::multimap<size_t, void*>> pool_spares;
+  // A graph keeps using the blocks that were freed while it was captured. They are never split,
+  // so workspaces, which are large, are kept apart from tensors.
+  std::map<int64_t, std::array<std::multimap<size_t, void*>, 2>> pool_spares;
   int64_t capacity = 0, allocated = 0, reserved = 0, peak_allocated = 0, peak_reserved = 0;
   int device_count = 0, device_index = 0, streams_made = 0;
 };
@@ -47,10 +50,11 @@ auto find(std::map<uintptr_t, Block>& blocks, uintptr_t address) {
   return address < block->first + block->second.size ? block : blocks.end();
 }
 
-void* poisoned(size_t size) {
+void* poisoned(size_t size, bool untouched = false) {
   size_t unit = size < kHugePage ? 64 : kHugePage;  // Filling small pages is mostly faults.
   auto* data = static_cast<uint16_t*>(std::aligned_alloc(unit, (size + 64 + unit) / unit * unit));
   TORCH_CHECK_WITH(OutOfMemoryError, data, "The host has no memory left for the software NPU.");
+  if (untouched) return data;
 #ifdef MADV_HUGEPAGE
   if (unit == kHugePage) madvise(data, size, MADV_HUGEPAGE);
 #endif
@@ -70,14 +74,15 @@ struct DeviceMemory final : c10::DeviceAllocator {
     state.allocated -= block.size;
     auto pool = state.pool_spares.find(block.pool);
     if (pool == state.pool_spares.end()) return give_back(data);
-    pool->second.emplace(block.size, data);
+    pool->second[block.scratch].emplace(block.size, data);
   }
-  c10::DataPtr allocate(size_t size) override {
+  c10::DataPtr allocate(size_t size) override { return take(size, false); }
+  c10::DataPtr take(size_t size, bool scratch) {
     if (size == 0) return {nullptr, current_device()};
     std::lock_guard lock(state.mutex);
     void* data = nullptr;
     if (current_pool) {
-      auto& spares = state.pool_spares[current_pool];
+      auto& spares = state.pool_spares[current_pool][scratch];
       if (auto spare = spares.lower_bound(size); spare != spares.end()) {
         std::tie(size, data) = *spare;
         spares.erase(spare);
@@ -88,8 +93,8 @@ struct DeviceMemory final : c10::DeviceAllocator {
                        "NPU out of memory. Tried to allocate ", size >> 20, " MiB with ",
                        state.reserved >> 20, " of ", state.capacity >> 20,
                        " MiB in use. VLLM_ASCEND_SIM_GIB sets the software NPU's memory.");
-      data = poisoned(size);
-      state.device[uintptr_t(data)] = {size, current_pool};
+      data = poisoned(size, scratch);
+      state.device[uintptr_t(data)] = {size, current_pool, scratch};
       state.peak_reserved = std::max(state.peak_reserved, state.reserved += size);
     }
     state.peak_allocated = std::max(state.peak_allocated, state.allocated += size);
@@ -303,6 +308,13 @@ TORCH_LIBRARY_FRAGMENT(npu_sim, m) {
   });
   m.def("host_alias", [](const at::Tensor& source) { return alias(source, at::kCPU); });
   m.def("weak_alias", [](const at::Tensor& source) { return alias(source, source.device()); });
+  m.def("scratch", [](int64_t size) {
+    c10::Storage storage({}, size, device_memory->take(size, true));
+    auto bytes = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys,
+                                                          caffe2::TypeMeta::Make<uint8_t>());
+    bytes.unsafeGetTensorImpl()->set_sizes_contiguous({size});
+    return bytes;
+  });
   m.def("current_stream", [] { return current_stream; });
   m.def("use_pool", [](int64_t pool) { current_pool = pool; });
   m.def("pool_of", [](int64_t address) {
@@ -312,7 +324,8 @@ TORCH_LIBRARY_FRAGMENT(npu_sim, m) {
   });
   m.def("release_pool", [](int64_t pool) {
     std::lock_guard lock(state.mutex);
-    for (auto [size, data] : state.pool_spares[pool]) give_back(data);
+    for (auto& spares : state.pool_spares[pool])
+      for (auto [size, data] : spares) give_back(data);
     state.pool_spares.erase(pool);
   });
 }

@@ -17,6 +17,11 @@ def host_alias(tensor: torch.Tensor) -> torch.Tensor:
     return torch.ops.npu_sim.host_alias.default(tensor)
 
 
+def scratch(size: int) -> torch.Tensor:
+    """An operator's workspace. It counts as device memory, and costs the host none."""
+    return torch.ops.npu_sim.scratch.default(size)
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)

@@ -1,19 +1,23 @@
-"""vLLM's model runner, whole. This only listens to it, to keep the host's lengths exact."""
+"""vLLM's model runner, whole. This listens to it, to keep the host's lengths exact."""
 
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
 from vllm_ascend.attention import lengths
-from vllm_ascend.attention.fused import read_lengths_from
 from vllm_ascend.attention.ledger import LengthLedger
+from vllm_ascend.attention.lengths import read_lengths_from
+from vllm_ascend.kernels.draft_counts import count_drafts
 from vllm_ascend.ops.qwen3 import fuse_attention_inputs
 from vllm_ascend.spec_decode import placeholders
-from vllm_ascend.spec_decode.proposers import AscendDFlashProposer
+from vllm_ascend.worker.peak import rehearse_sampling
 
 
 class AscendModelRunner(GPUModelRunner):
@@ -22,14 +26,16 @@ class AscendModelRunner(GPUModelRunner):
         self._ledger: LengthLedger | None = None
         self._placeholder_slots: list[int] = []
 
+    @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         for model in filter(None, (self.get_model(), self.get_draft_model())):
             fuse_attention_inputs(model)
 
+    @override
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        if self.speculator is None:
+        if self.speculative_config is None:
             read_lengths_from(lengths.from_host, self.attn_groups)
             return
         ledger = LengthLedger(self.max_num_reqs)
@@ -38,12 +44,38 @@ class AscendModelRunner(GPUModelRunner):
         else:  # It chooses even the query lengths on the device.
             needed = False
             read_lengths_from(lengths.from_device, self.attn_groups)
-        if isinstance(self.speculator, AscendDFlashProposer):
-            needed |= self.speculator.use_ledger(ledger)
-        else:
-            read_lengths_from(lengths.from_device, getattr(self.speculator, "attn_groups", []))
+        # Any other draft keeps the default, and reads the device.
+        if isinstance(self.speculator, DFlashSpeculator | EagleSpeculator):
+            needed |= read_lengths_from(ledger.draft_lengths, self.speculator.attn_groups)
         self._ledger = ledger if needed else None
 
+    @torch.inference_mode()
+    @override
+    def profile_run(self, *args: Any, **kwargs: Any) -> None:
+        outputs = []  # A real step holds them while it samples, the draft's inputs among them.
+        with self.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            super().profile_run(*args, **kwargs)
+        if not self.cache_config.kv_cache_memory_bytes:  # Otherwise nobody is measuring.
+            rehearse_sampling(self)
+
+    @override
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        """Under piecewise graphs, the draft has by now run over the states that vLLM passes."""
+        super()._dummy_sampler_run(torch.zeros_like(hidden_states))
+
+    @override
+    def capture_model(self, **options: Any) -> int:
+        if self._ledger is not None:
+            self._ledger.begin_dummy_step()
+        return super().capture_model(**options)
+
+    @override
+    def prepare_dummy_attn(self, *args: Any, **kwargs: Any) -> Any:
+        if self._ledger is not None:
+            self._ledger.begin_dummy_step()
+        return super().prepare_dummy_attn(*args, **kwargs)
+
+    @override
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
         for request in scheduler_output.scheduled_new_reqs:
@@ -55,6 +87,7 @@ class AscendModelRunner(GPUModelRunner):
                 if self.adaptive_verification is not None:
                     placeholders.deny_budget(slot, self.adaptive_verification)
 
+    @override
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
         if self._ledger is not None:
@@ -63,7 +96,14 @@ class AscendModelRunner(GPUModelRunner):
             placeholders.leave_uncounted(self._placeholder_slots.pop(), self.req_states)
         return batch
 
+    @override
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
         super().postprocess_sampled(*args, **kwargs)
         if self._ledger is not None:
             self._ledger.end_step(self.req_states.num_computed_tokens.gpu)
+
+    @override
+    def _get_num_drafted_and_verified(self, batch: InputBatch) -> tuple[Any, Any]:
+        if batch.num_draft_tokens_per_req is None:
+            return None, None
+        return count_drafts(self.req_states.draft_tokens, batch.idx_mapping, batch.cu_num_logits)

@@ -49,7 +49,7 @@ class Layer:
             self.kv_lens = torch.zeros(REQUESTS, dtype=torch.int32)
             self.table = torch.zeros(REQUESTS, 2, dtype=torch.int32)
 
-    def load(self, batch):
+    def load(self, batch, longest=ROWS):
         """Writes a batch as vLLM pads it for a graph. Returns its metadata and the right answer."""
         self.cache[1:] = torch.nan
         self.query.copy_(torch.randn(self.query.shape))
@@ -75,7 +75,7 @@ class Layer:
             seq_lens=self.kv_lens,  # Padded requests keep stale lengths.
             num_reqs=REQUESTS,
             num_actual_tokens=ROWS,
-            max_query_len=ROWS,
+            max_query_len=longest,
             max_seq_len=256,
             block_table_tensor=self.table,
             slot_mapping=None,
@@ -118,3 +118,27 @@ def test_padded_batches(config, name, causal, window):
         layer.check(expected, f"{label}, replayed")
         layer.forward(metadata)
         layer.check(expected, f"{label}, eager")
+
+
+@pytest.mark.software_npu
+@pytest.mark.parametrize("window", [None, 16])
+def test_one_row_decodes_drop_the_mask_unless_they_need_it(config, window, monkeypatch):
+    from vllm_ascend.sim.ops import registry
+
+    masked = []
+    record = lambda name, args, kwargs, results: masked.append("atten_mask" in kwargs)  # noqa: E731
+    layer = Layer(config, resolve_obj_by_qualname(BACKENDS["CUSTOM"]), True, window)
+    common, expected = layer.load([(1, 200), (1, 1), (1, 129)], longest=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "save_call", record)
+        layer.forward(layer.builder.build(0, common))
+    layer.check(expected, "eager")
+    assert masked == [window is not None]
+
+    # A graph keyed by rows may be captured on such a batch, and then replays any other.
+    with capture(graph := AclGraph()):
+        layer.forward(layer.builder.build_for_cudagraph_capture(common))
+    common, expected = layer.load(BATCHES["prefill"])
+    layer.builder.build(0, common)
+    graph.replay()
+    layer.check(expected, "replayed")

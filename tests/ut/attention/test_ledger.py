@@ -21,14 +21,13 @@ class Step:
             num_draft_tokens_per_req=np.array(rows) - 1 if verifying else None,
         )
         ledger.begin_step(self.batch)
-        self.target = ledger.target_lengths(self.common(rows, self.batch.idx_mapping_np))
+        self.target = ledger.target_lengths(self.common(rows))
 
-    def common(self, rows, slots=None):
+    def common(self, rows):
         starts = torch.tensor([0, *rows]).cumsum(0)
         return CommonAttentionMetadata(
             *(starts.to("npu"), starts, None, len(rows), sum(rows), max(rows), 32, None, None),
             seq_lens_cpu_upper_bound=torch.full((len(rows),), BOUND),
-            req_idx=slots,
         )
 
     def end(self, computed_on_device):
@@ -36,7 +35,7 @@ class Step:
 
     def draft(self, block):
         common = self.common([block] * self.batch.num_reqs)
-        return self.ledger.draft_lengths(common, self.batch)()[1]
+        return self.ledger.draft_lengths(common)()[1]
 
 
 @pytest.fixture
@@ -75,5 +74,15 @@ def test_the_targets_lengths_do_not_move_when_they_are_first_asked_for_late(ledg
 
 def test_a_dummy_batch_is_not_taken_for_the_last_real_one(ledger):
     step = Step(ledger, [0], [4], verifying=True)
-    assert ledger.target_lengths(step.common([4], np.array([0])))()[1] == [BOUND]
-    assert ledger.draft_lengths(step.common([3]), replace(step.batch))()[1] == [BOUND]
+    ledger.begin_dummy_step()
+    assert ledger.target_lengths(step.common([4]))()[1] == [BOUND]
+    assert step.draft(3) == [BOUND]
+
+
+def test_each_pass_of_a_draft_follows_those_before_it(ledger):
+    step = Step(ledger, [2, 0], [4, 4], verifying=True)
+    step.end([11, 0, 30, 0])
+    assert [step.draft(1) for _ in range(3)] == [[31, 12], [32, 13], [32, 14]]
+    step = Step(ledger, [0], [4], verifying=True)
+    step.end([13, 0, 30, 0])
+    assert step.draft(1) == [14]

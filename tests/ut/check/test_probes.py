@@ -78,7 +78,7 @@ FAULTS = {
     "Graph: the host reads lengths while the graph waits for them": wrapped(
         torch.npu, "graph_task_update_end", lose_updates
     ),
-    "Graph: 32 graphs of 64 updatable layers in one pool": lambda monkeypatch: monkeypatch.setattr(
+    "Graph: 48 graphs of 64 updatable layers in one pool": lambda monkeypatch: monkeypatch.setattr(
         graphs, "EVENT_LIMIT", 100
     ),
 }
@@ -93,7 +93,7 @@ def test_a_fault_fails_its_probe(name, monkeypatch):
     assert any(sign in finding.detail for sign in ("values are wrong", "error code is"))
     monkeypatch.undo()
     assert probes.device_recovered()
-    assert probes.run("Attention: decode alone").status == "ok"
+    assert probes.run("Attention: decode alone, without a mask").status == "ok"
 
 
 @pytest.mark.parametrize("wrong", [torch.nan, torch.inf, -torch.inf, 1.1])

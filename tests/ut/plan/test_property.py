@@ -30,8 +30,7 @@ from vllm.v1.worker.gpu.spec_decode import init_speculator
 
 from tests.support.ranks import on_two_ranks
 from vllm_ascend import patches
-from vllm_ascend.attention.fused import read_lengths_from
-from vllm_ascend.attention.lengths import from_host
+from vllm_ascend.attention.lengths import from_host, read_lengths_from
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.plan.config import plan_of
 from vllm_ascend.plan.model import default_token_budget

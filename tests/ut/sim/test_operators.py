@@ -54,7 +54,7 @@ def all_of(dtype, head=64, block=128):
         ("fp16 or bf16", lambda: all_of(torch.float32)),
         ("one dtype", lambda: dict(query=npu(3, 2, 64, dtype=torch.float16))),
         ("contiguous", lambda: dict(key=npu(2, 128, 128)[..., :64])),
-        ("head size", lambda: all_of(BF16, head=96)),
+        ("head size", lambda: all_of(BF16, head=512)),
         ("block size", lambda: all_of(BF16, block=16)),
         ("up to 64", lambda: dict(query=npu(3, 65, 64), num_heads=65)),
         ("at most 256", lambda: dict(query=npu(3, 257, 64), num_heads=257)),
@@ -69,6 +69,28 @@ def test_attention_enforces(rule, changes):
     assert attention().isfinite().all()
     with pytest.raises(RuntimeError, match=rule):
         attention(**changes())
+
+
+def test_a_workspace_must_suit_the_lengths():
+    query, cache = npu(1, 2, 64), npu(1, 128, 64)
+    options = dict(num_heads=2, num_key_value_heads=1, input_layout="TND", block_size=128)
+    options.update(block_table=ints([[0] * 8]), actual_seq_lengths=[1])
+
+    def attend(keys, workspace):
+        torch.npu.reset_peak_memory_stats()
+        out = [torch.empty_like(query), query.new_empty(0, dtype=torch.float32)]
+        torch_npu.npu_fused_infer_attention_score.out(
+            *(query, cache, cache), **options, actual_seq_lengths_kv=[keys], out=out, **workspace
+        )
+        return torch.npu.max_memory_allocated() - torch.npu.memory_allocated()
+
+    most = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+        query, cache, cache, **options, actual_seq_lengths_kv=[1]
+    )
+    assert 50e6 < attend(1023, {}) < attend(1024, {}) == most.nbytes
+    assert attend(1024, {"workspace": most}) == attend(1023, {"workspace": most[:-1]}) == 0
+    with pytest.raises(RuntimeError, match="workspace suits these lengths"):
+        attend(1024, {"workspace": most[:-1]})
 
 
 def test_fp32_attention_is_the_one_relaxation(monkeypatch):
@@ -125,7 +147,7 @@ GROUPED = dict(split_item=2, group_type=0)
         ("multiples of 32", lambda: mrope(head=48)),
         ("one dtype", lambda: mrope(dtype=torch.float32)),
         ("one position", lambda: mrope(rows=3)),
-        ("k is 1 to", lambda: torch_npu.npu_moe_gating_top_k_softmax(npu(2, 4), k=5)),
+        ("k is 1 to", lambda: torch_npu.npu_moe_gating_top_k_softmax_v2(npu(2, 4), k=5)),
         ("int32", lambda: torch_npu.npu_moe_init_routing_v2(npu(1, 8), ints([[0]], torch.int64))),
         ("group_type=0", lambda: matmul(ints([2, 4], torch.int64), split_item=2)),
         ("int64", lambda: matmul(ints([2, 4]), **GROUPED)),

@@ -46,7 +46,8 @@ class PagedLayer:
     def schedule(self, requests: Requests, lengths: Any = None) -> None:
         ends = list(itertools.accumulate(rows for rows, _ in requests))
         lengths = lengths or (lambda: (ends, [length for _, length in requests]))
-        self.latest = FusedMetadata(self, self.device_table, lengths, self.causal)  # type: ignore[arg-type]
+        facts = self.causal, ends[-1] == len(ends)
+        self.latest = FusedMetadata(self, self.device_table, lengths, *facts)  # type: ignore[arg-type]
 
     def attend(self, query: torch.Tensor) -> torch.Tensor:
         output = torch.empty_like(query)
@@ -73,9 +74,12 @@ class PagedLayer:
 @probe("Attention: window, not causal", requests=DRAFTED, window=4, causal=False)
 @probe("Attention: window, causal", window=16)
 @probe("Attention: a draft's block, not causal", requests=DRAFTED, causal=False)
+@probe("Attention: head size 256", head_size=256)
 @probe("Attention: head size 192", head_size=192)
+@probe("Attention: head size 96", head_size=96)
+@probe("Attention: head size 80", head_size=80)
 @probe("Attention: head size 64, 9 heads on 3", head_size=64, heads=9, kv_heads=3)
-@probe("Attention: decode alone", requests=[(1, 1), (1, 128), (1, 129), (1, 512)])
+@probe("Attention: decode alone, without a mask", requests=[(1, 1), (1, 128), (1, 129), (1, 512)])
 @probe("Attention: prefill with decode, fp16", dtype=torch.float16)
 @probe("Attention: prefill with decode, bf16")
 def attention(requests: Requests = MIXED, **shape: Any) -> Pairs:

@@ -85,13 +85,13 @@ def late_lengths() -> Pairs:
     yield result, layer.reference(host_query, STEPS[0])
 
 
-@probe("Graph: 32 graphs of 64 updatable layers in one pool")
+@probe("Graph: 48 graphs of 64 updatable layers in one pool")
 def many_graphs() -> Pairs:
     """No source gives a limit for external events, of which each such layer takes one."""
     layer, pool = PagedLayer(heads=2), torch.npu.graph_pool_handle()
     query = npu(host_query := layer.queries(16))
     layer.schedule(CAPTURED)
-    graphs = [AclGraph() for _ in range(32)]
+    graphs = [AclGraph() for _ in range(48)]
     outputs = []
     for graph in graphs:
         with capture(graph, pool):

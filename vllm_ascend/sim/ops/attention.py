@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend.sim.launch import Operator
+from vllm_ascend.sim.launch import Operator, scratch
 from vllm_ascend.sim.ops.registry import require, vendor_op
 
 UNLIMITED = 2147483647
-WORKSPACE_BYTES = 1 << 16
 NO_MASK, CAUSAL, BAND = 0, 3, 4
 
 _ARGUMENTS = (
@@ -102,7 +101,8 @@ class _Call:
         require(query.dtype in attention_dtypes(), "Q, K and V are fp16 or bf16")
         require(all(t.is_contiguous() for t in (query, key, value)), "Q, K and V are contiguous")
         require(query.dim() == 3 and query.shape[1] == self.num_heads, "the query is (T, N, D)")
-        require(query.shape[2] in (64, 128, 192), "the head size is 64, 128 or 192")
+        # The paged TND kernel's own limit (fused_infer_attention_score_tiling.cpp).
+        require(query.shape[2] <= 256, "the head size is at most 256")
         kv_heads = self.num_key_value_heads or self.num_heads
         groups, rest = divmod(self.num_heads, kv_heads)
         require(self.num_heads <= 256, "there are at most 256 heads")
@@ -130,7 +130,20 @@ class _Call:
             require(mask.shape == (2048, 2048), "the mask is the (2048, 2048) template")
             require(mask.dtype in (torch.int8, torch.uint8, torch.bool), "the mask is 8-bit")
 
+    def workspace_bytes(self, any_lengths: bool = False) -> int:
+        """flash_attention_infer_tiling.h: each cube core's tiles, and the results of split keys."""
+        cores = torch.npu.get_device_properties().vector_core_num // 2
+        tiles = cores * 128 * 512 * (4 + 2 + 4 + 4) * 3
+        partial_results = 2 * cores * 128 * self.num_heads * (self.query.shape[2] + 1) * 4
+        spans = itertools.pairwise([0, *(self.actual_seq_lengths or [])])
+        few_rows = max(end - start for start, end in spans) <= 16
+        splits = few_rows and max(self.actual_seq_lengths_kv or [0]) >= 1024
+        return tiles + partial_results * (splits or any_lengths)
+
     def launch(self, output: Tensor, workspace: Tensor | None) -> None:
+        if workspace is None:
+            workspace = scratch(self.workspace_bytes())
+        require(workspace.nbytes >= self.workspace_bytes(), "the workspace suits these lengths")
         ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
         scale = self.scale  # The task must not keep the device tensors in `self` alive.
         reach = {
@@ -180,15 +193,14 @@ def fused_attention_out(
 ) -> tuple[Tensor, Tensor]:
     output, lse = out
     require(output.shape == query.shape and output.dtype == query.dtype, "out is like the query")
-    require(workspace is None or workspace.nbytes >= WORKSPACE_BYTES, "the workspace is whole")
     _Call(query, key, value, **options).launch(output, workspace)
     return output, lse
 
 
 @vendor_op(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    _Call(query, key, value, **options)
-    return query.new_empty(WORKSPACE_BYTES)  # torch_npu gives it the query's dtype.
+    size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
+    return scratch(size).view(query.dtype)  # torch_npu gives it the query's dtype.
 
 
 @vendor_op(

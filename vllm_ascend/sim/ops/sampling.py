@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_ascend.sim.launch import scratch
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 
@@ -53,7 +54,7 @@ def top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None
         all(limit.shape == logits.shape[:1] for limit in (p, k) if limit is not None),
         "p and k have one value for each row",
     )
-    workspace = logits.new_empty(_workspace_bytes(logits), dtype=torch.uint8)
+    workspace = scratch(_workspace_bytes(logits))
     return launch(
         "top_k_top_p", _filter, logits, p, k, workspace, shapes=lambda x, *_: x.new_empty(x.shape)
     )

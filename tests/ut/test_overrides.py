@@ -1,0 +1,64 @@
+"""A name that vLLM renames would leave our override unused, without a word."""
+
+import ast
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+
+import vllm_ascend
+
+PACKAGE = Path(vllm_ascend.__file__).parent
+# Settings that our classes bring themselves. Any other class attribute must be vLLM's too.
+OUR_ATTRIBUTES = {"_local_ids"}
+
+
+def subclasses_of_vllm():
+    for file in sorted(PACKAGE.rglob("*.py")):
+        parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
+        classes = [n for n in ast.parse(file.read_text()).body if isinstance(n, ast.ClassDef)]
+        if "sim" in parts or not any(node.bases for node in classes):
+            continue
+        module = importlib.import_module(".".join(parts))
+        for node in classes:
+            ours = getattr(module, node.name)
+            if theirs := [base for base in ours.__mro__ if base.__module__.startswith("vllm.")]:
+                yield node, theirs
+
+
+def faults(node, bases):
+    def inherited(name):
+        return any(name in vars(base) or name in inspect.get_annotations(base) for base in bases)
+
+    for member in node.body:
+        if isinstance(member, ast.FunctionDef) and member.name != "__init__":
+            marked = "override" in map(ast.unparse, member.decorator_list)
+            if marked and not inherited(member.name):
+                yield f"vLLM has no {member.name} for {node.name} to override"
+            elif inherited(member.name) and not marked:
+                yield f"{node.name}.{member.name} overrides vLLM's without @override"
+        elif isinstance(member, ast.Assign | ast.AnnAssign) and member.value is not None:
+            name = ast.unparse(member.targets[0] if type(member) is ast.Assign else member.target)
+            if name not in OUR_ATTRIBUTES and not inherited(name):
+                yield f"vLLM has no {name} for {node.name} to set"
+
+
+def test_every_name_that_we_override_is_vllms():
+    classes = list(subclasses_of_vllm())
+    assert {"AscendModelRunner", "AscendContext", "AscendPlatform"} < {n.name for n, _ in classes}
+    assert [fault for node, bases in classes for fault in faults(node, bases)] == []
+
+
+@pytest.mark.parametrize(
+    ("member", "fault"),
+    [
+        ("@override\n def renamed(self): ...", "has no renamed"),
+        ("renamed = 1", "has no renamed"),
+        ("def kept(self): ...", "without @override"),
+    ],
+)
+def test_the_guard_fails(member, fault):
+    (node,) = ast.parse(f"class Ours:\n {member}").body
+    (found,) = faults(node, [type("Theirs", (), {"kept": None})])
+    assert fault in found
