@@ -10,6 +10,7 @@ from tests.support import probe
 from tests.support.checkpoints import MASK, TARGET_LAYERS
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, tolerance, worst_draft_error
+from vllm_ascend.attention.lengths import from_host, read_lengths_from
 
 
 def assert_partly_accepted(engine):
@@ -60,9 +61,6 @@ def shifted_positions(worker):
 
 
 def upper_bound_lengths(worker):
-    from vllm_ascend.attention.fused import read_lengths_from
-    from vllm_ascend.attention.lengths import from_host
-
     read_lengths_from(from_host, worker.model_runner.speculator.attn_groups)
 
 
@@ -70,7 +68,7 @@ def mend(worker):
     proposer = worker.model_runner.speculator
     causal_mask(worker, False)
     vars(proposer.model).pop("precompute_and_store_context_kv", None)
-    proposer.use_ledger(worker.model_runner._ledger)
+    read_lengths_from(worker.model_runner._ledger.draft_lengths, proposer.attn_groups)
 
 
 def test_the_comparison_catches_a_broken_draft_that_the_text_hides(checkpoints, prompts):

@@ -16,7 +16,7 @@ import torch
 
 from tests.support import probe
 from tests.support.engine import EXACT, Engine, greedy
-from tests.support.reference import assert_greedy, assert_same_drafts, random_prompts
+from tests.support.reference import Answer, assert_greedy, assert_same_drafts, random_prompts
 from tools.server import BIN, launch, serve
 
 pytestmark = pytest.mark.nightly
@@ -36,7 +36,7 @@ def churn(llm, seed, count):
             wanted[name] = generator.randint(1, 24)
             sampling = generator.choice(
                 [
-                    {"temperature": 0},
+                    {"temperature": 0, "logprobs": Answer.TOP},
                     {"temperature": 1.5, "top_k": 8, "seed": sent},
                     {"top_p": 0.9, "presence_penalty": 1.0, "logprobs": 2},
                 ]
@@ -49,7 +49,7 @@ def churn(llm, seed, count):
             if output.finished:
                 finished += len(output.outputs[0].token_ids) == wanted.pop(output.request_id)
                 if output.request_id in greedy_names:
-                    survivors.append((output.prompt_token_ids, list(output.outputs[0].token_ids)))
+                    survivors.append((output.prompt_token_ids, Answer.of_output(output)))
         if wanted and generator.random() < 0.05:
             name = generator.choice(list(wanted))
             core.abort_request([handles[name]], internal=True)
@@ -169,7 +169,7 @@ def test_tensor_parallelism_across_two_nodes(checkpoints):
         *("--speculative-config", json.dumps(checkpoints.speculation("dflash", target))),
         *("--kv-cache-memory-bytes", "256M"),
     ]
-    request = {"prompt": prompt, "temperature": 0, "return_token_ids": True}
+    request = {"prompt": prompt, "temperature": 0, "logprobs": Answer.TOP, **Answer.API_OPTIONS}
     with two_hosts() as hosts, contextlib.ExitStack() as stack:
         for rank, host in enumerate(hosts):
             settings = (f"VLLM_HOST_IP=192.0.2.{rank + 1}", "GLOO_SOCKET_IFNAME=cable")
@@ -182,5 +182,5 @@ def test_tensor_parallelism_across_two_nodes(checkpoints):
         ask = ["ip", "netns", "exec", hosts[0], sys.executable, "-c", ASK, json.dumps(request)]
         reply = subprocess.run(ask, capture_output=True, text=True).stdout
         assert reply, node.log
-    answer = json.loads(reply)["choices"][0]["token_ids"]
+    answer = Answer.of_choice(json.loads(reply)["choices"][0])
     assert_greedy(checkpoints.models[target], [prompt], [answer], exact=False)

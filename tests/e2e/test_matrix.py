@@ -85,7 +85,7 @@ def test_text_and_drafts_equal_the_eager_run(checkpoints, eager_run, prompts, dr
 
 @pytest.mark.parametrize(
     ("kind", "draft"),
-    [("qwen3", "dflash"), ("qwen3", "dspark"), ("qwen3_moe", "dflash"), ("qwen3_moe", "dspark")],
+    [*itertools.product(("qwen3", "qwen3_moe"), ("dflash", "dspark")), ("qwen3", "eagle3")],
 )
 def test_eager_drafts_equal_the_reference(checkpoints, eager_run, kind, draft):
     target = checkpoints.target(kind)

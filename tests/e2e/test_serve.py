@@ -15,13 +15,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import SMOL
 from tests.support.engine import EXACT, Engine, greedy
-from tests.support.reference import assert_greedy, random_prompts
+from tests.support.reference import Answer, assert_greedy, random_prompts
+from tools.fit_draft.prompts import HELD_OUT
 from tools.server import serve
 from vllm_ascend.cli import demo
 
 README = Path(__file__).parents[2] / "README.md"
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+SCORED = dict(temperature=0, logprobs=Answer.TOP, extra_body=Answer.API_OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,10 @@ def client_of(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=600)
 
 
+def answers_in(reply):
+    return [Answer.of_choice(choice.model_dump()) for choice in reply.choices]
+
+
 @pytest.mark.parametrize("method", ["dflash", pytest.param("dspark", marks=pytest.mark.nightly)])
 def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
     env = {name: value for name, value in os.environ.items() if name != "VLLM_ASCEND_SIM"}
@@ -40,6 +46,9 @@ def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
         chat = client_of(server).chat.completions
         request = dict(model=SMOL, messages=CHAT, temperature=0, max_tokens=24)
         whole = chat.create(**request, extra_body={"return_token_ids": True})
+        again = client_of(server).completions.create(
+            model=SMOL, prompt=whole.prompt_token_ids, max_tokens=24, **SCORED
+        )
         pieces = [c.choices[0].delta.content or "" for c in chat.create(**request, stream=True)]
         curl = re.search(r"^curl .*?'$", README.read_text(), re.MULTILINE | re.DOTALL)[0]
         curl = curl.replace("http://127.0.0.1:8000", server.url)
@@ -51,7 +60,7 @@ def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
     (choice,) = whole.choices
     assert "Paris" in choice.message.content
     assert "".join(pieces) == choice.message.content and len(pieces) > 2
-    assert_greedy(smol, [whole.prompt_token_ids], [choice.token_ids], exact=False)
+    assert_greedy(smol, [whole.prompt_token_ids], answers_in(again), exact=False)
     assert f"vllm serve {SMOL} --host 127.0.0.1" in log
     assert ("using the software NPU" in log) == EXACT
     assert "FULL_DECODE_ONLY graphs for decode batches up to 4 (4 target, 4 draft" in log
@@ -89,26 +98,37 @@ def serve_many(checkpoints, flags, count):
     prompts = random_prompts([3 + index % 5 for index in range(count)])
     env = os.environ | {"VLLM_ASCEND_SIM_GIB": "1"}
     with serve(target, *shlex.split(flags), env=env) as server, ThreadPoolExecutor(4) as pool:
-        options = dict(max_tokens=8, temperature=0, extra_body={"return_token_ids": True})
+        options = dict(max_tokens=8, **SCORED)
         create = client_of(server).completions.create
         quarters = [prompts[start::4] for start in range(4)]
         replies = pool.map(lambda part: create(model=target, prompt=part, **options), quarters)
         for part, reply in zip(quarters, replies, strict=True):
-            answers = [choice.token_ids for choice in reply.choices]
-            assert_greedy(checkpoints.models[target], part, answers, exact=False)
+            assert_greedy(checkpoints.models[target], part, answers_in(reply), exact=False)
         assert server.metrics()[ACCEPTED] > 0
         return server.log
 
 
+REPORTED_FLAGS = """--max-num-seqs 256 --max-num-batched-tokens 2048 --no-enable-prefix-caching
+    --async-scheduling --compilation-config '{"max_cudagraph_capture_size": 128}'
+    --speculative-config '{"method":"dflash","model":DRAFT,"num_speculative_tokens":8}'"""
+
+
 def test_a_budget_short_of_256_verifications(checkpoints):
-    log = serve_many(
-        checkpoints,
-        """--max-num-seqs 256 --max-num-batched-tokens 2048 --no-enable-prefix-caching
-        --async-scheduling --compilation-config '{"max_cudagraph_capture_size": 128}'
-        --speculative-config '{"method":"dflash","model":DRAFT,"num_speculative_tokens":8}'""",
-        count=256,
-    )
-    assert "227 of 256 requests admitted" in log
+    assert "227 of 256 requests admitted" in serve_many(checkpoints, REPORTED_FLAGS, count=256)
+
+
+@pytest.mark.nightly
+def test_the_same_flags_at_a_real_vocabulary_with_no_memory_flag(smol):
+    flags = REPORTED_FLAGS.replace("DRAFT", json.dumps(demo.speculation("dflash")["model"]))
+    chats = [[{"role": "user", "content": text}] for text in [*HELD_OUT, "Hi!", "Why is ice cold?"]]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    with serve(SMOL, *shlex.split(flags)) as server:
+        create = client_of(server).completions.create
+        reply = create(model=SMOL, prompt=prompts, max_tokens=16, **SCORED)
+        assert server.metrics()[ACCEPTED] > 0
+    assert len(prompts) == 18  # More than the 14 that have a graph.
+    assert_greedy(smol, prompts, answers_in(reply), exact=False)
 
 
 def test_the_tensor_parallel_deployment(checkpoints):

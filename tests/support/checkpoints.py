@@ -81,7 +81,7 @@ class Checkpoints:
         self.target = functools.cache(self._target)
         self.draft = functools.cache(self._draft)
 
-    def _target(self, kind="qwen3", **overrides):
+    def _target(self, kind="qwen3", seed=1, **overrides):
         """`kind` is qwen3, qwen3_moe or llama."""
         folder = str(self.root / f"target-{len(self.models)}")
         options = SHAPE | dict(
@@ -89,7 +89,7 @@ class Checkpoints:
         )
         options |= EXPERTS if kind == "qwen3_moe" else {}
         config = AutoConfig.for_model(kind, **options | overrides)
-        model = randomize(AutoModelForCausalLM.from_config(config), seed=1)
+        model = randomize(AutoModelForCausalLM.from_config(config), seed)
         head = model.lm_head.weight
         first, second, third = FAVOURITES
         head *= 0.05
@@ -154,9 +154,7 @@ def _authors_draft(folder, family, variant, shape, target, target_model):
 
 def _speculators_draft(folder, family, variant, shape, target, target_model):
     """Variants: none, and `reduced`, whose DSpark also fills in masks instead of anchoring."""
-    from speculators import SpeculatorsConfig, VerifierConfig
     from speculators.models import dflash, dspark
-    from speculators.proposals.greedy import GreedyTokenProposalConfig
 
     anchored = family == "dspark" and not variant
     options = dict(
@@ -166,55 +164,68 @@ def _speculators_draft(folder, family, variant, shape, target, target_model):
         aux_hidden_state_layer_ids=[layer + 1 for layer in TARGET_LAYERS],
         mask_token_id=MASK,
         sample_from_anchor=anchored,
-        speculators_config=SpeculatorsConfig(
-            algorithm="dspark" if family == "dspark" else "dflash",
-            proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=3)],
-            default_proposal_method="greedy",
-            verifier=VerifierConfig(name_or_path=target, architectures=["Qwen3ForCausalLM"]),
+        speculators_config=_speculators_config(
+            "dspark" if family == "dspark" else "dflash", target
         ),
     )
     if family == "dspark":
         model = dspark.DSparkDraftModel(dspark.DSparkSpeculatorConfig(**options, markov_rank=16))
     else:
         model = dflash.DFlashDraftModel(dflash.DFlashSpeculatorConfig(**options))
-    randomize(model, seed=3)
-    tokens = torch.arange(VOCAB)
-    if variant:
+    _tie_to_target(randomize(model, seed=3), target_model).save_pretrained(folder)
+    return model
+
+
+def _speculators_config(algorithm, target):
+    from speculators import SpeculatorsConfig, VerifierConfig
+    from speculators.proposals.greedy import GreedyTokenProposalConfig
+
+    return SpeculatorsConfig(
+        algorithm=algorithm,
+        proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=3)],
+        default_proposal_method="greedy",
+        verifier=VerifierConfig(name_or_path=target, architectures=["Qwen3ForCausalLM"]),
+    )
+
+
+def _tie_to_target(model, target_model):
+    """Gives a draft of `speculators` the target's embedding and head, or 64 rows of that head."""
+    tokens, reduced = torch.arange(model.verifier_vocab_size), model.use_draft_vocab
+    if reduced:
         tokens = torch.tensor([*FAVOURITES, *range(100, 161)])
         tokens = tokens[torch.randperm(64, generator=torch.Generator().manual_seed(4))]
         model.d2t.copy_(tokens - torch.arange(64))
         model.t2d[tokens] = True
     model.embed_tokens.weight.copy_(target_model.model.embed_tokens.weight)
-    model.lm_head.weight.copy_(target_model.lm_head.weight[tokens] * (1.5 if variant else 1))
-    model.save_pretrained(folder)
+    model.lm_head.weight.copy_(target_model.lm_head.weight[tokens] * (1.5 if reduced else 1))
     return model
 
 
 def _eagle3_draft(folder, family, variant, shape, target, target_model):
-    """The layout of the EAGLE authors' checkpoints."""
-    hidden, heads, kv_heads = SHAPE["hidden_size"], 4 * 64, 2 * 64
-    shapes = {
-        "fc": (hidden, 3 * hidden),
-        "midlayer.self_attn.q_proj": (heads, 2 * hidden),
-        "midlayer.self_attn.k_proj": (kv_heads, 2 * hidden),
-        "midlayer.self_attn.v_proj": (kv_heads, 2 * hidden),
-        "midlayer.self_attn.o_proj": (hidden, heads),
-        **{f"midlayer.mlp.{name}_proj": (hidden, hidden) for name in ("gate", "up", "down")},
-    }
-    generator = torch.Generator().manual_seed(5)
-    weights = {n: torch.randn(s, generator=generator) * s[1] ** -0.5 for n, s in shapes.items()}
-    for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm"):
-        weights[f"midlayer.{name}"] = torch.ones(hidden)
-    weights.update(norm=torch.ones(hidden), lm_head=target_model.lm_head.weight.clone())
-    config = AutoConfig.for_model(
-        "llama",
-        **shape | {"num_hidden_layers": 1},
-        architectures=["LlamaForCausalLMEagle3"],
-        draft_vocab_size=VOCAB,
-        eagle_aux_hidden_state_layer_ids=[0, 1, 2],
+    """The model of `speculators`, saved in the layout of the EAGLE authors' checkpoints."""
+    from speculators.models import eagle3
+
+    shape, layer_ids = shape | {"num_hidden_layers": 1}, [0, 1, 2]
+    options = dict(
+        draft_vocab_size=64 if variant else VOCAB, eagle_aux_hidden_state_layer_ids=layer_ids
     )
-    config.save_pretrained(folder)
-    save_file({f"{n}.weight": w for n, w in weights.items()}, f"{folder}/model.safetensors")
+    config = eagle3.Eagle3SpeculatorConfig(
+        transformer_layer_config=AutoConfig.for_model(
+            "llama", **shape, attn_implementation="eager"
+        ),
+        speculators_config=_speculators_config("eagle3", target),
+        **options,
+    )
+    model = _tie_to_target(randomize(eagle3.Eagle3DraftModel(config), seed=5), target_model)
+    names = dict(architectures=["LlamaForCausalLMEagle3"])
+    AutoConfig.for_model("llama", **shape, **options, **names).save_pretrained(folder)
+    weights = {
+        name.replace("layers.0.", "midlayer."): weight
+        for name, weight in model.state_dict().items()
+        if not name.startswith(("verifier_", "embed_tokens"))
+    }
+    save_file(weights, f"{folder}/model.safetensors")
+    return model
 
 
 def edit_config(source, folder, **changes):

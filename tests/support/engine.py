@@ -22,6 +22,7 @@ import cloudpickle
 
 import vllm_ascend
 from tests.support import probe
+from tests.support.reference import Answer
 
 # Only the software NPU can attend in fp32. Elsewhere tests allow near-ties instead.
 EXACT = bool(vllm_ascend.software_chip())
@@ -41,6 +42,7 @@ _context.set_forkserver_preload(["tests.support.preload"])
 def greedy(max_tokens=24, **options):
     from vllm import SamplingParams
 
+    options.setdefault("logprobs", Answer.TOP)
     return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **options)
 
 
@@ -160,7 +162,8 @@ class Engine:
         return self._on_host(lambda host: host.generate(prompts, params or greedy(), ranks))
 
     def tokens(self, prompts, params=None, ranks=None):
-        return [list(o.outputs[0].token_ids) for o in self.generate(prompts, params, ranks)]
+        """Returns Answers."""
+        return list(map(Answer.of_output, self.generate(prompts, params, ranks)))
 
     def on_workers(self, function):
         """Returns function(worker) from every worker, by data-parallel rank and then by rank."""

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 
 from tests.support.checkpoints import MASK, TARGET_LAYERS
@@ -14,9 +15,39 @@ def random_prompts(lengths, seed=0):
     return [[generator.randrange(256) for _ in range(length)] for length in lengths]
 
 
+class Answer(list):
+    """Token ids. For each, `logprobs` maps the likeliest tokens to their log-probabilities."""
+
+    TOP = 5  # More than the tokens that dominate a tiny model's head.
+    API_OPTIONS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+
+    def __init__(self, tokens, logprobs):
+        super().__init__(tokens)
+        self.logprobs = logprobs
+
+    @classmethod
+    def of_output(cls, output):
+        (completion,) = output.outputs
+        steps = [
+            {token: top.logprob for token, top in s.items()} for s in completion.logprobs or ()
+        ]
+        return cls(completion.token_ids, steps)
+
+    @classmethod
+    def of_choice(cls, choice):
+        """From the JSON of a completion that was asked for with logprobs and API_OPTIONS."""
+        steps = choice["logprobs"]["top_logprobs"]
+        named = [{int(n.removeprefix("token_id:")): p for n, p in s.items()} for s in steps]
+        return cls(choice["token_ids"], named)
+
+
 @torch.no_grad()
 def assert_greedy(model, prompts, answers, exact):
-    """Each token must be transformers' choice after those before it, or a near-tie with it."""
+    """Each token must be transformers' choice after those before it, or a near-tie with it.
+
+    The log-probabilities must be transformers' too: a token alone checks about one bit.
+    """
+    errors = []
     for prompt, answer in zip(prompts, answers, strict=True):
         assert answer
         logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
@@ -25,6 +56,13 @@ def assert_greedy(model, prompts, answers, exact):
         else:
             shortfall = logits.amax(-1) - logits[range(len(answer)), answer]
             assert shortfall.max() <= NEAR_TIE
+        for expected, top in zip(logits.log_softmax(-1), answer.logprobs, strict=True):
+            errors.append((expected[list(top)] - torch.tensor([*top.values()])).abs().max().item())
+    median, most, worst = np.quantile(errors, [0.5, 0.9, 1])
+    if exact:
+        assert worst < tolerance(exact)
+    else:  # In bf16 a routed model flips experts now and then, so the worst case says little.
+        assert median < NEAR_TIE and most < tolerance(exact), (median, most, worst)
 
 
 @torch.no_grad()
@@ -32,6 +70,9 @@ def draft_logits(draft, target, context, drafted):
     """The logits of the block after `context`, whose last token is the anchor."""
     ids = torch.tensor([context])
     layers = target(ids, output_hidden_states=True).hidden_states
+    if type(draft).__name__ == "Eagle3DraftModel":
+        features = torch.cat([layers[layer] for layer in draft.target_layer_ids], dim=-1)
+        return _eagle3_logits(draft, context, features, drafted)
     features = torch.cat([layers[layer + 1] for layer in TARGET_LAYERS], dim=-1)
     if type(draft).__module__.startswith("speculators"):
         return _speculators_logits(draft, ids, features, drafted)
@@ -42,6 +83,18 @@ def draft_logits(draft, target, context, drafted):
         target_hidden=features[:, :-1],
     )
     return draft.compute_logits(hidden[0, 1:], target.lm_head)
+
+
+def _eagle3_logits(draft, context, features, drafted):
+    """The training pass of `speculators` drafts from every row. Ours is the anchor's."""
+    ids, anchor_row, steps = torch.tensor([context[1:] + drafted]), len(context) - 2, []
+    features = torch.nn.functional.pad(features, (0, 0, 0, len(drafted) - 1))
+    with (
+        draft.lm_head.register_forward_hook(lambda _, __, out: steps.append(out[0, anchor_row])),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        draft(features, ids, torch.zeros_like(ids), ttt_steps=len(drafted))
+    return _over_the_targets_vocabulary(draft, torch.stack(steps))
 
 
 def _speculators_logits(draft, ids, features, drafted):
@@ -61,6 +114,10 @@ def _speculators_logits(draft, ids, features, drafted):
     if getattr(draft, "markov_head", None) is not None:
         previous = torch.tensor([[anchor, *drafted[:-1]]])
         logits += draft.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden)[0]
+    return _over_the_targets_vocabulary(draft, logits)
+
+
+def _over_the_targets_vocabulary(draft, logits):
     if not draft.use_draft_vocab:
         return logits
     full = logits.new_full((len(logits), draft.verifier_vocab_size), -torch.inf)
@@ -75,12 +132,16 @@ def assert_same_drafts(drafts, expected, exact):
     for one, other in [(drafts, expected), (expected, drafts)] * exact:
         for context in one.keys() - shared:
             assert not any(later[: len(context)] == context for later in other)
+    agreed = 0
     for context in shared:
         (tokens, logits), (expected_tokens, expected_logits) = drafts[context], expected[context]
-        if exact:
-            assert tokens == expected_tokens
-        if tokens == expected_tokens:  # DSpark's logits depend on the tokens before them.
-            torch.testing.assert_close(logits, expected_logits, rtol=0, atol=tolerance(exact))
+        agreed += tokens == expected_tokens
+        # Later positions' logits may depend on the tokens before them; the first's never do.
+        known = slice(None if tokens == expected_tokens else 1)
+        torch.testing.assert_close(
+            logits[known], expected_logits[known], rtol=0, atol=tolerance(exact)
+        )
+    assert agreed >= len(shared) * (1 if exact else 0.7)
 
 
 def tolerance(exact):
