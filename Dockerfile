@@ -2,11 +2,10 @@
 ARG BASE=quay.io/ascend/cann:9.2.1-910b-ubuntu22.04-py3.12
 FROM ${BASE} AS serve
 
-# triton-ascend compiles a launcher for each kernel while vLLM starts.
+# triton-ascend compiles a launcher for each kernel while vLLM starts. --numa-bind runs numactl.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends clang-15 g++ \
-    && rm -rf /var/lib/apt/lists/* \
-    && ln -sf clang++-15 /usr/bin/clang++
+    && apt-get install --yes --no-install-recommends g++ numactl \
+    && rm -rf /var/lib/apt/lists/*
 
 ARG TORCH_INDEX_URL
 ARG ASCEND_INDEX_URL

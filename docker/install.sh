@@ -39,13 +39,23 @@ step_torch_npu() {
 
 step_triton() {
     "$python" -m uv pip uninstall --python "$python" triton triton-ascend
-    install --no-deps ${ASCEND_INDEX_URL:+--index "$ASCEND_INDEX_URL"} \
+    install --no-deps --index "$ASCEND_INDEX_URL" \
         "triton-ascend==${TRITON_ASCEND_VERSION:-$TRITON_ASCEND}"
     install pybind11
 }
 
 step_plugin() {
     install --reinstall-package vllm-ascend-spec "$here/.."
+}
+
+# For --attention-backend FLASH_ATTN: only the interface and the chips that the plugin uses. Unless
+# forced to build, its setup.py downloads a wheel from elsewhere.
+step_flash_attn() {
+    install "setuptools>=77.0.3,<81" packaging psutil
+    BISHENG=$(command -v bisheng) PATH="$here/cxx20:$PATH" FLASH_ATTENTION_FORCE_BUILD=TRUE \
+        FLASH_ATTN_BUILD_VERSION=v3 FLASH_ATTN_BUILD_NPU=910 \
+        install --no-deps --no-build-isolation --no-cache --reinstall-package flash-attn-npu \
+        "flash-attn-npu==$FLASH_ATTN_NPU"
 }
 
 # What tests/ needs. The two reference implementations pin other releases of torch.
@@ -57,15 +67,24 @@ step_tests() {
 [[ $# -gt 0 ]] || set -- torch vllm torch_npu triton plugin
 for step; do
     if ! declare -F "step_$step" >/dev/null; then
-        echo "No step is named '$step'. Choose from: torch vllm torch_npu triton plugin tests." >&2
+        echo "No step is named '$step'." \
+            "Choose from: torch vllm torch_npu triton plugin flash_attn tests." >&2
         exit 2
     fi
     if [[ $step == torch && -z ${TORCH_INDEX_URL:-} ]]; then
         echo "Set TORCH_INDEX_URL to the index of PyTorch's CPU builds (docs/install.md)." >&2
         exit 2
     fi
-    if [[ $step == triton && -z ${ASCEND_INDEX_URL:-}${TRITON_ASCEND_VERSION:-} ]]; then
+    if [[ $step == triton && -z ${ASCEND_INDEX_URL:-} ]]; then
         echo "Set ASCEND_INDEX_URL to Huawei's index of triton-ascend (docs/install.md)." >&2
+        exit 2
+    fi
+    if [[ $step == triton && ${TRITON_ASCEND_VERSION:-} == 3.2.0* ]]; then
+        echo "triton-ascend 3.2.0 is for CANN 8.5. Unset TRITON_ASCEND_VERSION." >&2
+        exit 2
+    fi
+    if [[ $step == flash_attn ]] && ! command -v bisheng >/dev/null; then
+        echo "flash-attn-npu needs CANN's compiler, bisheng. Source CANN's set_env.sh." >&2
         exit 2
     fi
 done

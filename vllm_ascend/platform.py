@@ -4,13 +4,14 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import override
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_ascend.device import runtime
+from vllm_ascend.device import numa, runtime
 from vllm_ascend.plan.sizes import graph_sizes
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
 
 BACKENDS = {
@@ -33,20 +34,24 @@ class AscendPlatform(Platform):
     # Configuration
 
     @property
+    @override
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
 
     @classmethod
+    @override
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
         if dtype not in runtime.attention_dtypes():
             name = str(dtype).removeprefix("torch.")
             raise ValueError(f"--dtype {name} is not supported on Ascend. Use bfloat16 or float16.")
 
     @classmethod
+    @override
     def verify_quantization(cls, quant: str) -> None:
         raise ValueError(f"The quantization {quant} is not supported on Ascend. Use bf16 weights.")
 
     @classmethod
+    @override
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend.defaults import apply_defaults
         from vllm_ascend.refusals import refuse_unsupported
@@ -57,64 +62,88 @@ class AscendPlatform(Platform):
             apply_defaults(vllm_config, runtime.current_chip())
 
     @classmethod
+    @override
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend.defaults import check_plan
 
         if vllm_config.model_config is not None:
             check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())
+        parallel = vllm_config.parallel_config
+        if parallel.numa_bind and parallel.numa_bind_nodes is None:
+            parallel.numa_bind_nodes = cls._numa_nodes(parallel)
         # A forked child cannot use an initialised runtime, and vLLM checks only for CUDA's.
         if torch.npu.is_initialized():
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
+    @classmethod
+    def _numa_nodes(cls, parallel: "ParallelConfig") -> list[int]:
+        """vLLM does the binding, but asks get_all_device_numa_nodes only of its own platforms."""
+        if parallel.numa_bind_cpus:
+            return numa.nodes_of_cpu_lists(parallel.numa_bind_cpus)
+        visible = map(cls.visible_device_id_to_physical_device_id, range(torch.npu.device_count()))
+        cards = parallel.assigned_physical_gpu_ids or list(visible)
+        return numa.nodes_of_cards(cards, runtime.current_chip())
+
     # Device
 
     @classmethod
+    @override
     def get_device_name(cls, device_id: int = 0) -> str:
         return torch.npu.get_device_name(device_id)
 
     @classmethod
+    @override
     def set_device(cls, device: torch.device) -> None:
         torch.npu.set_device(device)
 
     @classmethod
+    @override
     def manual_seed_all(cls, seed: int) -> None:
         torch.npu.manual_seed_all(seed)
 
     @classmethod
+    @override
     def get_current_memory_usage(cls, device: Any = None) -> float:
         return torch.npu.memory_allocated(device)
 
     @classmethod
+    @override
     def num_compute_units(cls, device_id: int = 0) -> int:
         return runtime.vector_cores()
 
     @classmethod
+    @override
     def get_device_communicator_cls(cls) -> str:
         return "vllm_ascend.distributed.communicator.HcclCommunicator"
 
     # Operators
 
     @classmethod
+    @override
     def import_kernels(cls) -> None:
         """vLLM's compiled kernels are CUDA's, and absent from a build for a card."""
 
     @classmethod
+    @override
     def import_ir_kernels(cls) -> None:
         import vllm_ascend.ops  # noqa: F401
 
     @classmethod
+    @override
     def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
         from vllm.config.kernel import IrOpPriorityConfig
 
         return IrOpPriorityConfig.with_default(["ascend", "native"], gelu_and_mul_sparse=["native"])
 
     @classmethod
+    @override
     def register_triton_kernel_overrides(cls) -> None:
         from vllm_ascend.kernels import overrides
 
         overrides.register()
 
     @classmethod
+    @override
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
@@ -129,14 +158,17 @@ class AscendPlatform(Platform):
         return BACKENDS[name]
 
     @classmethod
+    @override
     def support_hybrid_kv_cache(cls) -> bool:
         return True
 
     @classmethod
+    @override
     def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
         return "vllm_ascend.attention.cache.AscendCacheBuilder"
 
     @classmethod
+    @override
     def kv_cache_transient_reserve_bytes(cls, vllm_config: "VllmConfig") -> int:
         """Profiling skips attention, and flash-attn-npu's workspace is large (flash_api.cpp)."""
         backend, model = vllm_config.attention_config.backend, vllm_config.model_config
@@ -148,16 +180,19 @@ class AscendPlatform(Platform):
         return partial_results * (model.get_head_size() + 1) * torch.float32.itemsize
 
     @classmethod
+    @override
     def check_runner_kv_caches_multi_layer(cls) -> None:
         """The runner binds caches by layer name, so a draft may repeat a layer's number."""
 
     # Graphs
 
     @classmethod
+    @override
     def support_static_graph_mode(cls) -> bool:
         return True
 
     @classmethod
+    @override
     def is_current_stream_capturing(cls) -> bool:
         return torch.npu.is_current_stream_capturing()
 

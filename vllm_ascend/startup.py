@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import os
 
-from vllm_ascend import software_chip
+from vllm_ascend import patches, software_chip
 from vllm_ascend.device import runtime
 
 VLLM_VERSION = "0.36.0"
@@ -19,14 +19,10 @@ def check_vllm_version(installed: str) -> None:
 
 
 def extend_vllm() -> None:
-    from vllm import ModelRegistry, envs
+    from vllm import ModelRegistry
 
-    from vllm_ascend import patches, spec_decode
+    from vllm_ascend import spec_decode
 
-    # vLLM warns of any VLLM_ variable that it does not know, and passes the rest on to Ray.
-    for name in os.environ:
-        if name.startswith("VLLM_ASCEND_SIM"):
-            envs.environment_variables[name] = lambda name=name: os.environ.get(name)
     patches.apply()
     spec_decode.register_drafts()
     # vLLM's default for Llama is its Transformers backend, which would miss our rotary kernel.
@@ -40,7 +36,7 @@ if software_chip():
     importlib.import_module("vllm_ascend.sim").install(software_chip())
 else:
     runtime.load_torch_npu()
-    importlib.import_module("vllm_ascend.patches.triton_ascend").apply()
+    patches.apply_on_card()
 # Piecewise graphs without torch.compile, whose Inductor has no code for this device.
 os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 

@@ -15,7 +15,8 @@ from vllm_ascend.check.installation import NEEDED
 def test_one_list_of_versions_rules():
     assert {name: VERSIONS[name.upper()] for name in NEEDED} == NEEDED
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert f"torch_npu=={VERSIONS['TORCH_NPU']}" in project["optional-dependencies"]["card"]
+    card = [f"torch_npu=={VERSIONS['TORCH_NPU']}", f"triton-ascend=={VERSIONS['TRITON_ASCEND']}"]
+    assert project["optional-dependencies"]["card"] == card
     tested = (ROOT / "constraints.txt").read_text().split()
     for name in ("torch", "torchvision", "vllm"):
         assert f"{name}=={VERSIONS[name.upper()]}" in tested
@@ -28,14 +29,27 @@ def test_the_images_differ_only_in_their_chip():
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"),
-    [([], "TORCH_INDEX_URL"), (["plugin", "triton"], "ASCEND_INDEX_URL"), (["vlm"], "'vlm'")],
+    ("steps", "settings", "message"),
+    [
+        ([], {}, "TORCH_INDEX_URL"),
+        (["plugin", "triton"], {}, "ASCEND_INDEX_URL"),
+        (["triton"], {"ASCEND_INDEX_URL": "index", "TRITON_ASCEND_VERSION": "3.2.0"}, "CANN 8.5"),
+        (["plugin", "flash_attn"], {}, "set_env.sh"),
+        (["vlm"], {}, "'vlm'"),
+    ],
 )
-def test_the_install_script_refuses_before_it_changes_anything(steps, message):
-    env = {"PATH": os.defpath, "PYTHON": "false"}
+def test_the_install_script_refuses_before_it_changes_anything(steps, settings, message):
+    env = {"PATH": os.defpath, "PYTHON": "false"} | settings
     command = [ROOT / "docker/install.sh", *steps]
     ran = subprocess.run(command, env=env, capture_output=True, text=True)
     assert ran.returncode == 2 and message in ran.stderr
+
+
+@pytest.mark.parametrize(("language", "added"), [("asc", " -std=c++20"), ("aicpu", "")])
+def test_flash_attention_builds_as_cxx20_where_it_includes_torch(language, added):
+    command = [ROOT / "docker/cxx20/bisheng", "-x", language, "-std=c++17"]
+    seen = subprocess.check_output(command, env={"PATH": os.defpath, "BISHENG": "echo"}, text=True)
+    assert seen == f"-x {language} -std=c++17{added}\n"
 
 
 @pytest.mark.skipif(DRIVER_NODE.exists(), reason="this machine has a card")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from tools.contract import vendor
 
-# An engine needs a process to itself, so the two of them also cover both chips.
+# The launcher and each engine need a process to themselves. The engines cover both chips.
 PROCESSES = [
-    ("a2", ["names", "schemas", "calls", "aten", "graph", "self-test"]),
+    ("a2", ["names", "schemas", "calls", "aten", "graph", "self-test", "profiler"]),
+    ("a2", ["launcher"]),
     ("a2", ["dflash-engine"]),
     ("a3", ["dspark-engine"]),
 ]

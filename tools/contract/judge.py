@@ -7,12 +7,16 @@ from collections import Counter
 from pathlib import Path
 
 from tools.contract import vendor
+from tools.kernel_check import toolchain
 
 
 def main(trace: Path, chosen: list[str]) -> bool:
+    if "launcher" in chosen:  # Its Triton is triton-ascend.
+        toolchain.fetch()
+        sys.path.insert(0, str(toolchain.FOLDER))
     with contextlib.redirect_stdout(sys.stderr):
         vendor.load()
-    from tools.contract import interface, plugin, recorded
+    from tools.contract import interface, launcher, plugin, recorded
 
     parts = {
         "names": lambda: interface.names(interface.names_in_use(vendor.ROOT / "vllm_ascend")),
@@ -21,6 +25,8 @@ def main(trace: Path, chosen: list[str]) -> bool:
         "aten": lambda: recorded.aten(recorded.read(trace, "aten")),
         "graph": plugin.graph_sequence,
         "self-test": plugin.self_test,
+        "profiler": plugin.profiling,
+        "launcher": launcher.builds,
         "dflash-engine": lambda: plugin.engine("qwen3", "dflash-window"),
         "dspark-engine": lambda: plugin.engine("qwen3_moe", "dspark"),
     }

@@ -10,8 +10,9 @@ import torch
 import triton
 
 import vllm_ascend
-from tools.contract import vendor
+from tools.contract import profiler, vendor
 from tools.contract.interface import Verdicts
+from vllm_ascend.patches import launcher_cxx20
 
 # CANN's guide to task updates. An external event is a value in memory, or an event on older CANN.
 STEPS = {
@@ -40,7 +41,7 @@ def _pretend_a_card() -> None:
 @functools.cache
 def _start() -> None:
     _pretend_a_card()
-    from vllm_ascend.check.device import start_device
+    from vllm_ascend.check.start import start_device
 
     start_device()
 
@@ -71,6 +72,11 @@ def graph_sequence() -> Verdicts:
     graph.replay()
     seen = _steps()
     yield "replay", None if seen == REPLAY else f"CANN saw `{seen}`, not `{REPLAY}`"
+
+
+def profiling() -> Verdicts:
+    _start()
+    yield from profiler.records()
 
 
 def self_test() -> Verdicts:
@@ -118,6 +124,8 @@ def engine(target_kind: str, draft_kind: str) -> Verdicts:
         )
     calls = vendor.take_cann_calls()
     yield "platform", None if current_platform.device_type == "npu" else "it is not ours"
+    patched = os.environ.get("CC") == launcher_cxx20.WRAPPER
+    yield "launchers", None if patched else "start-up left them to be built as C++17"
     yield "operators", vendor.legacy_launches(calls)
     for step in ("group(", "update(", "replay"):
         yield STEPS[step], None if STEPS[step] in calls else "the engine never called it"

@@ -1,10 +1,12 @@
 """Attention on the flash-attn-npu package, which reads its lengths on the device."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import flash_attn_npu_3
 import torch
+from typing_extensions import override
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -17,6 +19,29 @@ from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
 
 Variant = tuple[int | None, bool | None, float]
+
+
+@functools.cache
+def load_scheduler(num_heads: int, num_kv_heads: int, head_size: int) -> None:
+    """The first schedule loads a kernel onto the AI CPU, so make it while the device is idle.
+
+    Left until warm-up, that load can block a later wait: the official flash_attention_v3.py.
+    """
+    offsets = torch.arange(2, dtype=torch.int32, device="npu")
+    lengths = torch.ones(1, dtype=torch.int32, device="npu")
+    torch.npu.synchronize()
+    _schedule = flash_attn_npu_3.get_scheduler_metadata(  # Held until it has been written.
+        batch_size=1,
+        max_seqlen_q=1,
+        max_seqlen_k=BLOCK_SIZE,
+        num_heads_q=num_heads,
+        num_heads_kv=num_kv_heads,
+        headdim=head_size,
+        cache_seqlens=lengths,
+        cu_seqlens_q=offsets,
+        page_size=BLOCK_SIZE,
+    )
+    torch.npu.synchronize()
 
 
 @dataclass
@@ -38,6 +63,7 @@ class FlashMetadataBuilder(AttentionMetadataBuilder[FlashMetadata]):
         super().__init__(*args)
         self.latest: FlashMetadata
 
+    @override
     def build(
         self,
         common_prefix_len: int,
@@ -47,6 +73,7 @@ class FlashMetadataBuilder(AttentionMetadataBuilder[FlashMetadata]):
         self.latest = FlashMetadata(self, common_attn_metadata)
         return self.latest
 
+    @override
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> FlashMetadata:
@@ -62,6 +89,7 @@ class FlashAttention(AscendAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._zero = torch.zeros((), device="npu")
+        load_scheduler(self.num_heads, self.num_kv_heads, self.head_size)
 
     @property
     def _variant(self) -> Variant:
@@ -131,13 +159,16 @@ class FlashAttention(AscendAttention):
 
 class FlashAttentionBackend(AscendBackend):
     @staticmethod
+    @override
     def get_name() -> str:
         return "FLASH_ATTN"
 
     @staticmethod
+    @override
     def get_impl_cls() -> type[FlashAttention]:
         return FlashAttention
 
     @staticmethod
+    @override
     def get_builder_cls() -> type[FlashMetadataBuilder]:
         return FlashMetadataBuilder

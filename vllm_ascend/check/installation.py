@@ -1,15 +1,18 @@
-"""Versions, and the usual mistakes. It reads files and imports none of what it judges."""
+"""Versions, and the usual mistakes. It imports none of what it judges."""
 
 import importlib.metadata
 import importlib.util
 import os
 import platform
 import re
+import subprocess
+import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import vllm_ascend
 from vllm_ascend.check.report import Finding
+from vllm_ascend.patches import launcher_cxx20
 
 NEEDED = {"vllm": "0.36.0", "torch": "2.14.0", "torch_npu": "2.14.0"}
 PACKAGES = ("vllm-ascend-spec", *NEEDED, "triton-ascend", "triton", "flash-attn-npu")
@@ -66,7 +69,8 @@ def mistakes() -> Iterator[Finding]:
         return
     checks = [_wrong_release("vllm"), _wrong_release("torch"), _device_ids(), _graph_settings()]
     if not vllm_ascend.software_chip():
-        checks += [_driver(), _cann(), _cuda_torch(), _wrong_release("torch_npu"), _triton()]
+        checks += [_driver(), _cann(), _cuda_torch(), _wrong_release("torch_npu")]
+        checks += [_triton(), _launcher()]
     yield from (Finding("FAIL", *mistake) for check in checks for mistake in check)
 
 
@@ -140,6 +144,8 @@ def _triton() -> Mistakes:
     if not folder or not _installed("triton-ascend"):
         yield "triton-ascend is not installed", fix
         return
+    if (version := _installed("triton-ascend") or "").startswith("3.2.0"):
+        yield f"triton-ascend is {version}, made for CANN 8.5, which torch_npu has left", INSTALL
     # Both may be listed and all be well: from 3.2.1, triton-ascend writes over a stock Triton.
     for file in importlib.metadata.files("triton-ascend") or []:
         path = folder.parent / file
@@ -147,3 +153,34 @@ def _triton() -> Mistakes:
         if file.parts[0] == "triton" and overwritten:
             yield f"Stock Triton has replaced triton-ascend's {file}", fix
             return
+
+
+def _launcher() -> Mistakes:
+    """Compiles the headers that each kernel's launcher starts with, as a worker will."""
+    torch = _folder_of("torch")
+    if torch is None:
+        return
+    environment = launcher_cxx20.environment()
+    folders = [f"-I{torch}/include", f"-I{sysconfig.get_path('include')}"]
+    command = [environment["CC"], "-std=c++17", "-fsyntax-only", "-Wfatal-errors", *folders]
+    problem = "triton-ascend cannot build its launchers, so no kernel would start"
+    try:
+        subprocess.run(
+            [*command, "-xc++", "-"],
+            input="#include <Python.h>\n#include <ATen/ATen.h>\n",
+            env=os.environ | environment,
+            capture_output=True,
+            errors="replace",
+            check=True,
+        )
+    except OSError as error:
+        yield problem, f"{error}\nReinstall the plugin, on a file system that lets programs run."
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.strip().splitlines() or [f"Status {error.returncode}"]
+        said = next((line for line in lines if "error" in line), lines[-1])
+        fix = (
+            "Install Python's headers, as with `apt install python3-dev`."
+            if "Python.h" in said
+            else "torch's headers need C++20. Install g++ 11 or later, and unset CC."
+        )
+        yield problem, f"{environment[launcher_cxx20.WRAPPED]}: {said}\n{fix}"

@@ -6,14 +6,21 @@ tests/ut/patches holds a test for each, which fails once it is unneeded or its t
 import functools
 import importlib
 
+# Before vLLM imports Triton. The software NPU is a backend of stock Triton, and needs neither.
+ON_CARD = ("launcher_cxx20", "triton_ascend")
 # Any process may build a configuration or run the scheduler.
-EVERYWHERE = ("batch_defaults", "speculators_causality", "placeholder_metrics")
+EVERYWHERE = ("environment_table", "batch_defaults", "speculators_causality", "placeholder_metrics")
 IN_WORKER = ("cuda_names", "empty_grid", "graph_capture", "no_uva", "weak_ref")
 
 
 @functools.cache
 def _apply(name: str) -> None:
     importlib.import_module(f"{__name__}.{name}").apply()
+
+
+def apply_on_card() -> None:
+    for name in ON_CARD:
+        _apply(name)
 
 
 def apply() -> None:

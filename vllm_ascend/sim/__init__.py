@@ -8,7 +8,7 @@ import types
 
 import torch
 
-from vllm_ascend.sim import aten, flash_attn, hccl, native, npu, ops, streams
+from vllm_ascend.sim import aten, flash_attn, hccl, native, npu, ops, profiler, streams
 from vllm_ascend.sim.triton import backend
 
 DEFAULT_GIB = 4
@@ -60,6 +60,7 @@ def install(chip: str) -> None:
     vars(torch_npu).update(
         ops.define(_library("npu", "DEF")),
         npu=npu,
+        profiler=profiler,
         npu_fusion_attention=_training_attention,
         _C=types.SimpleNamespace(_weak_ref_tensor=torch.ops.npu_sim.weak_alias.default),
         __spec__=importlib.machinery.ModuleSpec("torch_npu", None),

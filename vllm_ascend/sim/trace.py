@@ -1,10 +1,11 @@
-"""What the device was asked to do, for tests and benchmarks."""
+"""What the device was asked to do, for tests, benchmarks and the profiler."""
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,26 @@ class Event:
     kind: str  # launch, replay, update, wait or compile
     name: str
     details: dict[str, Any]
+    time_ns: int = field(default_factory=time.time_ns, compare=False)
 
 
-_recording: list[Event] | None = None
+_recordings: dict[int, list[Event]] = {}
 _saved: set[str] = set()
 
 
 @contextmanager
 def record() -> Iterator[list[Event]]:
-    global _recording
-    _recording = []
+    events: list[Event] = []
+    _recordings[id(events)] = events
     try:
-        yield _recording
+        yield events
     finally:
-        _recording = None
+        del _recordings[id(events)]
 
 
 def note(kind: str, name: str = "", **details: Any) -> None:
-    if _recording is not None:
-        _recording.append(Event(kind, name, details))
+    for events in tuple(_recordings.values()):  # vLLM awaits its outputs on a second thread.
+        events.append(Event(kind, name, details))
 
 
 def save(topic: str, entry: dict[str, Any]) -> None:

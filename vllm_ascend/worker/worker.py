@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -18,6 +19,7 @@ from vllm_ascend import patches
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
+from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
 from vllm_ascend.worker.runner import AscendModelRunner
 
 logger = init_logger(f"vllm.{__name__}")
@@ -26,6 +28,11 @@ logger = init_logger(f"vllm.{__name__}")
 class AscendWorker(Worker):
     local_rank: int
 
+    @override
+    def _validate_profiler_config(self) -> None:
+        check_profiler_config(self.profiler_config)
+
+    @override
     def init_device(self) -> None:
         patches.apply_in_worker()
         parallel = self.parallel_config
@@ -51,13 +58,18 @@ class AscendWorker(Worker):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         self._init_workspace_and_model_runner()
+        if self.profiler_config.profiler:  # vLLM makes its own only if it finds none.
+            self.profiler = NpuProfiler(self.profiler_config, self.local_rank)
 
+    @override
     def _make_model_runner(self) -> AscendModelRunner:
         return AscendModelRunner(self.vllm_config, self.device)
 
+    @override
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
         return nullcontext()  # Pools serve sleep mode, which is refused.
 
+    @override
     def determine_available_memory(self) -> int:
         """vLLM sets memory aside for graphs only on its own platforms."""
         available = super().determine_available_memory()
@@ -69,6 +81,7 @@ class AscendWorker(Worker):
             logger.info_once("KV cache memory left beside graphs: %s GiB", format_gib(available))
         return available
 
+    @override
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         if self.rank == 0:

@@ -18,6 +18,7 @@ vllm_ascend.DRIVER_NODE = pathlib.Path(sys.argv[1], "davinci_manager")
 installation.DRIVER = pathlib.Path(sys.argv[1], "driver")
 print(json.dumps([installation.versions(), [[f.name, f.detail] for f in installation.mistakes()]]))
 """
+NEEDS_CXX20 = "#if __cplusplus < 202002L\n#error C++20 is required\n#endif\n"
 
 
 class Machine:
@@ -27,6 +28,7 @@ class Machine:
         self.root = root
         (root / "vllm_ascend").symlink_to(Path(vllm_ascend.__file__).parent)
         self.env = {
+            "PATH": os.environ["PATH"],
             "PYTHONPATH": str(root),
             "ASCEND_HOME_PATH": f"{root}/cann",
             "LD_LIBRARY_PATH": f"/lib:{root}/cann/lib64",
@@ -35,6 +37,7 @@ class Machine:
         self.write("driver/version.info", text="Version=25.5.1\nascendhal_version=7.35\n")
         self.write("cann/aarch64-linux/ascend_toolkit_install.info", text="x=y\nversion=9.2.1\n")
         self.install("torch", "2.14.0+cpu", "torch/__init__.py")
+        self.write("torch/include/ATen/ATen.h", text=NEEDS_CXX20)
         self.install("torch_npu", "2.14.0.post1")
         self.install("vllm", "0.36.0+empty")
         self.install("triton", "3.6.0", "triton/__init__.py")
@@ -77,6 +80,15 @@ def setting(name, value):
     return lambda machine: machine.env.update({name: value})
 
 
+def compiler(script):
+    def spoil(machine):
+        machine.write("cxx", text=f"#!/bin/sh\n{script}")
+        (machine.root / "cxx").chmod(0o755)
+        machine.env["CC"] = str(machine.root / "cxx")
+
+    return spoil
+
+
 @pytest.mark.parametrize(
     ("spoil", "problem", "fix"),
     [
@@ -93,6 +105,10 @@ def setting(name, value):
         (setting("ASCEND_RT_VISIBLE_DEVICES", "0, 1"), "'0, 1'", "DEVICES=0,1`"),
         (setting("ASCEND_RT_VISIBLE_DEVICES", "$(id)"), "'$(id)'", "DEVICES=0`"),
         (setting("ASCEND_RT_VISIBLE_DEVICES", ""), "is ''", "DEVICES=0`"),
+        (lambda m: m.install("triton_ascend", "3.2.0"), "is 3.2.0, made for CANN", "install.sh"),
+        (setting("CC", "absent++"), "cannot build its launchers", "absent++: not found"),
+        (compiler('exec c++ "$@" -std=c++17'), "cannot build its launchers", "C++20 is required"),
+        (compiler("exec c++ -fsyntax-only -xc++ -"), "cannot build its launchers", "python3-dev"),
         (setting("TASK_QUEUE_ENABLE", "2"), "rules out ACL graphs", "unset TASK_QUEUE_ENABLE"),
     ],
 )

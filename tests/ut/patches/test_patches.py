@@ -2,8 +2,10 @@
 
 import ast
 import inspect
+import os
 import pkgutil
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,9 @@ from vllm_ascend.patches import (
     batch_defaults,
     cuda_names,
     empty_grid,
+    environment_table,
     graph_capture,
+    launcher_cxx20,
     placeholder_metrics,
     speculators_causality,
 )
@@ -34,8 +38,8 @@ def source(*paths):
 
 def test_every_patch_is_applied_and_has_a_test():
     names = {module.name for module in pkgutil.iter_modules(patches.__path__)}
-    names.remove("triton_ascend")  # Applied before vLLM loads, and tested with the kernels.
-    assert names == {*patches.EVERYWHERE, *patches.IN_WORKER}
+    assert names == {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER}
+    names.remove("triton_ascend")  # It is tested with the kernels.
     assert all(f"test_{name}" in globals() for name in names)
 
 
@@ -49,6 +53,28 @@ def test_batch_defaults(configure, target):
     assert arguments.max_num_batched_tokens < arguments.max_num_seqs * 9
     patched = configure(target, speculative_config=speculation).scheduler_config
     assert patched.max_num_batched_tokens > patched.max_num_seqs * 9
+
+
+def test_environment_table(monkeypatch):
+    monkeypatch.setattr(vllm.envs, "environment_variables", dict(vllm.envs.environment_variables))
+    known = {name: os.environ[name] for name in vllm.envs.environment_variables.keys() & os.environ}
+    monkeypatch.setattr(os, "environ", known | {"VLLM_ASCEND_SIM_NEW": "8"})
+    with pytest.raises(ValueError, match="VLLM_ASCEND_SIM_NEW"):
+        current_platform.validate_environ(hard_fail=True)
+    environment_table.apply()
+    current_platform.validate_environ(hard_fail=True)
+    assert vllm.envs.VLLM_ASCEND_SIM_NEW == "8"
+
+
+@pytest.mark.parametrize(("users", "macros"), [("", "202002L MINE"), ("c++ -DMINE=1", "202002L 1")])
+def test_launcher_cxx20(monkeypatch, users, macros):
+    """The contract's `launcher` part shows triton-ascend's fault."""
+    monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"], "CC": users})
+    for _ in range(2):  # A worker inherits its parent's.
+        launcher_cxx20.apply()
+    command = [os.environ["CC"], "-std=c++17", "-E", "-P", "-xc++", "-"]
+    output = subprocess.check_output(command, input="__cplusplus MINE", env=os.environ, text=True)
+    assert output.strip() == macros
 
 
 def test_speculators_causality():

@@ -4,6 +4,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     attention,
     batches,
     collectives,
+    flash,
     graphs,
     layers,
     sampling,

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from vllm_ascend.check.probes.base import Pairs, Unavailable, npu, probe
+from vllm_ascend.check.start import run_on_device
 from vllm_ascend.graph.acl_graph import AclGraph, capture
 
 
@@ -40,15 +41,19 @@ def exchange(rank: int, size: int, store: str) -> Pairs:
         dist.destroy_process_group()
 
 
+def second_rank(store: str) -> None:
+    for result, _ in exchange(1, 2, store):
+        result.cpu()
+
+
 @probe("HCCL: collectives between two devices, eager and in a graph")
 def two_devices() -> Pairs:
-    from vllm_ascend.check.device import join_exchange
-
     if torch.npu.device_count() < 2:
         raise Unavailable("It needs two visible devices.")
     with tempfile.TemporaryDirectory() as folder:
         store = f"{folder}/store"
-        peer = multiprocessing.get_context("spawn").Process(target=join_exchange, args=(store,))
+        work = (1, f"{__name__}:second_rank", store)
+        peer = multiprocessing.get_context("spawn").Process(target=run_on_device, args=work)
         peer.start()
         try:
             yield from exchange(0, 2, store)
