@@ -121,7 +121,7 @@ class AscendAttention(AttentionImpl):
     def attend(
         self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
     ) -> None:
-        """Fills `output`. Padding rows must be finite too, since they pass through routing."""
+        """Fills `output`. Padding rows must be finite too, since later layers compute on them."""
 
     def do_kv_cache_update(
         self,
