@@ -40,25 +40,13 @@ class AscendPlatform(Platform):
 
     @classmethod
     @override
-    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
-        if dtype not in runtime.attention_dtypes():
-            name = str(dtype).removeprefix("torch.")
-            raise ValueError(f"--dtype {name} is not supported on Ascend. Use bfloat16 or float16.")
-
-    @classmethod
-    @override
-    def verify_quantization(cls, quant: str) -> None:
-        raise ValueError(f"The quantization {quant} is not supported on Ascend. Use bf16 weights.")
-
-    @classmethod
-    @override
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend.defaults import apply_defaults
-        from vllm_ascend.refusals import refuse_unsupported
+        from vllm_ascend.refusals import config, refuse
 
         if vllm_config.model_config is not None:
-            cls.check_if_supports_dtype(vllm_config.model_config.dtype)
-            refuse_unsupported(vllm_config)
+            refuse(config.causes(vllm_config))
+            config.note_if_unverified(vllm_config.model_config)
             apply_defaults(vllm_config, runtime.current_chip())
 
     @classmethod
@@ -151,7 +139,9 @@ class AscendPlatform(Platform):
 
         name = "CUSTOM" if selected_backend is None else selected_backend.name
         reasons = resolve_obj_by_qualname(BACKENDS[name]).validate_configuration(
-            device_capability=None, **attn_selector_config._asdict()
+            # Sinks are refused once the whole model is built, with any other causes.
+            device_capability=None,
+            **attn_selector_config._asdict() | {"has_sink": False},
         )
         if reasons:
             raise ValueError(f"Ascend's attention cannot serve this model: {'; '.join(reasons)}.")
@@ -197,10 +187,12 @@ class AscendPlatform(Platform):
         return torch.npu.is_current_stream_capturing()
 
     @classmethod
+    @override
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
         return graph_sizes(max_requests)
 
     @classmethod
+    @override
     def get_varlen_decode_cudagraph_capture_grid(
         cls, max_tokens: int, dense_head: bool = False
     ) -> list[int]:

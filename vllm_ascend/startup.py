@@ -19,16 +19,11 @@ def check_vllm_version(installed: str) -> None:
 
 
 def extend_vllm() -> None:
-    from vllm import ModelRegistry
-
-    from vllm_ascend import spec_decode
+    from vllm_ascend import models, spec_decode
 
     patches.apply()
     spec_decode.register_drafts()
-    # vLLM's default for Llama is its Transformers backend, which would miss our rotary kernel.
-    ModelRegistry.register_model(
-        "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
-    )
+    models.register_families()
 
 
 check_vllm_version(importlib.metadata.version("vllm"))

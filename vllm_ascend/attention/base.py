@@ -11,7 +11,8 @@ from vllm.utils.torch_utils import get_dtype_size
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from vllm_ascend.device.chips import BLOCK_SIZE, HEAD_SIZES
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.support import HEAD_SIZES
 
 
 class AscendBackend(AttentionBackend):
@@ -72,8 +73,8 @@ class AscendAttention(AttentionImpl):
         **features: Any,
     ) -> None:
         features.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
-        if used := [name for name, value in features.items() if value is not None]:
-            raise ValueError(f"This model's attention uses {used[0]}, which Ascend's lacks.")
+        # refusals/layers.py turns the model down for these, with all of its other causes.
+        self.other_options = [name for name, value in features.items() if value is not None]
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype

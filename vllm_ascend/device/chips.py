@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 BLOCK_SIZE = 128  # As fused attention documents it.
-# Its paged kernel takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
-HEAD_SIZES = (64, 80, 96, 128, 192, 256)
+MAX_REQUESTS = 4096  # In one call of it.
 
 
 @dataclass(frozen=True)

@@ -12,4 +12,4 @@ def register_drafts() -> None:
     from vllm import ModelRegistry
 
     for architecture, name in DRAFTS.items():
-        ModelRegistry.register_model(architecture, f"vllm_ascend.spec_decode.drafts:{name}")
+        ModelRegistry.register_model(architecture, f"vllm_ascend.models.drafts:{name}")

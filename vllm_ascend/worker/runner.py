@@ -15,7 +15,7 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.ledger import LengthLedger
 from vllm_ascend.attention.lengths import read_lengths_from
 from vllm_ascend.kernels.draft_counts import count_drafts
-from vllm_ascend.ops.qwen3 import fuse_attention_inputs
+from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.spec_decode import placeholders
 from vllm_ascend.worker.peak import rehearse_sampling
 

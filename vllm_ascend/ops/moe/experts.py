@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from typing_extensions import override
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
@@ -22,24 +21,6 @@ class AscendMoEMethod(UnquantizedFusedMoEMethod):
     @override
     def is_monolithic(self) -> bool:
         return True  # Routing happens here too: vLLM's own top-k is a CUDA kernel.
-
-    @override
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        unsupported = {
-            "grouped top-k routing": layer.use_grouped_topk,
-            "a custom routing function": layer.custom_routing_function is not None,
-            f"{layer.scoring_func} scoring": layer.scoring_func != "softmax",
-            "a routing bias": layer.e_score_correction_bias is not None,
-            "a routed scaling factor": layer.routed_scaling_factor != 1.0,
-            "router weights on the input": layer.apply_router_weight_on_input,
-            f"the activation {layer.activation}": layer.activation != MoEActivation.SILU,
-            "a clamped SwiGLU": layer.swiglu_limit is not None,
-            "expert biases": self.moe.has_bias,
-        }
-        for feature, used in unsupported.items():
-            if used:
-                raise ValueError(f"This model's experts use {feature}; Ascend serves Qwen3-MoE's.")
-        super().create_weights(layer, *args, **kwargs)
 
     @override
     def process_weights_after_loading(self, layer: Any) -> None:

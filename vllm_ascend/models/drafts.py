@@ -9,7 +9,7 @@ from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM, DF
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM, Qwen3DSparkModel
 
 from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
-from vllm_ascend.ops.qwen3 import is_fusable
+from vllm_ascend.models.qwen3 import is_fusable
 from vllm_ascend.spec_decode import configs
 
 

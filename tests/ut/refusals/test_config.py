@@ -11,7 +11,7 @@ from tests.support.checkpoints import edit_config
     [
         ({"enable_lora": True}, "--enable-lora"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
-        ({"enable_hc_sp": True}, "Sequence parallelism"),
+        ({"enable_hc_sp": True}, "--enable-hc-sp"),
         ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "context-parallel"),
         ({"quantization": "fp8"}, "quantization fp8"),
         ({"dtype": "float32"}, "--dtype float32"),

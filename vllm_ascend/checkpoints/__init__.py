@@ -1,0 +1,1 @@
+"""Reading checkpoints as they were saved, and checking that what was saved is what runs."""

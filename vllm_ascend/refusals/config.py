@@ -1,0 +1,112 @@
+"""What the configuration alone shows to be unsupported."""
+
+import importlib.util
+import operator
+from collections.abc import Iterator
+from enum import Enum
+
+from vllm import envs
+from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
+
+from vllm_ascend import support
+from vllm_ascend.checkpoints import arithmetic, drafts
+from vllm_ascend.device import runtime
+from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def causes(config: VllmConfig) -> Iterator[str]:
+    """A sentence for each."""
+    model, spec = config.model_config, config.speculative_config
+    yield from _model_causes(model, "The model")
+    yield from arithmetic.causes(model)
+    if model.dtype not in runtime.attention_dtypes():
+        name = str(model.dtype).removeprefix("torch.")
+        yield _unsupported(f"--dtype {name}", support.FORMATS)
+    yield from _setting_causes(config, support.SETTINGS, "{}")
+    yield from _size_causes(config)
+    if envs.VLLM_BATCH_INVARIANT:
+        yield _unsupported("VLLM_BATCH_INVARIANT")
+    backends = filter(None, (config.attention_config.backend, spec and spec.attention_backend))
+    wants_flash = any(backend.name == "FLASH_ATTN" for backend in backends)
+    if wants_flash and not importlib.util.find_spec("flash_attn_npu_3"):
+        yield "--attention-backend FLASH_ATTN needs the flash-attn-npu package. Install it."
+    if spec is None:
+        return
+    yield from _setting_causes(spec, support.DRAFT_SETTINGS, "In --speculative-config, {}")
+    if (method := spec.custom_method or spec.method) not in support.METHODS:
+        yield _unsupported(f"The speculative method {method!r}", support.METHODS)
+    elif not method.startswith("ngram"):
+        yield from _model_causes(spec.draft_model_config, "The draft")
+        yield from drafts.causes(spec)
+
+
+def note_if_unverified(model: ModelConfig) -> None:
+    if not set(model.architectures) & support.FAMILIES.keys():
+        logger.warning_once(
+            "%s is unverified on Ascend: it is served if its layers need nothing unsupported, "
+            "but it has not been compared with transformers.",
+            model.architectures[0],
+        )
+
+
+def _unsupported(what: str, allowed: tuple[object, ...] = ()) -> str:
+    fix = f"Use {' or '.join(map(str, allowed))}." if allowed else "Remove it."
+    return f"{what} is not supported on Ascend. {fix}"
+
+
+def _setting_causes(root: object, table: dict[str, support.Setting], form: str) -> Iterator[str]:
+    for name, (path, allowed) in table.items():
+        value = operator.attrgetter(path)(root)
+        value = value.name if isinstance(value, Enum) else value
+        if value and value not in allowed:
+            yield _unsupported(form.format(f"{name} {value}" if allowed else name), allowed)
+
+
+def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
+    if not model.architectures:  # vLLM would take it for a pooling model.
+        yield f'{subject} {model.model} names no "architectures" in its config.json. Add them.'
+        return
+    found = {
+        "text generation": model.runner_type != "pooling",
+        "pooling (--runner pooling)": model.runner_type == "pooling",
+        "multi-head latent attention (MLA)": model.use_mla,
+        "Mamba or linear-attention layers": model.is_hybrid or not model.get_head_size(),
+        "an encoder or multimodal inputs": model.is_encoder_decoder or model.is_multimodal_model,
+        f"the quantization {model.quantization}": model.quantization is not None,
+    }
+    for feature, used in found.items():
+        if used and feature not in support.MODEL_FEATURES:
+            yield f"{subject} {model.model} uses {feature}, which is not supported on Ascend."
+    if not model.use_mla and model.get_head_size() not in (0, *support.HEAD_SIZES):
+        yield (
+            f"{subject} {model.model} has head size {model.get_head_size()}, "
+            f"and Ascend's attention takes only {', '.join(map(str, support.HEAD_SIZES))}."
+        )
+
+
+def _size_causes(config: VllmConfig) -> Iterator[str]:
+    cache, scheduler, spec = config.cache_config, config.scheduler_config, config.speculative_config
+    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
+        yield _unsupported(f"--block-size {cache.block_size}", (BLOCK_SIZE,))
+
+    length, rows = config.model_config.max_model_len, config.uniform_decode_query_len
+    # vLLM's warm-up runs a prompt of rows + 1 tokens for this many steps, whatever the limit.
+    if length < (least := rows + 2 + rows * (5 if spec else 3)):
+        yield (
+            f"--max-model-len {length} is too short for vLLM's warm-up at {rows - 1} draft "
+            f"tokens. Use at least {least}."
+        )
+
+    most = MAX_REQUESTS
+    adaptive = spec is not None and spec.enable_adaptive_verification
+    if adaptive or config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
+        most -= cdiv(scheduler.max_num_batched_tokens, max(length, BLOCK_SIZE))  # For fillers.
+    if scheduler.max_num_seqs > most:
+        yield (
+            f"--max-num-seqs {scheduler.max_num_seqs} is more than Ascend's attention takes in "
+            f"one call. Use at most {most}."
+        )

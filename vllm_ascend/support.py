@@ -1,0 +1,66 @@
+"""What the plugin serves. Whatever is not here is refused, and docs/support.md shows the same."""
+
+from typing import NamedTuple
+
+# Compared with transformers. Any other decoder is served if its layers need only what is below.
+FAMILIES = {
+    "Qwen3ForCausalLM": "Qwen3",
+    "Qwen3MoeForCausalLM": "Qwen3-MoE",
+    "Qwen2ForCausalLM": "Qwen2",
+    "LlamaForCausalLM": "Llama",
+    "MistralForCausalLM": "Mistral",
+    "Glm4ForCausalLM": "GLM-4",
+    "Phi3ForCausalLM": "Phi-3",
+}
+# The names are those that refusals/ gives to what it finds in a model.
+MODEL_FEATURES = ("text generation",)
+ATTENTION_FEATURES = ("decoder attention", "a sliding window")
+ROUTING_FEATURES = ("top-k routing", "softmax scoring", "silu experts", "shared experts")
+# Fused attention takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
+HEAD_SIZES = (64, 80, 96, 128, 192, 256)
+METHODS = ("dflash", "dspark", "eagle3", "ngram", "ngram_gpu")
+FORMATS = ("bfloat16", "float16")
+
+
+class Setting(NamedTuple):
+    path: str  # From vLLM's configuration.
+    allowed: tuple[object, ...] = ()  # Besides leaving it off.
+
+
+BACKENDS = ("CUSTOM", "FLASH_ATTN")
+# The settings that need something of the platform. vLLM serves the others by itself.
+SETTINGS = {
+    "--attention-backend": Setting("attention_config.backend", BACKENDS),
+    "--kv-cache-dtype": Setting("cache_config.cache_dtype", ("auto", *FORMATS)),
+    "--all2all-backend": Setting(
+        "parallel_config.all2all_backend", ("auto", "allgather_reducescatter")
+    ),
+    "--pipeline-parallel-size": Setting("parallel_config.pipeline_parallel_size", (1,)),
+    "--prefill-context-parallel-size": Setting(
+        "parallel_config.prefill_context_parallel_size", (1,)
+    ),
+    "--decode-context-parallel-size": Setting("parallel_config.decode_context_parallel_size", (1,)),
+    "--ubatch-size": Setting("parallel_config.ubatch_size", (1,)),
+    "--enable-dbo": Setting("parallel_config.enable_dbo"),
+    "--enable-hc-sp": Setting("parallel_config.enable_hc_sp"),
+    "--enable-eplb": Setting("parallel_config.enable_eplb"),
+    "--enable-elastic-ep": Setting("parallel_config.enable_elastic_ep"),
+    "--enable-fault-tolerance": Setting("parallel_config.enable_fault_tolerance"),
+    "--enable-lora": Setting("lora_config"),
+    "--enable-prompt-embeds": Setting("model_config.enable_prompt_embeds"),
+    "--enable-return-routed-experts": Setting("aux_output_config.enabled"),
+    "--enable-sleep-mode": Setting("model_config.enable_sleep_mode"),
+    "--kv-transfer-config": Setting("kv_transfer_config"),
+    "--kv-offloading-size": Setting("cache_config.kv_offloading_size"),
+    "--cpu-offload-gb": Setting("offload_config.uva.cpu_offload_gb"),
+    "--offload-group-size": Setting("offload_config.prefetch.offload_group_size"),
+    "--quantization-config": Setting("model_config.quantization_config"),
+    "--watermark-config": Setting("watermark_config"),
+    "--use-fp64-gumbel": Setting("model_config.use_fp64_gumbel"),
+}
+# The same, for keys of --speculative-config.
+DRAFT_SETTINGS = {
+    "attention_backend": Setting("attention_backend", BACKENDS),
+    "kv_cache_dtype": Setting("kv_cache_dtype", ("auto", *FORMATS)),
+    "draft_lm_head_quantization": Setting("draft_lm_head_quantization"),
+}
