@@ -39,6 +39,21 @@ class Acceptance:
         return f"{rates}   {1 + sum(self.rates):.2f} tokens a step, in {self.steps} steps"
 
 
+def speculative_config(given: dict[str, Any] | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """`given` is --speculative-config, which is checked as it stands. Our flags may add to it."""
+    if given is None:
+        if "model" not in flags:
+            raise ValueError("There is no draft to check. Pass --draft or --speculative-config.")
+        return {"method": "dflash", "num_speculative_tokens": 4} | flags
+    for key in given.keys() & flags.keys():
+        if given[key] != flags[key]:
+            raise ValueError(
+                f"--speculative-config has {key} {given[key]!r}, and a flag of this command has "
+                f"{flags[key]!r}. Drop one of them."
+            )
+    return flags | given
+
+
 def _measure(arguments: list[str], speculation: dict[str, Any], eager: bool) -> Iterator[Any]:
     from vllm import LLM, EngineArgs, SamplingParams
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -46,7 +61,8 @@ def _measure(arguments: list[str], speculation: dict[str, Any], eager: bool) -> 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-ascend check"))
     small = ["--max-model-len", "1024", "--max-num-seqs", str(len(PROMPTS))]
     options = EngineArgs.from_cli_args(parser.parse_args([*small, *arguments]))
-    options.speculative_config, options.enforce_eager = speculation, eager
+    options.speculative_config = speculative_config(options.speculative_config, speculation)
+    options.enforce_eager = eager
     llm = LLM.from_engine_args(options)
     mode = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode
     if not eager and not mode.has_full_cudagraphs():

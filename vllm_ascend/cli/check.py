@@ -23,13 +23,18 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--only", metavar="TEXT", default="", help="run only the checks whose names hold TEXT")
     add("--timeout", metavar="SECONDS", type=_positive, default=600, help="for one check: 600")
-    add("--model", help="with --draft: compare acceptance under graphs with eager")
+    add(
+        "--model",
+        help="with a draft: compare its acceptance under graphs with eager",
+    )
     add("--draft", help="the draft's name or folder")
-    add("--method", default="dflash", help="vLLM's name for the draft's method: dflash")
-    add("--draft-tokens", metavar="K", type=_positive, default=4, help="drafted in a step: 4")
+    add("--method", help="vLLM's name for the draft's method: dflash")
+    add("--draft-tokens", metavar="K", type=_positive, help="drafted in a step: 4")
     options, engine_arguments = parser.parse_known_args(argv)
-    if bool(options.model) != bool(options.draft):
-        parser.error("--model and --draft go together")
+    if (options.draft and not options.model) or (
+        options.model and not (options.draft or engine_arguments)
+    ):
+        parser.error("--model and --draft (or --speculative-config) go together")
     if engine_arguments and not options.model:
         parser.error(f"unrecognized arguments: {' '.join(engine_arguments)}")
     return options, engine_arguments
@@ -44,11 +49,12 @@ def main(argv: list[str]) -> int:
         os.environ.update(LOCAL | dict(os.environ))
         device.examine(report, options.only, options.timeout)
     if options.model and not report.failed:
-        speculation = {
+        flags = {
             "method": options.method,
             "model": options.draft,
             "num_speculative_tokens": options.draft_tokens,
         }
+        speculation = {key: value for key, value in flags.items() if value}
         arguments = ["--model", options.model, *engine_arguments]
         report.findings.append(drafts.examine(arguments, speculation, options.timeout))
     print(report.text())
