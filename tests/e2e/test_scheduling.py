@@ -1,15 +1,12 @@
 """Whatever the scheduler does to a batch, lengths stay exact and each step finds its graph."""
 
 import pytest
-import torch
 
-from tests.support import probe
-from tests.support.checkpoints import FAVOURITES
+from tests.support import placeholders, probe
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 
 K = 3
-DRAFTED, DRAFTS = "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_drafts"
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +22,7 @@ def started(checkpoints, target):
         compilation_config={"decode_cudagraph_capture_request_sizes": [8]},
         max_num_batched_tokens=64,
         num_gpu_blocks_override=10,
+        per_request_spec_decode_metrics="detailed",
     ) as engine:
         engine.on_workers(probe.watch_drafts)
         engine.on_workers(probe.watch_dispatch)
@@ -90,32 +88,12 @@ def test_a_fresh_prompt_of_a_verifications_length_is_not_verified(engine, check,
     assert steps[-1][0] == "FULL"
 
 
-def block_and_one(model):
-    """A prompt of one block plus one token, after which the target chooses token 0."""
-    for seed in range(100):
-        (prompt,) = random_prompts([129], seed)
-        logits = model(torch.tensor([prompt])).logits[0, -1].topk(2)
-        if logits.indices[0] == FAVOURITES[0] == 0 and logits.values.diff() < -1:
-            return prompt
-
-
 def test_placeholders_after_a_prefix_hit_are_not_accepted_or_counted(checkpoints, target, engine):
-    prompt = block_and_one(checkpoints.models[target])
-    engine.tokens([prompt], greedy(1))
-    engine.on_workers(probe.take_steps)
-    before = engine.counter(DRAFTED), engine.counter(DRAFTS)
-
-    def first_output(llm):
-        core = llm.llm_engine
-        request = core.add_request("again", {"prompt_token_ids": prompt}, greedy())
-        while not (outputs := core.step()):
-            pass
-        core.abort_request([request], internal=True)
-        return list(outputs[0].outputs[0].token_ids)
-
-    assert engine.call(first_output) == [0]
-    assert engine.on_workers(probe.take_steps)[0][0][3] == [K + 1]
-    assert (engine.counter(DRAFTED), engine.counter(DRAFTS)) == before
+    prompt = placeholders.assert_rejected_and_uncounted(engine, checkpoints.models[target], K)
+    before = engine.counter(placeholders.DRAFTS)
+    (output,) = engine.generate([prompt])
+    steps = sum(output.outputs[0].spec_decode_metrics.histogram)
+    assert output.num_cached_tokens and steps == engine.counter(placeholders.DRAFTS) - before > 0
 
 
 def test_a_request_runs_up_to_the_models_length(checkpoints, target, engine):

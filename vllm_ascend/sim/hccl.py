@@ -79,6 +79,19 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
         return self._launch("reduce_scatter", run, output, input)
 
+    def all_to_all_single(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_sizes: list[int],
+        input_sizes: list[int],
+        opts: Any,
+    ) -> Any:
+        def run(output: torch.Tensor, input: torch.Tensor) -> Any:
+            return self._gloo.alltoall_base(output, input, output_sizes, input_sizes, opts)
+
+        return self._launch("all_to_all", run, output, input)
+
     def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
 

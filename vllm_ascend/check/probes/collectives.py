@@ -37,6 +37,12 @@ def exchange(rank: int, size: int, store: str) -> Pairs:
         yield from zip(results, expected(), strict=True)
         torch.npu.synchronize()
         graph.reset()
+        # Batch-sharded sampling sends uneven shares, and a rank may get no row.
+        rows = 2 * (rank == 0)
+        received = mine.new_empty(size * rows, 256)
+        sent = [2, *[0] * (size - 1)]
+        dist.all_to_all_single(received, mine.view(2, 256), [rows] * size, sent)
+        yield received, shares.view(-1, 256)[: size * rows]
     finally:
         dist.destroy_process_group()
 
