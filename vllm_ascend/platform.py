@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
+from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_ascend import migration
 from vllm_ascend.device import numa, runtime
 from vllm_ascend.plan.sizes import graph_sizes
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
+
+logger = init_logger(f"vllm.{__name__}")
 
 BACKENDS = {
     "CUSTOM": "vllm_ascend.attention.fused.FusedAttentionBackend",
@@ -45,8 +49,11 @@ class AscendPlatform(Platform):
         from vllm_ascend.refusals import config, refuse
 
         if vllm_config.model_config is not None:
-            refuse(config.causes(vllm_config))
+            extra = vllm_config.additional_config
+            refuse([*config.causes(vllm_config), *migration.causes(extra)])
             config.note_if_unverified(vllm_config.model_config)
+            for note in migration.notes(extra):
+                logger.warning_once("%s", note)
             apply_defaults(vllm_config, runtime.current_chip())
 
     @classmethod
@@ -59,6 +66,11 @@ class AscendPlatform(Platform):
         parallel = vllm_config.parallel_config
         if parallel.numa_bind and parallel.numa_bind_nodes is None:
             parallel.numa_bind_nodes = cls._numa_nodes(parallel)
+        parallel = vllm_config.parallel_config
+        if parallel.nnodes_within_dp > 1 and parallel.assigned_physical_gpu_ids is None:
+            # Otherwise vLLM tells a rank's node by the number of cards that it sees.
+            cards = range(min(parallel.local_world_size, torch.npu.device_count()))
+            parallel.assigned_physical_gpu_ids = [*map(cls.device_id_to_physical_device_id, cards)]
         # A forked child cannot use an initialised runtime, and vLLM checks only for CUDA's.
         if torch.npu.is_initialized():
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"

@@ -173,7 +173,6 @@ def test_tensor_parallelism_across_two_nodes(checkpoints):
     with two_hosts() as hosts, contextlib.ExitStack() as stack:
         for rank, host in enumerate(hosts):
             settings = (f"VLLM_HOST_IP=192.0.2.{rank + 1}", "GLOO_SOCKET_IFNAME=cable")
-            settings += ("ASCEND_RT_VISIBLE_DEVICES=0",)  # vLLM expects a node to use all it sees.
             role = ["--headless"] if rank else ["--host", "127.0.0.1"]
             command = (str(BIN / "vllm"), "serve", target, *flags, "--node-rank", str(rank), *role)
             node = stack.enter_context(

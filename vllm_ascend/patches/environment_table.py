@@ -1,4 +1,4 @@
-"""Adds the software NPU's variables to vLLM's table of environment variables.
+"""Adds our variables, and the official plugin's, to vLLM's table of environment variables.
 
 Cause: vLLM warns of any VLLM_ variable that is not in the table, or fails on it, and passes only
 those in the table on to Ray's workers. Remove when a plugin can register its variables.
@@ -12,5 +12,5 @@ from vllm import envs
 
 def apply() -> None:
     for name in os.environ:
-        if name.startswith("VLLM_ASCEND_SIM"):
+        if name.startswith("VLLM_ASCEND_"):
             envs.environment_variables[name] = functools.partial(os.environ.get, name)

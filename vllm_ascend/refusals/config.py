@@ -67,8 +67,12 @@ def _setting_causes(root: object, table: dict[str, support.Setting], form: str) 
 
 
 def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
-    if not model.architectures:  # vLLM would take it for a pooling model.
-        yield f'{subject} {model.model} names no "architectures" in its config.json. Add them.'
+    # vLLM fills in the bare decoder's name, and takes that for a pooling model.
+    if model.runner == "auto" and model.runner_type == "pooling":
+        yield (
+            f'{subject} {model.model} has no "architectures" that generate text in its '
+            "config.json. Name its ForCausalLM class there."
+        )
         return
     found = {
         "text generation": model.runner_type != "pooling",

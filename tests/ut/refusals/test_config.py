@@ -61,3 +61,31 @@ def test_an_environment_that_rules_out_graphs(configure, deep_target, monkeypatc
     configure(deep_target, enforce_eager=True)
     with pytest.raises(ValueError, match="TASK_QUEUE_ENABLE=2 rules out graphs"):
         configure(deep_target)
+
+
+def test_all_the_causes_at_once(configure, checkpoints, target, tmp_path):
+    speculation = checkpoints.speculation("dflash", target, kv_cache_dtype="fp8")
+    with pytest.raises(ValueError) as refusal:
+        configure(
+            edit_config(target, tmp_path, head_dim=512),
+            speculative_config=speculation,
+            dtype="float32",
+            cpu_offload_gb=1,
+            max_num_seqs=4100,
+            max_model_len=12,
+            additional_config={"eplb_config": {"dynamic_eplb": True}},
+        )
+    named = ["head size 512", "--dtype float32", "--cpu-offload-gb", "--max-num-seqs 4100"]
+    named += ["--max-model-len 12", "--speculative-config, kv_cache_dtype fp8", "eplb_config"]
+    assert [name for name in named if name not in str(refusal.value)] == []
+
+
+def test_a_configuration_without_architectures(configure, target, tmp_path):
+    with pytest.raises(ValueError, match='no "architectures"') as refusal:
+        configure(edit_config(target, tmp_path, architectures=None))
+    assert "pooling" not in str(refusal.value).split("[type=")[0]
+
+
+def test_routed_experts(configure, checkpoints):
+    with pytest.raises(ValueError, match="--enable-return-routed-experts is not supported"):
+        configure(checkpoints.target("qwen3_moe"), enable_return_routed_experts=True)
