@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 logger = init_logger(f"vllm.{__name__}")
 
 BACKENDS = {
-    "CUSTOM": "vllm_ascend.attention.fused.FusedAttentionBackend",
-    "FLASH_ATTN": "vllm_ascend.attention.flash.FlashAttentionBackend",
+    "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
+    "FLASH_ATTN": "vllm_ascend.attention.dense.flash.FlashAttentionBackend",
 }
 
 

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 
-from vllm_ascend.attention.ledger import LengthLedger
+from vllm_ascend.attention.lengths.ledger import LengthLedger
 
 BOUND = 99  # What vLLM's upper bound says.
 

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ascend.attention.padding import fit_to_rows
+from vllm_ascend.attention.lengths.padding import fit_to_rows
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_ascend.attention.fused import FusedAttention, FusedMetadata
+from vllm_ascend.attention.dense.fused import FusedAttention, FusedMetadata
 from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
 from vllm_ascend.device.chips import BLOCK_SIZE
 

@@ -17,8 +17,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from vllm_ascend.attention import lengths
-from vllm_ascend.attention.base import AscendAttention, AscendBackend
-from vllm_ascend.attention.padding import fit_to_rows
+from vllm_ascend.attention.dense.base import AscendAttention, AscendBackend
+from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
 

@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from vllm_ascend.attention.base import AscendAttention, AscendBackend
+from vllm_ascend.attention.dense.base import AscendAttention, AscendBackend
 from vllm_ascend.attention.lengths import query_ends
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph

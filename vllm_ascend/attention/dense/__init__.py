@@ -1,0 +1,1 @@
+"""Attention over plain keys and values, on two backends."""
