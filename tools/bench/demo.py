@@ -5,14 +5,22 @@ from collections.abc import Callable
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
+from vllm.v1.metrics.reader import get_metrics_snapshot
 
-from tests.support.engine import Engine, greedy
+from tools.bench.processes import in_own_process
 from tools.fit_draft.answers import ANSWER_TOKENS
 from tools.fit_draft.prompts import HELD_OUT
 from vllm_ascend.cli import demo
 
-OPTIONS = dict(dtype="bfloat16", kv_cache_memory_bytes=1 << 28, max_num_batched_tokens=256)
+OPTIONS = dict(
+    dtype="bfloat16",
+    kv_cache_memory_bytes=1 << 28,
+    max_model_len=512,
+    max_num_batched_tokens=256,
+    disable_log_stats=False,
+    use_tqdm_on_load=False,
+)
 TIMED_TOKENS = 48
 
 
@@ -25,26 +33,38 @@ def _seconds_per_token(generate: Callable[[int], object]) -> float:
     return min(seconds(1 + TIMED_TOKENS) - seconds(1) for _ in range(3)) / TIMED_TOKENS
 
 
+def _acceptance(method: str, prompts: list[list[int]]) -> str:
+    llm = LLM(demo.MODEL, speculative_config=demo.speculation(method), max_num_seqs=16, **OPTIONS)
+    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS), use_tqdm=False)
+    accepted, drafts = (
+        sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
+        for name in ("vllm:spec_decode_num_accepted_tokens", "vllm:spec_decode_num_drafts")
+    )
+    return f"{method}: acceptance length {1 + accepted / drafts:.2f} over {drafts} drafts"
+
+
+def _ours(prompt: list[int]) -> float:
+    llm = LLM(demo.MODEL, max_num_seqs=1, **OPTIONS)
+    return _seconds_per_token(
+        lambda n: llm.generate(
+            [prompt], SamplingParams(temperature=0, max_tokens=n, ignore_eos=True), use_tqdm=False
+        )
+    )
+
+
+def _transformers(prompt: list[int]) -> float:
+    model = AutoModelForCausalLM.from_pretrained(demo.MODEL, dtype=torch.bfloat16)
+    ids = torch.tensor([prompt])
+    return _seconds_per_token(
+        lambda n: model.generate(ids, do_sample=False, min_new_tokens=n, max_new_tokens=n)
+    )
+
+
 def run() -> None:
     tokenizer = AutoTokenizer.from_pretrained(demo.MODEL)
     chats = [[{"role": "user", "content": prompt}] for prompt in HELD_OUT]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    quiet = {"VLLM_LOGGING_LEVEL": "ERROR"}
     for method in ("dflash", "dspark"):
-        speculation = demo.speculation(method)
-        with Engine(
-            demo.MODEL, quiet, speculative_config=speculation, max_num_seqs=16, **OPTIONS
-        ) as engine:
-            engine.generate(prompts, SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS))
-            accepted = engine.counter("vllm:spec_decode_num_accepted_tokens")
-            drafts = engine.counter("vllm:spec_decode_num_drafts")
-        print(f"{method}: acceptance length {1 + accepted / drafts:.2f} over {drafts} drafts")
-
-    model = AutoModelForCausalLM.from_pretrained(demo.MODEL, dtype=torch.bfloat16)
-    ids = torch.tensor(prompts[:1])
-    theirs = _seconds_per_token(
-        lambda n: model.generate(ids, do_sample=False, min_new_tokens=n, max_new_tokens=n)
-    )
-    with Engine(demo.MODEL, quiet, max_num_seqs=1, **OPTIONS) as engine:
-        ours = _seconds_per_token(lambda n: engine.generate(prompts[:1], greedy(n)))
+        print(in_own_process(_acceptance, method, prompts), flush=True)
+    theirs, ours = (in_own_process(decode, prompts[0]) for decode in (_transformers, _ours))
     print(f"The software NPU decodes at {theirs / ours:.2f} times the speed of transformers.")

@@ -1,57 +1,59 @@
-"""Splits the main thread's CPU time among vLLM, the plugin and the device."""
+"""Splits the main thread's CPU time among the functions of vLLM and of the plugin."""
 
 import functools
+import re
 import signal
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import CodeType, FrameType
 
-import vllm
-
-import vllm_ascend
-
 INTERVAL = 200e-6
-PLUGIN = Path(vllm_ascend.__file__).parent
-OWNERS = {PLUGIN / "sim": "device", PLUGIN: "ours", Path(vllm.__file__).parent: "vllm"}
-
-# These only pass one of vLLM's own calls on, so the torch or Triton code below them is vLLM's.
-FORWARDERS = {"Retiled.__getitem__.<locals>.<lambda>", "AscendDFlashProposer.propose"}
+Seconds = Counter[tuple[str, str]]  # By "own" or "with callees", and function.
 
 
 @functools.cache
-def _owner(code: CodeType) -> str | None:
-    if code.co_qualname == "_Tasks.update":  # Nothing but a loop over the vendor's four calls.
-        return "updates"
-    path = Path(code.co_filename)
-    owners = (name for folder, name in OWNERS.items() if path.is_relative_to(folder))
-    return next(owners, None)
+def _name(code: CodeType) -> str | None:
+    path = re.fullmatch(r".*/((?:vllm|vllm_ascend|tools/bench)/.*)", code.co_filename)
+    return path and f"{path[1]}: {code.co_qualname}"
 
 
 @contextmanager
-def cpu_seconds() -> Iterator[Counter[str]]:
-    """Each sample goes to the innermost frame that has an owner, so torch counts for its caller."""
-    seconds: Counter[str] = Counter()
+def sampling(seconds: Seconds) -> Iterator[None]:
+    """A sample is the innermost such function's own, so torch's time counts for its caller."""
     last = time.thread_time()
 
     def sample(signal_number: int, frame: FrameType | None) -> None:
         nonlocal last
-        elapsed = time.thread_time() - last
-        while frame is not None and _owner(frame.f_code) is None:
+        elapsed, stack = time.thread_time() - last, []
+        while frame is not None:
+            stack.append(_name(frame.f_code))
             frame = frame.f_back
-            if frame is not None and frame.f_code.co_qualname in FORWARDERS:
-                frame = frame.f_back
-        seconds[str(frame and _owner(frame.f_code))] += elapsed
+        names = list(dict.fromkeys(filter(None, stack)))
+        seconds["own", names[0]] += elapsed
+        for name in names:
+            seconds["with callees", name] += elapsed
         last = time.thread_time()
         signal.setitimer(signal.ITIMER_REAL, INTERVAL)
 
     previous = signal.signal(signal.SIGALRM, sample)
     signal.setitimer(signal.ITIMER_REAL, INTERVAL)
     try:
-        yield seconds
+        yield
     finally:
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+def report(seconds: Seconds, length: int) -> str:
+    own = Counter({name: spent for (kind, name), spent in seconds.items() if kind == "own"})
+    total, packages = own.total(), Counter[str]()
+    for name, spent in own.items():
+        packages[name.partition("/")[0]] += spent
+    lines = [", ".join(f"{name} {spent / total:.0%}" for name, spent in packages.most_common())]
+    lines.append(f"{'own':>7}{'with callees':>14}")
+    for name, spent in own.most_common(length):
+        lines.append(f"{spent / total:>7.1%}{seconds['with callees', name] / total:>14.1%}  {name}")
+    return "\n".join(lines)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <string>
 #include <unordered_set>
 #include <utility>
@@ -14,18 +15,25 @@ using Keys = std::unordered_set<std::string>;
 namespace {
 Keys hidden_keys;
 std::string calls;
+std::mutex calls_lock;
 thread_local int device = -1;
 void *capturing = nullptr;
+// For benchmarks: nothing is written to the device, so its copies cost no CPU and it reads as zeros.
+const bool blank = getenv("CONTRACT_BLANK");
 
 void *handle() { return calloc(1, 64); }
 template <typename T, typename U> int answer(T *out, U value) { return *out = value, 0; }
 }  // namespace
 
 extern "C" {
-void note_call(const char *name) { calls.append(name).append(" "); }
+void note_call(const char *name) {
+  std::lock_guard lock(calls_lock);
+  calls.append(name).append(" ");
+}
 
 const char *take_calls() {
   static std::string taken;
+  std::lock_guard lock(calls_lock);
   taken = std::exchange(calls, "");
   return taken.c_str();
 }
@@ -50,7 +58,9 @@ int aclrtGetCurrentContext(void **out) { return answer(out, &calls); }
 int aclrtSetCurrentContext(void *) { return answer(&device, 0); }
 
 // Memory
-int aclrtGetMemInfo(int, size_t *free, size_t *total) { return answer(free, *total = 8UL << 30); }
+int aclrtGetMemInfo(int, size_t *free, size_t *total) {
+  return answer(free, *total = (blank ? 64UL : 8UL) << 30);
+}
 int aclrtMalloc(void **out, size_t size) { return answer(out, calloc(1, size)); }
 int aclrtMallocAlign32(void **out, size_t size) { return aclrtMalloc(out, size); }
 int aclrtMallocHost(void **out, size_t size) { return aclrtMalloc(out, size); }
@@ -62,10 +72,16 @@ int aclrtReserveMemAddress(void **out, size_t size) {  // For expandable segment
 }
 int aclrtFree(void *memory) { return free(memory), 0; }
 int aclrtFreeHost(void *memory) { return aclrtFree(memory); }
-int aclrtMemcpy(void *to, size_t, void *from, size_t size) { return memmove(to, from, size), 0; }
-int aclrtMemcpyAsync(void *to, size_t, void *from, size_t n) { return aclrtMemcpy(to, n, from, n); }
-int aclrtMemcpyAsyncWithCondition(void *to, size_t, void *from, size_t size) {
-  return aclrtMemcpy(to, size, from, size);
+int aclrtMemcpy(void *to, size_t, void *from, size_t size, int kind) {
+  note_call(kind == 1 ? "upload" : kind == 2 ? "download" : "copy");  // By aclrtMemcpyKind.
+  if (!blank || kind == 0 || kind == 2) memmove(to, from, size);
+  return 0;
+}
+int aclrtMemcpyAsync(void *to, size_t room, void *from, size_t size, int kind) {
+  return aclrtMemcpy(to, room, from, size, kind);
+}
+int aclrtMemcpyAsyncWithCondition(void *to, size_t room, void *from, size_t size, int kind) {
+  return aclrtMemcpy(to, room, from, size, kind);
 }
 
 // Streams and events, on which all work is always complete.

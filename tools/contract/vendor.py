@@ -22,6 +22,7 @@ VERSIONS = dict(
 SOCS = {"a2": "Ascend910B3", "a3": "Ascend910_9382"}
 # The wheel links or opens these by name. All of them lead to libascendcl.
 LIBRARIES = "hccl acl_op_compiler ge_runner graph acl_tdt_channel atb opapi nnopbase".split()  # noqa: SIM905
+LINKED = "acl|rt[A-Z]|Msprof|Hccl|_ZN3atb"  # How the names of CANN's symbols begin.
 ALLOCATOR_KEYS = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
 
 
@@ -35,29 +36,37 @@ def prepare() -> None:
         stamp.write_text(wanted)
 
 
-def _wanted_symbols() -> set[str]:
-    """What the wheel links against, and what it looks up by name while it runs."""
-    libraries = list(WHEEL.glob("torch_npu/lib/*.so")) + list(WHEEL.glob("torch_npu/_C*.so"))
+def wanted_symbols(libraries: list[Path], caller: Path, linked: str = LINKED) -> set[str]:
+    """What `libraries` link against, and what `caller` looks up by name while it runs."""
     undefined = subprocess.check_output(["nm", "-D", "-u", *libraries], text=True)
-    names = set(re.findall(r" U ((?:acl|rt[A-Z]|Msprof|Hccl|_ZN3atb)\w+)", undefined))
-    binary = (WHEEL / "torch_npu/lib/libtorch_npu.so").read_bytes()
+    names = set(re.findall(rf" U ((?:{linked})\w*)", undefined))
+    binary = caller.read_bytes()
     names |= {name.decode() for name in re.findall(rb"(?:[aA]cl|Hccl)[A-Za-z]\w+(?=\0)", binary)}
     return names | {f"{name}GetWorkspaceSize" for name in names if name.startswith("aclnn")}
 
 
-def _build_cann() -> None:
-    written = set(re.findall(r"\b(acl\w+)\(", SOURCE.read_text()))
+def build_stubs(
+    folder: Path, library: str, symbols: set[str], aliases: list[str], *inputs: str | Path
+) -> None:
+    """A library whose `symbols` only succeed, and empty `aliases` that lead to it."""
     lines = ["void note_call(const char *);"]
-    for name in sorted(_wanted_symbols() - written):
+    for name in sorted(symbols):
         result = 8 if name.startswith("aclCreate") else 0  # A handle, or success.
         lines.append(f"long {name}() {{ note_call(__func__); return {result}; }}")
-    CANN.mkdir(parents=True, exist_ok=True)
-    (CANN / "generated.c").write_text("\n".join(lines))
-    link = [os.environ.get("CXX", "c++"), "-shared", "-fPIC"]
-    run = functools.partial(subprocess.run, cwd=CANN, check=True)
-    run([*link, SOURCE, "-xc", "generated.c", "-o", "libascendcl.so"])
-    for name in LIBRARIES:
-        run([*link, "-Wl,--no-as-needed", "-L.", "-lascendcl", "-o", f"lib{name}.so"])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "generated.c").write_text("\n".join(lines))
+    link = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-Wl,--no-as-needed", "-L."]
+    run = functools.partial(subprocess.run, cwd=folder, check=True)
+    run([*link, *inputs, "-xc", "generated.c", "-o", f"lib{library}.so"])
+    for name in aliases:
+        run([*link, f"-l{library}", "-o", f"lib{name}.so"])
+
+
+def _build_cann() -> None:
+    libraries = list(WHEEL.glob("torch_npu/lib/*.so")) + list(WHEEL.glob("torch_npu/_C*.so"))
+    wanted = wanted_symbols(libraries, WHEEL / "torch_npu/lib/libtorch_npu.so")
+    written = set(re.findall(r"\b(acl\w+)\(", SOURCE.read_text()))
+    build_stubs(CANN, "ascendcl", wanted - written, LIBRARIES, SOURCE)
 
 
 def environment(chip: str) -> dict[str, str]:
@@ -102,6 +111,11 @@ def load() -> None:
 def take_cann_calls() -> list[str]:
     """The CANN functions that the wheel has called since the last time."""
     return _cann().take_calls().decode().split()
+
+
+def note_call(name: str) -> None:
+    """Puts a word of the caller's among those calls."""
+    _cann().note_call(name.encode())
 
 
 def legacy_launches(calls: list[str]) -> str | None:

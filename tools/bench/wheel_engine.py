@@ -1,0 +1,157 @@
+"""An engine of either plugin over the real torch_npu wheel, in a process of its own.
+
+Everything is counted from the calls that reach the empty CANN, so both are judged alike.
+"""
+
+import itertools
+import os
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tools.bench import official, profiler
+from tools.bench.workload import PROMPT_TOKENS, Batch, padding_of, runner_of, usual_layer, watching
+from tools.contract import vendor
+
+LAUNCH = re.compile(
+    r"aclnn\w+(?<!WorkspaceSize)|triton:\w+|upload|download|copy|aclrtMemsetAsync"
+    r"|aclrtMemcpyBatch\w*|aclrtLaunchKernel\w*|aclopCompileAndExecute\w*"
+)
+ATTENTION = ("aclnnFusedInferAttentionScore",)
+COUNTED_STEPS = 4
+
+
+def _inside(calls: list[str], begin: str, end: str) -> Iterator[tuple[bool, str]]:
+    inside = False
+    for call in calls:
+        inside = call == begin or (inside and call != end)
+        yield inside, call
+
+
+def launches_in(calls: list[str]) -> list[str]:
+    """A task update calls its operator too, but launches nothing."""
+    marked = _inside(calls, "aclmdlRICaptureTaskUpdateBegin", "aclmdlRICaptureTaskUpdateEnd")
+    return [call for updating, call in marked if not updating and LAUNCH.fullmatch(call)]
+
+
+def count(calls: list[str]) -> dict[str, int]:
+    # Outside the worker the engine waits for an earlier step's tokens, as it does on CUDA.
+    in_worker = [call for inside, call in _inside(calls, "enter", "leave") if inside]
+    return {
+        "launches": len(launches_in(calls)),
+        "blocking_reads": sum(call.startswith("aclrtSynchronize") for call in in_worker),
+        "task_updates": calls.count("aclmdlRICaptureTaskUpdateBegin"),
+        "uploads": calls.count("upload"),
+    }
+
+
+def _accept_every_draft(scheduler: Any) -> None:
+    """No operator computes, so the scheduler is told that each row gave a token."""
+    update, rows_seen = scheduler.update_from_output, Counter[str]()
+
+    def accepted(scheduled: Any, output: Any) -> Any:
+        rows_seen.update(scheduled.num_scheduled_tokens)
+        drafts = scheduled.scheduled_spec_decode_tokens
+        output.sampled_token_ids = [
+            [1] * (1 + len(drafts.get(request, ()))) if rows_seen[request] >= PROMPT_TOKENS else []
+            for request in output.req_ids
+        ]
+        return update(scheduled, output)
+
+    scheduler.update_from_output = accepted
+
+
+class WheelEngine:
+    def start(self, side: str, options: dict[str, Any]) -> None:
+        vendor.load()
+        import triton
+
+        def log_launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
+            vendor.note_call(f"triton:{kernel.__name__}")
+
+        triton.JITFunction.run = log_launch
+        if side == "official":
+            options = options | official.stand_in_for_a_card()
+        else:
+            import vllm_ascend
+
+            vllm_ascend.DRIVER_NODE = Path(os.devnull)
+        from vllm import LLM
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda inspect: inspect()  # A child could not load the wheel.
+        self._llm = LLM(**options)
+        _accept_every_draft(self._llm.llm_engine.engine_core.engine_core.scheduler)
+        marked = _inside(vendor.take_cann_calls(), "aclmdlRICaptureBegin", "aclmdlRICaptureEnd")
+        captured = launches_in([call for inside, call in marked if inside])
+        self._captured_layer = usual_layer(captured, ATTENTION)
+
+    def _steps(self, step: str, sampling: str, requests: int, n: int) -> Iterator[Callable]:
+        """Yields `n` steps to run, and does between them whatever is not to be measured."""
+        if step == "decode":
+            batch = Batch(self._llm, requests, sampling)
+            batch.settle()
+            yield from itertools.repeat(batch.decode, n)
+            batch.close()
+        else:
+            for _ in range(n):
+                batch = Batch(self._llm, requests, sampling, max_tokens=1)
+                yield batch.prefill
+                batch.close()
+
+    @contextmanager
+    def _marking_the_worker(self, padding: list[int]) -> Iterator[None]:
+        runner = runner_of(self._llm)
+        enter, leave = (lambda: vendor.note_call("enter")), (lambda _: vendor.note_call("leave"))
+        with ExitStack() as stack:
+            for method in ("execute_model", "sample_tokens"):
+                stack.enter_context(watching(runner, method, enter, leave))
+            note_padding = lambda batch: padding.append(padding_of(batch))  # noqa: E731
+            stack.enter_context(watching(runner, "prepare_inputs", lambda: None, note_padding))
+            yield
+
+    def counts(self, *row: Any) -> dict[str, Any]:
+        """Of the usual step: now and then one also gives requests new blocks."""
+        seen = []
+        for run in self._steps(*row, COUNTED_STEPS):
+            padding: list[int] = []
+            vendor.take_cann_calls()
+            with self._marking_the_worker(padding):
+                run()
+            calls = vendor.take_cann_calls()
+            launches = launches_in(calls)
+            layer = usual_layer(launches, ATTENTION) or self._captured_layer
+            figures = count(calls) | {"padded_rows": sum(padding), "layer_operators": len(layer)}
+            seen.append(figures | {"launched": launches, "layer": layer})
+        return sorted(seen, key=lambda figures: figures["launches"])[len(seen) // 2]
+
+    def cpu_seconds(self, *row: Any) -> list[float]:
+        """Of all the process's threads, for each step."""
+        seconds = []
+        for run in self._steps(*row):
+            vendor.take_cann_calls()
+            start = time.process_time()
+            run()
+            seconds.append(time.process_time() - start)
+        return seconds
+
+    def profile(self, *row: Any) -> profiler.Seconds:
+        seconds = profiler.Seconds()
+        for run in self._steps(*row):
+            vendor.take_cann_calls()
+            with profiler.sampling(seconds):
+                run()
+        return seconds
+
+
+if __name__ == "__main__":
+    engine, pipe = WheelEngine(), Connection(int(sys.argv[1]))
+    while True:
+        method, arguments = pipe.recv()
+        pipe.send(getattr(engine, method)(*arguments))
