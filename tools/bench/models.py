@@ -40,7 +40,8 @@ def _draft(method: str, layers: int, vocabulary: int) -> dict[str, Any]:
             num_hidden_layers=1,
             draft_vocab_size=vocabulary,
         )
-    taps = [n * (layers - 1) // DRAFT_LAYERS for n in range(DRAFT_LAYERS)]
+    num_taps = min(DRAFT_LAYERS, layers // 4)  # So that the usual layer feeds no draft.
+    taps = [n * (layers - 1) // num_taps for n in range(num_taps)]
     block = dict(model_type="qwen3", num_hidden_layers=DRAFT_LAYERS, num_target_layers=layers)
     inputs = dict(mask_token_id=vocabulary - 1, target_layer_ids=taps)
     if method == "dspark":

@@ -53,10 +53,10 @@ def _count(events: list[trace.Event]) -> Counter[str]:
     return counts
 
 
-def _kernels(events: list[trace.Event]) -> list[str]:
+def _target_kernels(events: list[trace.Event]) -> list[str]:
     """Inside graphs and outside them."""
     names = []
-    for event in events:
+    for event in (event for phase, event in _by_phase(events) if phase == "target"):
         names += event.details.get("tasks", [event.name] if event.kind == "launch" else [])
     return [name for name in names if name != "event"]
 
@@ -92,7 +92,7 @@ def measure(llm: Any, requests: int, steps: int = 3, sampling: str = "greedy") -
     batch.close()
     counts = _count(events)
     return {name: counts[name] / steps for name in AVERAGED} | {
-        "layer_operators": len(usual_layer(_kernels(events), ATTENTION)),
+        "layer_operators": len(usual_layer(_target_kernels(events[last_step:]), ATTENTION)),
         "launched": [event.name for event in events[last_step:] if event.kind == "launch"],
         "outline": _outline(events[last_step:]),
     }
