@@ -83,6 +83,16 @@ def test_text_equals_the_fixed_length_run(checkpoints, eager_run, prompts, engin
     assert captured == planned
 
 
+def test_chosen_logprobs_follow_the_rows_that_are_verified(engine, prompts):
+    chosen = [[3 + request, 300] for request in range(len(prompts))]
+    params = [greedy(logprobs=2, logprob_token_ids=ids) for ids in chosen]
+    results = engine.generate(prompts, params)
+    assert any(np.ptp(budget) > 1 for budget in engine.on_workers(take_budgets)[0])
+    for ids, (answer,) in zip(chosen, (result.outputs for result in results), strict=True):
+        expected = [{token, *ids} for token in answer.token_ids]
+        assert [set(entry) for entry in answer.logprobs] == expected
+
+
 def test_placeholders_get_no_budget(engine):
     prompts = random_prompts([129], seed=7)
     engine.tokens(prompts, greedy(1))

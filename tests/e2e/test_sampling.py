@@ -1,6 +1,7 @@
 """Every sampling option, with and without speculation, against transformers' logits."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -228,6 +229,51 @@ def test_logprobs_and_prompt_logprobs(engine, model):
         assert_logprobs(result.outputs[0].logprobs, answer, logits, **wanted)
     logits = reference_logits(model, prompt[:1], [prompt[1:]])[0]
     assert_logprobs(top.prompt_logprobs[1:], prompt[1:], logits, top=3)
+
+
+SPOILER = 300
+
+
+@torch.inference_mode()
+def spoil(worker, value):
+    """One token's embedding becomes NaN, and the logits of a request that holds it `value`."""
+    model = worker.model_runner.get_model()
+    embedding = model.model.embed_tokens.weight.data[SPOILER]
+    saved = embedding.clone()
+    embedding.fill_(torch.nan)
+    hook = model.logits_processor.register_forward_hook(
+        lambda _module, _inputs, logits: logits.masked_fill(logits.isnan(), value)
+    )
+    worker.repair = torch.inference_mode()(lambda: (hook.remove(), embedding.copy_(saved)))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_stay_in_their_request(engine, value):
+    options = [
+        dict(temperature=0),
+        dict(temperature=0.6, top_k=20, top_p=0.95),
+        dict(top_p=0.5, min_p=0.1, repetition_penalty=1.2),
+        dict(logprob_token_ids=[3, 7]),
+    ]
+    params = [
+        SamplingParams(seed=1, max_tokens=8, ignore_eos=True, logprobs=2, **each)
+        for each in options
+    ]
+    spoilt = [[*prompt, SPOILER] for prompt in PROMPTS]
+    healthy = [[token for token in prompt if token != SPOILER] for prompt in PROMPTS]
+    expected = engine.tokens(healthy, params)
+    engine.on_workers(lambda worker: spoil(worker, value))
+    try:
+        results = engine.generate(spoilt + healthy, params * 2)
+    finally:
+        engine.on_workers(lambda worker: bool(worker.repair()))
+    answers = [result.outputs[0] for result in results]
+    for answer in answers:
+        assert len(answer.token_ids) == 8
+        assert all(0 <= token < VOCAB for entry in answer.logprobs for token in entry)
+    is_finite = [math.isfinite(answer.cumulative_logprob) for answer in answers]
+    assert is_finite == [False] * 4 + [True] * 4
+    assert [list(answer.token_ids) for answer in answers[4:]] == expected or not EXACT
 
 
 def test_thinking_ends_at_its_budget(engine):

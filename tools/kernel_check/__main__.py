@@ -18,13 +18,23 @@ def main() -> int:
     parser.add_argument(
         "--stock", action="store_true", help="check vLLM's kernels without our replacements"
     )
+    parser.add_argument(
+        "--catalogue-only", action="store_true", help="do not hold the catalogue against a trace"
+    )
     options = parser.parse_args()
 
     toolchain.activate()
-    from tools.kernel_check import catalogue, check, launches
+    from tools.kernel_check.launches import read_trace
+
+    trace = None if options.stock or options.catalogue_only else options.trace
+    if trace and not any(read_trace(trace)):
+        sys.exit(
+            f"Coverage cannot be checked: no test has recorded a launch in {trace}. "
+            "Run `make test` first, or pass --catalogue-only."
+        )
+    from tools.kernel_check import catalogue, check
     from vllm_ascend.kernels import overrides
 
-    trace = None if options.stock else options.trace
     if not options.stock:
         overrides.register()
     rows = check.check(catalogue.launches(), trace)
@@ -32,8 +42,6 @@ def main() -> int:
     failed = sum(bool(row.failures) for row in rows.values())
     variants = sum(row.variants for row in rows.values())
     print(f"\n{len(rows)} kernels, {variants} variants, {failed} failed.")
-    if trace and not any(launches.read_trace(trace)):
-        print(f"Coverage was not checked: no test has recorded a launch in {trace}.")
     return 1 if failed else 0
 
 

@@ -45,6 +45,7 @@ from tools.kernel_check.step import (
 )
 from vllm_ascend.kernels import tiling
 from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.draft_counts import count_drafts
 from vllm_ascend.kernels.qkv_norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.rotary import rotate
 
@@ -67,7 +68,8 @@ def launches() -> list[Launch]:
             _sampling(Step(DRAFTS, dtype))
             _verification(Step(DRAFTS, dtype), dtype)
         _verification(Step(DRAFTS), bfloat16)
-        _verification_methods(Step(DRAFTS))
+        for dtype in (bfloat16, float32):
+            _verification_methods(Step(DRAFTS, dtype))
         for drafts in DRAFT_COUNTS:
             _proposers(Step(drafts, bfloat16))
             _adaptive_verification(Step(drafts, bfloat16))
@@ -78,7 +80,7 @@ def _rotary() -> None:
     positions = tensor(int64, TOKENS)
     # Both models whole and split eight ways, SmolLM2, and the head sizes that tile worst.
     shapes = [(64, 8, HEAD_SIZE), (32, 4, HEAD_SIZE), (8, 1, HEAD_SIZE), (4, 1, HEAD_SIZE)]
-    shapes += [(9, 3, 64), (64, 64, 64), (40, 40, 192)]
+    shapes += [(9, 3, 64), (64, 64, 64), (32, 32, 80), (32, 32, 96), (40, 40, 192), (16, 16, 256)]
     cases = [(shape, bfloat16) for shape in shapes] + [(shapes[0], float16), (shapes[0], float32)]
     for (heads, kv_heads, size), dtype in cases:
         table, weight = tensor(dtype, MODEL_LEN, size), tensor(dtype, size)
@@ -208,6 +210,7 @@ def _draft_logits(step: Step, dtype: torch.dtype) -> DraftLogitsCache:
 
 def _verification(step: Step, draft_dtype: torch.dtype) -> None:
     step.call(rejection_sampler.gather_draft_sampled)
+    step.call(count_drafts)
     rejection_sampler._flatten_sampled_kernel[(REQUESTS,)](
         step.sampled_token_ids, step.sampled, step.drafts + 1, step.num_sampled, step.cu_num_logits
     )

@@ -9,6 +9,7 @@ from tools.kernel_check import hivm
 from tools.kernel_check.compiler import CHIPS, UB_BYTES, compile_launch
 from tools.kernel_check.hazards import hazards
 from tools.kernel_check.launches import Launch, read_trace, replay
+from tools.kernel_check.masks import unguarded_loads
 from tools.kernel_check.step import VOCAB
 
 # Compiler versions disagree near the limit, so the kernels that we control keep clear of it.
@@ -63,6 +64,7 @@ def _judge(launch: Launch, row: Row) -> None:
             row.ub_bytes[chip] = max(row.ub_bytes[chip], compiled.ub_bytes)
             iterations = sum(hivm.scalar_loops(compiled.hivm))
             row.scalar_iterations = max(row.scalar_iterations, iterations)
+            failures += unguarded_loads(compiled.ttir)
             if compiled.widened_stores:
                 failures.append(
                     "a masked store rewrites its whole tile, racing with other programs"

@@ -1,7 +1,8 @@
-"""Find the two integer operations that Huawei's compiler gets wrong on vectors, in Triton IR.
+"""Find the operations that Huawei's compiler gets wrong on vectors, in Triton IR.
 
 An unsigned `>>` becomes a signed one, and int32 division goes through fp32. Each is accepted only
-where its operand provably stays in the range in which the substitute is exact.
+where its operand provably stays in the range in which the substitute is exact. A reduction that
+carries an index has been reported corrupt once programs are folded onto cores, and never passes.
 """
 
 import math
@@ -15,6 +16,8 @@ _COMBINE = {"arith.addi": sum, "arith.muli": math.prod, "arith.maxsi": max}
 
 def hazards(ttir: str, loaded_bounds: dict[int, int]) -> Iterator[str]:
     """`loaded_bounds` gives, by argument index, the largest value behind a pointer."""
+    if re.search(r'%\w+:\d+ = "?tt\.reduce', ttir):
+        yield "a reduction that carries an index"
     # The upper bound of each value that is known to be non-negative. A pointer has its pointee's.
     bounds: dict[str, float] = {f"%arg{index}": bound for index, bound in loaded_bounds.items()}
     for result, operation, rest in re.findall(r"(%\w+) = \"?([\w.]+)(.*)", ttir):

@@ -66,20 +66,22 @@ def scalar_loops(hivm: str) -> list[int]:
     return list(trips(_parse(hivm).body))
 
 
-def executed_work(launch: Launch, hivm: str, cores: int) -> Counter[str]:
+def executed_work(launch: Launch, hivm: str, cores: int, kind: type | None = None) -> Counter[str]:
     """Follow the scalar code on every core, and total the work that it issues.
 
-    This serves kernels whose control flow depends on their arguments only, and raises on others.
+    The plain `Core` serves kernels whose control flow depends on their integer arguments only, and
+    raises on others.
     """
+    kind = kind or Core
     function = _parse(hivm)
     maps = dict(re.findall(r"^(#map\d*) = (affine_map<.*>)$", hivm, re.MULTILINE))
     # Three arguments of the runtime lead, and the grid follows.
     grid = [*launch.grid, 1, 1][:3]
-    values = [None] * 3 + [launch.integers.get(name) for name in launch.types] + grid
+    values = [None] * 3 + [kind.argument(launch.values[name]) for name in launch.types] + grid
     work: Counter[str] = Counter()
     for core in range(min(cores, math.prod(grid))):
         scalars = {f"%arg{index}": value for index, value in enumerate(values)}
-        _Core(core, scalars, maps, work).run(function.body)
+        kind(core, scalars, maps, work).run(function.body)
     return work
 
 
@@ -104,31 +106,35 @@ _BINARY = {
 
 
 @dataclass
-class _Core:
+class Core:
     index: int
     values: dict
     """Integers, and the shapes of memrefs with run-time sizes. Anything else is None."""
     maps: dict[str, str]
     work: Counter[str]
 
+    @staticmethod
+    def argument(value: object) -> object:
+        return value if isinstance(value, int) else None
+
     def run(self, lines: list[_Line]) -> list:
         """Execute a region and return what it yields."""
         for line in lines:
             result, operation, rest = _split(line.text)
-            operands = [self.values.get(name) for name in _names(rest)]
+            operands = [self.values.get(name) for name in names_in(rest)]
             if operation == "scf.yield":
                 return operands
             if operation == "scf.for":
-                self._bind(result, self._loop(line, _names(rest)))
+                self._bind(result, self._loop(line, names_in(rest)))
             elif operation == "scf.if":
                 self._require(operands[:1], line)
                 self._bind(result, self.run(line.body if operands[0] else line.otherwise))
             elif line.body:
                 raise NotImplementedError(f"cannot follow {line.text[:80]}")
             elif result:
-                self.values[result] = self._evaluate(operation, rest, operands)
+                self.values[result] = self.evaluate(operation, rest, operands)
             else:
-                self._count(operation, rest)
+                self.perform(operation, rest)
         return []
 
     def _loop(self, line: _Line, names: list[str]) -> list:
@@ -150,7 +156,7 @@ class _Core:
             raise NotImplementedError(f"control flow depends on data: {line.text[:80]}")
         return values
 
-    def _evaluate(self, operation: str, rest: str, operands: list):
+    def evaluate(self, operation: str, rest: str, operands: list):
         dialect, _, name = operation.partition(".")
         if operation == "hivm.hir.get_block_idx":
             return self.index
@@ -180,7 +186,7 @@ class _Core:
         rule = _BINARY.get(f"cmpi {rest.split(',')[0]}" if name == "cmpi" else name)
         return rule(*operands) if rule else None
 
-    def _count(self, operation: str, rest: str) -> None:
+    def perform(self, operation: str, rest: str) -> None:
         name = operation.removeprefix("hivm.hir.")
         if name == "pipe_barrier":
             self.work["barriers"] += 1
@@ -205,7 +211,7 @@ def _split(text: str) -> tuple[str, str, str]:
 
 
 @functools.cache
-def _names(text: str) -> list[str]:
+def names_in(text: str) -> list[str]:
     return re.findall(_VALUE, text)
 
 

@@ -18,8 +18,8 @@ class Launch:
     types: dict[str, str]
     """Triton's type for each argument that is passed at run time."""
     constants: dict[str, Any]
-    integers: dict[str, int] = field(default_factory=dict)
-    """The values of the run-time integer arguments, where known."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """The run-time arguments, where known."""
     grid: tuple[int, ...] = ()
 
     @property
@@ -60,8 +60,7 @@ def intercepted() -> Iterator[list[Launch]]:
                 launch.constants[name] = value
             else:
                 launch.types[name] = mangle_type(value)
-                if isinstance(value, int):
-                    launch.integers[name] = value
+                launch.values[name] = value
         launches.append(launch)
 
     with mock.patch.object(triton.JITFunction, "run", collect):

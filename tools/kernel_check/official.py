@@ -1,12 +1,13 @@
-"""Count the work of our rotary kernels and of the official plugin's, compiled in the same run."""
+"""Count the work of our kernels and of the official plugin's, compiled in the same run."""
 
+import functools
 import importlib.util
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 from tools.kernel_check import toolchain
@@ -16,22 +17,31 @@ HEADS, KV_HEADS, HEAD_SIZE, CORES = 32, 4, 128, 40
 Q_WIDTH, KV_WIDTH, BF16 = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE, 2
 
 
-def load_official(folder: Path) -> tuple[ModuleType, ModuleType]:
-    """Its two kernel files and their helper, without its package, which has the name of ours."""
+def load_official(folder: Path) -> tuple[ModuleType, ModuleType, Callable]:
+    """Its kernel files and their helper, without its package, which has the name of ours."""
 
     def load(path: str) -> ModuleType:
-        name = "vllm_ascend.ops.triton." + path.replace("/", ".")
-        file = folder / "vllm_ascend" / "ops" / "triton" / f"{path}.py"
-        spec = importlib.util.spec_from_file_location(name, file)
+        name = "vllm_ascend." + path.replace("/", ".")
+        spec = importlib.util.spec_from_file_location(name, folder / "vllm_ascend" / f"{path}.py")
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
 
     from tools.kernel_check.compiler import UB_BYTES
 
-    device = load("triton_utils")
+    device = load("ops/triton/triton_utils")
     device._NUM_VECTORCORE, device._UB_SIZE_BYTES = CORES, UB_BYTES
-    return load("rope"), load("linearnorm/split_qkv_rmsnorm_rope")
+    # Verification imports these two for settings only. It has a path for the vLLM that we run.
+    sys.modules["vllm_ascend.utils"] = SimpleNamespace(vllm_version_is=lambda _: False)
+    sys.modules["vllm_ascend.ascend_config"] = SimpleNamespace(get_ascend_config=None)
+    load("ops/triton/spec_decode/entropy_verify")
+    load("ops/triton/spec_decode/resample")
+    verify = load("worker/v2/spec_decode/rejection_sampler_utils").rejection_sample
+    return (
+        load("ops/triton/rope"),
+        load("ops/triton/linearnorm/split_qkv_rmsnorm_rope"),
+        functools.partial(verify, use_entropy_verify=False),
+    )
 
 
 def measure(call: Callable[[], object], tokens: int) -> Counter[str]:
@@ -90,6 +100,22 @@ def compare(rope: ModuleType, fused: ModuleType, kernel: str, tokens: int) -> li
     return lines
 
 
+def compare_verification(official: Callable) -> None:
+    from tools.kernel_check import verification_work
+    from vllm_ascend.kernels import overrides, verification
+
+    # The official plugin launches one of vLLM's kernels, so it goes before our table does.
+    theirs = list(verification_work.measure(official, CORES))
+    overrides.register()
+    ours = verification_work.measure(verification.rejection_sample, CORES)
+    counts = ("elements", "vector ops", "bytes", "launches")
+    print(f"\nVerifying one request's {verification_work.DRAFTS} drafts: official, ours, ratio.\n")
+    print(f"{'Sampling':25}{'Accepted':>9}" + "".join(f"{name:>31}" for name in counts))
+    for (sampling, accepted, a), (_, _, b) in zip(theirs, ours, strict=True):
+        cells = (f"{a[name]:13,}{b[name]:12,}{b[name] / a[name]:6.2f}" for name in counts)
+        print(f"{sampling:25}{accepted:9}{''.join(cells)}", flush=True)
+
+
 def main() -> None:
     toolchain.activate()
     from vllm_ascend.kernels import tiling
@@ -99,12 +125,13 @@ def main() -> None:
         mock.patch.object(tiling, "vector_cores", lambda: CORES),
     ):
         toolchain.unpack(Path(folder), OFFICIAL)
-        official = load_official(Path(folder))
+        *rotary, verify = load_official(Path(folder))
         print(f"{HEADS} query heads, {KV_HEADS} KV heads of size {HEAD_SIZE}, bf16, on an A2.")
         print("The compiler's counts, not timings. The first four are executed, per token.\n")
         print(f"{'Kernel':7}{'Tokens':>7}  {'Count':13}{'Official':>9}{'Ours':>9}{'Ratio':>7}")
         for kernel, tokens in (("RoPE", 4096), ("Fused", 4096), ("Fused", 16)):
-            print("\n".join(compare(*official, kernel, tokens)))
+            print("\n".join(compare(*rotary, kernel, tokens)))
+        compare_verification(verify)
 
 
 if __name__ == "__main__":

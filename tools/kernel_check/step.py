@@ -74,7 +74,10 @@ class Step(SimpleNamespace):
 
     def call(self, function: Callable[..., Any], /, **given: Any) -> Any:
         """Call `function`, taking the required arguments that are not `given` from this step."""
-        for name, parameter in inspect.signature(function).parameters.items():
-            if name not in given and parameter.default is parameter.empty:
+        # vLLM's dispatcher wraps the functions that we replace.
+        signature = inspect.signature(getattr(function, "func", function))
+        for name, parameter in signature.parameters.items():
+            is_named = parameter.kind is not parameter.VAR_KEYWORD
+            if is_named and name not in given and parameter.default is parameter.empty:
                 given[name] = getattr(self, name)
         return function(**given)

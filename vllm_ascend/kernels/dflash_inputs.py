@@ -16,35 +16,35 @@ from vllm_ascend.kernels.paging import slots_of
 
 @triton.jit(do_not_specialize=["num_reqs"])
 def dflash_inputs_kernel(
-    input_ids,
-    query_positions,
-    is_padding,
-    query_start_loc,
-    seq_lens,
-    query_slots,
-    context_positions,
-    context_slots,
-    sample_indices,
-    sample_positions,
-    sample_states,
-    temperatures,
-    seeds,
-    target_positions,
-    target_query_start_loc,
-    idx_mapping,
-    last_sampled,
-    next_prefill_tokens,
-    num_sampled,
-    num_rejected,
-    target_temperatures,
-    target_seeds,
-    block_table,
-    table_width,
-    mask_token,
+    out_input_ids_ptr,
+    out_query_positions_ptr,
+    out_is_padding_ptr,
+    out_query_start_loc_ptr,
+    out_seq_lens_ptr,
+    out_query_slot_mapping_ptr,
+    out_context_positions_ptr,
+    out_context_slot_mapping_ptr,
+    out_sample_indices_ptr,
+    out_sample_pos_ptr,
+    out_sample_idx_mapping_ptr,
+    out_temperature_ptr,
+    out_seeds_ptr,
+    target_positions_ptr,
+    target_query_start_loc_ptr,
+    idx_mapping_ptr,
+    last_sampled_ptr,
+    next_prefill_tokens_ptr,
+    num_sampled_ptr,
+    num_rejected_ptr,
+    temperature_ptr,
+    seeds_ptr,
+    block_table_ptr,
+    block_table_stride,
+    parallel_drafting_token_id,
     block_size,
     block_stride,
-    num_queries,
-    num_steps,
+    num_query_per_req,
+    num_speculative_steps,
     max_num_reqs,
     max_num_tokens,
     max_model_len,
@@ -63,19 +63,19 @@ def dflash_inputs_kernel(
     if request >= num_reqs:
         if part == 0:
             _pad_dflash_inputs(
-                input_ids,
-                query_positions,
-                is_padding,
-                query_start_loc,
-                seq_lens,
-                query_slots,
-                sample_indices,
-                sample_positions,
-                sample_states,
+                out_input_ids_ptr,
+                out_query_positions_ptr,
+                out_is_padding_ptr,
+                out_query_start_loc_ptr,
+                out_seq_lens_ptr,
+                out_query_slot_mapping_ptr,
+                out_sample_indices_ptr,
+                out_sample_pos_ptr,
+                out_sample_idx_mapping_ptr,
                 request - num_reqs,
                 num_reqs,
-                num_queries,
-                num_steps,
+                num_query_per_req,
+                num_speculative_steps,
                 max_num_reqs,
                 max_num_tokens,
                 PAD_SLOT_ID,
@@ -85,48 +85,51 @@ def dflash_inputs_kernel(
         return
 
     lanes = part * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    table_row = block_table + request * table_width
-    start = tl.load(target_query_start_loc + request)
-    scheduled = tl.load(target_query_start_loc + (request + 1)) - start
-    accepted = scheduled - tl.load(num_rejected + request)
+    table_row = block_table_ptr + request * block_table_stride
+    start = tl.load(target_query_start_loc_ptr + request)
+    scheduled = tl.load(target_query_start_loc_ptr + (request + 1)) - start
+    accepted = scheduled - tl.load(num_rejected_ptr + request)
 
     # Context: the target's rows, of which the rejected ones get position 0 and no slot.
     context_rows = start + lanes
-    positions = tl.load(target_positions + context_rows, mask=lanes < accepted, other=0)
-    tl.store(context_positions + context_rows, positions, mask=lanes < scheduled)
+    positions = tl.load(target_positions_ptr + context_rows, mask=lanes < accepted, other=0)
+    tl.store(out_context_positions_ptr + context_rows, positions, mask=lanes < scheduled)
     slots = slots_of(
-        positions.to(tl.int32), lanes < accepted, table_row, table_width, block_size, block_stride,
-        NULL_SLOT=False,
+        positions.to(tl.int32), lanes < accepted, table_row, block_table_stride, block_size,
+        block_stride, NULL_SLOT=False,
     )  # fmt: skip
-    tl.store(context_slots + context_rows, slots, mask=lanes < scheduled)
+    tl.store(out_context_slot_mapping_ptr + context_rows, slots, mask=lanes < scheduled)
 
     # Queries: the newest token as anchor, then mask tokens.
-    state = tl.load(idx_mapping + request)
-    sampled = tl.load(last_sampled + state).to(tl.int32)
-    prefilled = tl.load(next_prefill_tokens + state).to(tl.int32)
-    anchor = tl.where(tl.load(num_sampled + request) > 0, sampled, prefilled)
-    anchor_position = tl.load(target_positions + (start + accepted - 1)).to(tl.int32) + 1
-    first_row = request * num_queries
-    rows, is_query = first_row + lanes, lanes < num_queries
+    state = tl.load(idx_mapping_ptr + request)
+    sampled = tl.load(last_sampled_ptr + state).to(tl.int32)
+    prefilled = tl.load(next_prefill_tokens_ptr + state).to(tl.int32)
+    anchor = tl.where(tl.load(num_sampled_ptr + request) > 0, sampled, prefilled)
+    anchor_position = tl.load(target_positions_ptr + (start + accepted - 1)).to(tl.int32) + 1
+    first_row = request * num_query_per_req
+    rows, is_query = first_row + lanes, lanes < num_query_per_req
     wanted = anchor_position + lanes
-    in_model = lanes < tl.minimum(num_queries, max_model_len - anchor_position)
+    in_model = lanes < tl.minimum(num_query_per_req, max_model_len - anchor_position)
     slots = slots_of(
-        wanted, in_model, table_row, table_width, block_size, block_stride, NULL_SLOT=False
+        wanted, in_model, table_row, block_table_stride, block_size, block_stride, NULL_SLOT=False
     )
-    tl.store(input_ids + rows, tl.where(lanes == 0, anchor, mask_token), mask=is_query)
-    tl.store(is_padding + rows, False, mask=is_query)
-    tl.store(query_positions + rows, tl.minimum(wanted, max_model_len - 1), mask=is_query)
-    tl.store(query_slots + rows, slots, mask=is_query)
+    tokens = tl.where(lanes == 0, anchor, parallel_drafting_token_id)
+    tl.store(out_input_ids_ptr + rows, tokens, mask=is_query)
+    tl.store(out_is_padding_ptr + rows, False, mask=is_query)
+    tl.store(out_query_positions_ptr + rows, tl.minimum(wanted, max_model_len - 1), mask=is_query)
+    tl.store(out_query_slot_mapping_ptr + rows, slots, mask=is_query)
 
     # Samples: DSpark's rows each predict the next token, DFlash's mask rows their own.
     SKIPPED: tl.constexpr = 0 if SAMPLE_FROM_ANCHOR else 1
-    samples, is_sample = request * num_steps + lanes, lanes < num_queries - SKIPPED
-    tl.store(sample_indices + samples, rows + SKIPPED, mask=is_sample)
-    tl.store(sample_positions + samples, wanted + 1, mask=is_sample)
-    tl.store(sample_states + samples, state, mask=is_sample)
+    samples = request * num_speculative_steps + lanes
+    is_sample = lanes < num_query_per_req - SKIPPED
+    tl.store(out_sample_indices_ptr + samples, rows + SKIPPED, mask=is_sample)
+    tl.store(out_sample_pos_ptr + samples, wanted + 1, mask=is_sample)
+    tl.store(out_sample_idx_mapping_ptr + samples, state, mask=is_sample)
 
     if part == 0:
-        tl.store(query_start_loc + request, first_row)
-        tl.store(seq_lens + request, tl.minimum(anchor_position + num_queries, max_model_len))
-        tl.store(temperatures + state, tl.load(target_temperatures + state))
-        tl.store(seeds + state, tl.load(target_seeds + state))
+        tl.store(out_query_start_loc_ptr + request, first_row)
+        length = tl.minimum(anchor_position + num_query_per_req, max_model_len)
+        tl.store(out_seq_lens_ptr + request, length)
+        tl.store(out_temperature_ptr + state, tl.load(temperature_ptr + state))
+        tl.store(out_seeds_ptr + state, tl.load(seeds_ptr + state))

@@ -1,15 +1,18 @@
 """The one table of vLLM kernels that we replace or re-tile. docs/kernels.md has the evidence."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import triton
-from vllm import SamplingParams
 from vllm.triton_utils.dispatcher import register_kernels
-from vllm.v1.worker.gpu.sample import logit_bias, logprob, thinking_budget
-from vllm.v1.worker.gpu.spec_decode import adaptive_verification, rejection_sampler
+from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, thinking_budget, trace_replay
+from vllm.v1.worker.gpu.spec_decode import (
+    acceptance_estimator,
+    adaptive_verification,
+    rejection_sampler,
+)
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
+from vllm.v1.worker.gpu.spec_decode.dflash2 import speculator as dflash2
 
 from vllm_ascend.kernels import noise, torch_ops
 from vllm_ascend.kernels.adapters import Respelled, Retiled
@@ -20,38 +23,32 @@ from vllm_ascend.kernels.penalties import penalties_kernel
 from vllm_ascend.kernels.slot_mapping import slot_mapping_kernel
 from vllm_ascend.kernels.thinking_tokens import load_token
 from vllm_ascend.kernels.top_k_top_p import apply_top_k_top_p
+from vllm_ascend.kernels.verification import rejection_sample
 
 _GPU = "vllm.v1.worker.gpu"
 _SAMPLE = f"{_GPU}.sample"
 _SPEC = f"{_GPU}.spec_decode"
 
 
-def _warm_up_params(
-    stock: Callable[[], SamplingParams] = SamplingParams.for_sampler_warmup,
-) -> SamplingParams:
-    # A default argument, because the dispatcher rebinds every module's copy of what it replaces.
-    params = stock()
-    params.thinking_token_budget = 1
-    return params
-
-
 def _logits_grid(args: dict[str, Any]) -> tuple[int]:
     return (triton.cdiv(args["num_logits"], args["BLOCK_SIZE"]),)
+
+
+def _respelled(*kernels: triton.JITFunction) -> dict[str, Respelled]:
+    return {f"{each.fn.__module__}.{each.fn.__name__}": Respelled(each) for each in kernels}
 
 
 OVERRIDES: dict[str, Any] = {
     # Rejected by Huawei's compiler.
     f"{_SAMPLE}.gumbel.tl_rand32": noise.philox_uniform,
-    f"{_SPEC}.rejection_sampler_utils._rejection_kernel": Respelled(rejection._rejection_kernel),
-    f"{_SPEC}.rejection_sampler_utils._compute_cumulative_log_p_kernel": Respelled(
-        rejection._compute_cumulative_log_p_kernel
+    **_respelled(
+        rejection._rejection_kernel,
+        rejection._compute_cumulative_log_p_kernel,
+        thinking_budget._update_committed_marker_cache_kernel,
     ),
     # The skip is only a shortcut. Always taking it leaves one variant to warm up.
     f"{_SPEC}.rejection_sampler_utils._resample_kernel": Retiled(
         Respelled(rejection._resample_kernel), SKIP_MASKED_BLOCKS=True
-    ),
-    f"{_SAMPLE}.thinking_budget._update_committed_marker_cache_kernel": Respelled(
-        thinking_budget._update_committed_marker_cache_kernel
     ),
     f"{_SAMPLE}.thinking_budget._load_effective_token": load_token,
     f"{_SAMPLE}.penalties._penalties_kernel": penalties_kernel,
@@ -64,6 +61,22 @@ OVERRIDES: dict[str, Any] = {
     f"{_SAMPLE}.gumbel.murmur3_uniform32": noise.hashed_uniform,
     f"{_GPU}.structured_outputs._apply_grammar_bitmask_kernel": grammar_mask_kernel,
     f"{_SPEC}.dflash.speculator._prepare_dflash_inputs_kernel": dflash_inputs_kernel,
+    # Take a maximum with its index.
+    **_respelled(
+        gumbel.gumbel_noised_argmax,
+        rejection._compute_local_logits_stats_kernel,
+        rejection._compute_global_target_argmax,
+        rejection._insert_resampled_kernel,
+        acceptance_estimator._predict_kernel,
+    ),
+    # Rely on the mask of a scalar load.
+    **_respelled(
+        gumbel.gumbel_block_argmax,
+        rejection._is_bonus_logit,
+        rejection._compute_global_logprobs_and_logsumexp,
+        dflash2._selector_walk_kernel,
+        trace_replay._trace_replay_verified_kernel,
+    ),
     # Bound by scalar loops in a decode step. These run over a whole tile, however little is live.
     f"{_GPU}.block_table._compute_slot_mappings_kernel": slot_mapping_kernel,
     f"{_SPEC}.ngram.speculator._ngram_scan_kernel": ngram_scan_kernel,
@@ -75,8 +88,8 @@ OVERRIDES: dict[str, Any] = {
     ),
     # Bound by passes over the vocabulary.
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
-    # Would compile while serving: vLLM's warm-up misses these kernels or some of their variants.
-    "vllm.sampling_params.SamplingParams.for_sampler_warmup": _warm_up_params,
+    f"{_SPEC}.rejection_sampler_utils.rejection_sample": rejection_sample,
+    # Would compile while serving: vLLM's warm-up misses some of their variants.
     f"{_SAMPLE}.logprob._topk_log_softmax_kernel": Retiled(
         triton.jit(
             logprob._topk_log_softmax_kernel.fn, do_not_specialize=["topk", "topk_ids_stride"]
@@ -84,7 +97,7 @@ OVERRIDES: dict[str, Any] = {
         TOPK_BLOCK_SIZE=32,
     ),
     f"{_SAMPLE}.logit_bias._bias_kernel": Retiled(
-        logit_bias._bias_kernel, CHECK_ALL_MASKED_ROWS=True, LOGITS_BLOCK_SIZE=2048
+        Respelled(logit_bias._bias_kernel), CHECK_ALL_MASKED_ROWS=True, LOGITS_BLOCK_SIZE=2048
     ),
 }
 

@@ -15,41 +15,43 @@ from vllm_ascend.kernels.bits import load_bits
 @triton.heuristics({"BLOCK_SIZE": lambda _: 2048})
 @triton.jit
 def penalties_kernel(
-    logits,
+    logits_ptr,
     logits_stride,
-    row_states,
-    input_ids,
-    row_depths,
-    repetition_penalties,
-    frequency_penalties,
-    presence_penalties,
-    prompt_bits,
-    prompt_bits_stride,
-    output_counts,
-    output_counts_stride,
+    expanded_idx_mapping_ptr,
+    token_ids_ptr,
+    expanded_local_pos_ptr,
+    repetition_penalty_ptr,
+    frequency_penalty_ptr,
+    presence_penalty_ptr,
+    prompt_bin_mask_ptr,
+    prompt_bin_mask_stride,
+    output_bin_counts_ptr,
+    output_bin_counts_stride,
     vocab_size,
     BLOCK_SIZE: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
-    state = tl.load(row_states + row).to(tl.int64)
-    repetition = tl.load(repetition_penalties + state)
-    frequency = tl.load(frequency_penalties + state)
-    presence = tl.load(presence_penalties + state)
+    state = tl.load(expanded_idx_mapping_ptr + row).to(tl.int64)
+    repetition = tl.load(repetition_penalty_ptr + state)
+    frequency = tl.load(frequency_penalty_ptr + state)
+    presence = tl.load(presence_penalty_ptr + state)
     if (repetition != 1.0) | (frequency != 0.0) | (presence != 0.0):
         start = tl.program_id(1) * BLOCK_SIZE
         tokens = start + tl.arange(0, BLOCK_SIZE)
         in_vocab = tokens < vocab_size
-        counts = tl.load(output_counts + state * output_counts_stride + tokens, mask=in_vocab)
+        counts = tl.load(
+            output_bin_counts_ptr + state * output_bin_counts_stride + tokens, mask=in_vocab
+        )
         counts = counts.to(tl.float32)
         # The drafts that lead to this row count as output.
-        for back in range(tl.load(row_depths + row)):
-            counts += tl.where(tokens == tl.load(input_ids + (row - back)), 1.0, 0.0)
+        for back in range(tl.load(expanded_local_pos_ptr + row)):
+            counts += tl.where(tokens == tl.load(token_ids_ptr + (row - back)), 1.0, 0.0)
         in_output = counts > 0
         in_prompt = load_bits(
-            prompt_bits + state * prompt_bits_stride, start, vocab_size, BLOCK_SIZE
+            prompt_bin_mask_ptr + state * prompt_bin_mask_stride, start, vocab_size, BLOCK_SIZE
         )
 
-        tile = logits + row * logits_stride + tokens
+        tile = logits_ptr + row * logits_stride + tokens
         values = tl.load(tile, mask=in_vocab).to(tl.float32)
         damped = values * tl.where(values > 0, 1.0 / repetition, repetition)
         values = tl.where(in_prompt | in_output, damped, values) - frequency * counts

@@ -19,13 +19,13 @@ def slot_mapping_kernel(
     max_num_tokens,
     idx_mapping,
     query_start_loc,
-    positions,
-    table_addresses,
-    table_strides,
+    pos,
+    block_table_ptrs,
+    block_table_strides,
     block_sizes,
-    enabled_groups,
-    sharded_groups,
-    slot_mappings,
+    slot_mapping_enabled,
+    dcp_sharded,
+    slot_mappings_ptr,
     slot_mappings_stride,
     cp_rank,
     CP_SIZE: tl.constexpr,
@@ -36,7 +36,7 @@ def slot_mapping_kernel(
     tl.static_assert(CP_SIZE == 1, "context parallelism is not supported")
     tl.static_assert(PAD_ID == -1)
     group, request = tl.program_id(0), tl.program_id(1)
-    slots = slot_mappings + group * slot_mappings_stride
+    slots = slot_mappings_ptr + group * slot_mappings_stride
     start = tl.load(query_start_loc + request)
     # One more program than requests is launched, to pad the rest of the buffer.
     end, state = max_num_tokens, tl.full((), -1, tl.int64)
@@ -44,13 +44,13 @@ def slot_mapping_kernel(
         end = tl.load(query_start_loc + request + 1)
         state = tl.load(idx_mapping + request).to(tl.int64)
 
-    if (state >= 0) & (tl.load(enabled_groups + group) != 0):
-        width = tl.load(table_strides + group)
-        table_row = _load_ptr(table_addresses + group, tl.int32) + state * width
+    if (state >= 0) & (tl.load(slot_mapping_enabled + group) != 0):
+        width = tl.load(block_table_strides + group)
+        table_row = _load_ptr(block_table_ptrs + group, tl.int32) + state * width
         size = tl.load(block_sizes + group)
         for first in range(start, end, _TILE):
             tokens = first + tl.arange(0, _TILE)
-            tile = tl.load(positions + tokens, mask=tokens < end, other=0).to(tl.int32)
+            tile = tl.load(pos + tokens, mask=tokens < end, other=0).to(tl.int32)
             found = slots_of(tile, tokens < end, table_row, width, size, size, NULL_SLOT=True)
             tl.store(slots + tokens, found, mask=tokens < end)
     else:

@@ -7,12 +7,22 @@ import triton.language as tl
 
 
 @triton.jit
-def load_token(history, history_stride, input_ids, first_row, state, length, position):
+def load_token(
+    all_token_ids_ptr,
+    all_token_ids_stride,
+    input_ids_ptr,
+    cur_req_first_pos,
+    req_state_idx,
+    total_len,
+    pos,
+):
     """A committed token, or a draft of this step.
 
     vLLM's version branches between the two pointers, which triton-ascend cannot legalise. Both
     loads are clamped rather than masked, because the compiler drops a scalar load's mask.
     """
-    committed = tl.load(history + state * history_stride + tl.minimum(position, length - 1))
-    drafted = tl.load(input_ids + first_row + tl.maximum(position - length + 1, 0))
-    return tl.where(position < length, committed, drafted)
+    committed = tl.load(
+        all_token_ids_ptr + req_state_idx * all_token_ids_stride + tl.minimum(pos, total_len - 1)
+    )
+    drafted = tl.load(input_ids_ptr + cur_req_first_pos + tl.maximum(pos - total_len + 1, 0))
+    return tl.where(pos < total_len, committed, drafted)

@@ -9,29 +9,31 @@ def count_nans(logits: torch.Tensor) -> torch.Tensor:
 
 
 def fill_logprob_token_ids(
-    token_ids: torch.Tensor,
-    _token_ids_stride: int,
-    valid: torch.Tensor,
-    _valid_stride: int,
-    sampled: torch.Tensor,
-    top_ids: torch.Tensor,
-    _top_ids_stride: int,
-    row_states: torch.Tensor,
-    num_chosen: torch.Tensor,
-    chosen_ids: torch.Tensor,
-    _chosen_ids_stride: int,
+    out_token_ids_ptr: torch.Tensor,
+    out_token_ids_stride: int,
+    out_valid_mask_ptr: torch.Tensor,
+    out_valid_mask_stride: int,
+    sampled_token_ids_ptr: torch.Tensor,
+    topk_indices_ptr: torch.Tensor,
+    topk_indices_stride: int,
+    expanded_idx_mapping_ptr: torch.Tensor,
+    num_per_req_token_ids_ptr: torch.Tensor,
+    per_req_token_ids_ptr: torch.Tensor,
+    per_req_token_ids_stride: int,
     NUM_TOPK: int,
     PADDED_COLS: int,
 ) -> None:
     """Each row's sampled token, then the ids that its request chose, or else its top ones."""
-    width = token_ids.shape[1] - 1
-    counts = num_chosen[row_states].unsqueeze(1)
-    chosen = torch.nn.functional.pad(chosen_ids[row_states], (0, width - chosen_ids.shape[1]))
+    token_ids, valid, chosen_ids = out_token_ids_ptr, out_valid_mask_ptr, per_req_token_ids_ptr
+    # vLLM's grid reads one state for each row. Adaptive verification hands over more.
+    states, width = expanded_idx_mapping_ptr[: len(token_ids)], token_ids.shape[1] - 1
+    counts = num_per_req_token_ids_ptr[states].unsqueeze(1)
+    chosen = torch.nn.functional.pad(chosen_ids[states], (0, width - chosen_ids.shape[1]))
     if NUM_TOPK:
-        top = torch.nn.functional.pad(top_ids, (0, width - NUM_TOPK))
+        top = torch.nn.functional.pad(topk_indices_ptr, (0, width - NUM_TOPK))
         chosen = torch.where(counts > 0, chosen, top)
     filled = torch.arange(width, device=valid.device) < counts.masked_fill(counts == 0, NUM_TOPK)
-    token_ids[:, 0] = sampled
+    token_ids[:, 0] = sampled_token_ids_ptr
     token_ids[:, 1:] = chosen * filled
     valid[:, 0].fill_(True)
     valid[:, 1:] = filled

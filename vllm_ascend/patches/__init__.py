@@ -10,7 +10,15 @@ import importlib
 ON_CARD = ("launcher_cxx20", "triton_ascend")
 # Any process may build a configuration or run the scheduler.
 EVERYWHERE = ("environment_table", "batch_defaults", "speculators_causality", "placeholder_metrics")
-IN_WORKER = ("cuda_names", "empty_grid", "graph_capture", "layer_check", "no_uva", "weak_ref")
+IN_WORKER = (
+    "cuda_names",
+    "empty_grid",
+    "graph_capture",
+    "layer_check",
+    "no_uva",
+    "thinking_warm_up",
+    "weak_ref",
+)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
 from tools.kernel_check import check, launches, step  # noqa: E402
+from vllm_ascend.kernels.adapters import Respelled  # noqa: E402
 
 
 @triton.jit
@@ -101,6 +102,45 @@ def gather(x):
 
 
 @triton.jit
+def argmax(x):
+    tl.store(x, tl.argmax(tl.load(x + tl.arange(0, 64)).to(tl.float32), axis=0))
+
+
+@triton.jit
+def max_with_index(x):
+    _, lane = tl.max(tl.load(x + tl.arange(0, 64)).to(tl.float32), axis=0, return_indices=True)
+    tl.store(x, lane)
+
+
+@triton.jit
+def masked_scalar(x):
+    state = tl.load(x)
+    tl.store(x, tl.load(x + state, mask=state >= 0, other=7))
+
+
+@triton.jit
+def scalar_zeroed_by_another_mask(x):
+    state = tl.load(x)
+    tl.store(x, tl.load(x + tl.where(state < 9, state, 0), mask=state >= 0, other=7))
+
+
+@triton.jit
+def load_under_a_scattered_mask(x):
+    tile = x + tl.arange(0, 64)
+    tl.store(tile, tl.load(tile + 64, mask=tl.load(tile) > 0, other=0))
+
+
+@triton.jit
+def range_repeated_in_a_branch(x):
+    lanes, count = tl.arange(0, 64), tl.load(x)
+    block = tl.arange(0, 64)
+    if count > 3:
+        block = tl.arange(0, 64)
+        tl.store(x + lanes, 0)
+    tl.store(x + lanes, tl.load(x + block, mask=block < count, other=0))
+
+
+@triton.jit
 def breaks_on_a_flag(x, FLAG: tl.constexpr = False):
     if FLAG:
         unsigned_shift(x)
@@ -116,4 +156,10 @@ if __name__ == "__main__":
             if kernel is not increment:
                 kernel[(1,)](step.tensor(torch.int32, 1))
     rows = check.check(made, Path(sys.argv[1]))
-    print(json.dumps({name.rpartition(".")[2]: row.failures for name, row in rows.items()}))
+    failures = {name.rpartition(".")[2]: row.failures for name, row in rows.items()}
+    for kernel in (argmax, max_with_index, masked_scalar, range_repeated_in_a_branch):
+        with launches.intercepted() as made:
+            Respelled(kernel)[(1,)](step.tensor(torch.int32, 1))
+        (row,) = check.check(made).values()
+        failures[f"respelled_{kernel.__name__}"] = row.failures
+    print(json.dumps(failures))

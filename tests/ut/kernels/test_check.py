@@ -49,6 +49,10 @@ def failures(tmp_path_factory) -> dict[str, list[str]]:
         ("division_just_out_of_range", "int32 //"),
         ("scattered_mask", "rewrites its whole tile"),
         ("gather", "scalar loop"),
+        ("argmax", "carries an index"),
+        ("max_with_index", "carries an index"),
+        ("masked_scalar", "loses its mask"),
+        ("scalar_zeroed_by_another_mask", "loses its mask"),
         ("new_kernel", "not in the catalogue"),
         ("breaks_on_a_flag", "unsigned >>"),
     ],
@@ -64,6 +68,23 @@ def test_a_broken_rule_fails(failures, kernel, message):
 )
 def test_a_near_miss_passes(failures, kernel):
     assert failures[kernel] == []
+
+
+@pytest.mark.parametrize("kernel", ["load_under_a_scattered_mask", "range_repeated_in_a_branch"])
+def test_a_vector_load_that_loses_its_mask_fails(failures, kernel):
+    assert any("loses its mask" in failure for failure in failures[kernel])
+
+
+@pytest.mark.parametrize(
+    "kernel", ["argmax", "max_with_index", "masked_scalar", "range_repeated_in_a_branch"]
+)
+def test_respelling_cures(failures, kernel):
+    assert failures[f"respelled_{kernel}"] == []
+
+
+def test_the_check_fails_without_a_trace(tmp_path):
+    with pytest.raises(AssertionError, match="Coverage cannot be checked"):
+        run_python("-m", "tools.kernel_check", "--trace", str(tmp_path))
 
 
 def test_kernels_of_the_tests_themselves_need_no_cover(failures):

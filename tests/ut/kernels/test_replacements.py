@@ -1,5 +1,6 @@
 """Each replacement gives the result of the vLLM kernel that it stands in for."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import int32, int64
 from triton.backends import backends
-from vllm.triton_utils import triton
+from vllm.triton_utils import dispatcher, triton
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 
-from vllm_ascend.kernels import overrides
+from vllm_ascend.kernels import adapters, overrides
 
 VOCAB = 5003  # More than one tile, and not a whole number of mask words.
 WORDS = triton.cdiv(VOCAB, 32)
@@ -44,6 +45,32 @@ def test_registering_twice_wraps_nothing_twice(versions):
     before = versions("sample.logit_bias")[0]._bias_kernel
     overrides.register()
     assert versions("sample.logit_bias")[0]._bias_kernel is before
+
+
+def arguments(kernel):
+    """In order. A function may leave the last of vLLM's arguments to its keywords."""
+    if hasattr(kernel, "arg_names"):
+        return kernel.arg_names, False
+    parameters = inspect.signature(kernel).parameters.values()
+    ordered = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return ordered, any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+@pytest.mark.parametrize("name", overrides.OVERRIDES)
+def test_a_replacement_takes_vllms_arguments_in_vllms_order(name):
+    (theirs, _), (ours, takes_more) = map(arguments, dispatcher._registry[name])
+    assert ours == (theirs[: len(ours)] if takes_more else theirs)
+
+
+def test_editing_the_respelling_compiles_again(versions, monkeypatch):
+    class Edited(adapters._Respell):
+        pass
+
+    kernel = versions("sample.gumbel")[1]._temperature_kernel
+    before = adapters.Respelled(kernel).cache_key
+    assert adapters.Respelled(kernel).cache_key == before != kernel.cache_key
+    monkeypatch.setattr(adapters, "_Respell", Edited)
+    assert adapters.Respelled(kernel).cache_key != before
 
 
 @pytest.mark.parametrize("is_drafting", [False, True])
@@ -230,7 +257,7 @@ def test_logprobs(versions, device, ints, put, top, chosen):
         token_ids=SimpleNamespace(gpu=ints(0, VOCAB, 3, 8)),
         num_token_ids=SimpleNamespace(gpu=put([3, 0, 1])),
     )
-    states = put([2, 1, 0, 0], int64)
+    states = put([2, 1, 0, 0, 1, 1], int64)  # Adaptive verification hands over more than rows.
     assert_same(
         versions("sample.logprob"),
         lambda m: m.compute_topk_scores(logits, top, sampled, None, state, states, chosen)[:3],
@@ -248,9 +275,10 @@ def test_sampling_mask(versions, device, put):
     kept = torch.rand(5, VOCAB) < torch.tensor([0.001, 0.9, 0.002, 0.5, 0.001])[:, None]
     logits = torch.where(kept, 0.0, float("-inf")).to(device)
     sampled = put([2, 0, 1])
+    starts = put([0, 3, 4, 5, 5])  # Longer than the batch needs, as a padded buffer is.
 
     def run(module):
-        tensors = module.SamplingMaskTensors.from_logits(logits, put([0, 3, 4, 5]), sampled, 50, 3)
+        tensors = module.SamplingMaskTensors.from_logits(logits, starts, sampled, 50, 3)
         return map(torch.from_numpy, tensors.tolists(sampled.cpu().numpy())[:2])
 
     token_ids, _ = assert_same(versions("sample.output"), run)

@@ -75,6 +75,9 @@ def assert_rounded_once(actual: torch.Tensor, exact: torch.Tensor, dtype: torch.
         (9, 3, 64, 64, True, "llama3", BF16),
         (9, 3, 64, 64, False, "yarn", FP32),
         (20, 5, 192, 192, True, "plain", BF16),
+        (8, 8, 80, 80, True, "plain", BF16),
+        (6, 2, 96, 96, False, "plain", BF16),
+        (4, 2, 256, 256, True, "plain", BF16),
         (3, 1, 128, 48, True, "plain", BF16),
         (19, 2, 192, 48, False, "plain", FP16),
         (4, 0, 64, 64, True, "llama3", FP32),
@@ -107,7 +110,14 @@ def test_rotate_equals_native(
 
 FUSED_SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "dtype"),
-    [(64, 8, 128, BF16), (9, 3, 64, FP32), (20, 1, 192, FP16)],
+    [
+        (64, 8, 128, BF16),
+        (9, 3, 64, FP32),
+        (20, 1, 192, FP16),
+        (5, 5, 80, BF16),
+        (6, 2, 96, BF16),
+        (4, 2, 256, BF16),
+    ],
 )
 
 

@@ -27,6 +27,7 @@ from vllm_ascend.patches import (
     launcher_cxx20,
     placeholder_metrics,
     speculators_causality,
+    thinking_warm_up,
 )
 
 VLLM = Path(vllm.__file__).parent
@@ -128,6 +129,13 @@ def test_no_uva():
     assert "UvaBuffer if is_uva_available() else NonUvaBuffer" in source(
         "v1/worker/gpu/buffer_utils.py"
     )
+
+
+def test_thinking_warm_up():
+    patches._apply("thinking_warm_up")
+    stock, ours = thinking_warm_up.stock_params(), vllm.SamplingParams.for_sampler_warmup()
+    assert stock.thinking_token_budget is None
+    assert (ours.thinking_token_budget, ours.top_k) == (1, stock.top_k)
 
 
 def test_weak_ref():

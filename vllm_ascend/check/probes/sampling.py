@@ -1,5 +1,7 @@
 """The samplers' kernels, at Qwen3's vocabulary. Huawei's compiler got some of vLLM's wrong."""
 
+from itertools import product
+
 import torch
 import triton
 from torch import float32, int32
@@ -66,14 +68,16 @@ def large_grid() -> Pairs:
     yield _sample(npu(logits).expand(rows, -1), 0.0), logits.argmax().expand(rows)
 
 
-def _verify(logits: torch.Tensor, drafts: torch.Tensor, temperature: float) -> list[torch.Tensor]:
+def _verify(
+    logits: torch.Tensor, drafts: torch.Tensor, temperature: float, **method: bool
+) -> list[torch.Tensor]:
     """`drafts` has a row for each request: its last token, then the drafted ones."""
     count, rows = drafts.shape
     states, places = torch.arange(count), torch.arange(count * rows)
     return rejection_sample(
         npu(logits), None, npu(drafts.flatten(), int32), npu(torch.arange(count + 1) * rows, int32),
         npu(places), npu(states), npu(places // rows), npu(places % rows, int32),
-        npu([temperature] * count), npu(states * 7919), rows - 1,
+        npu([temperature] * count), npu(states * 7919), rows - 1, **method,
     )  # fmt: skip
 
 
@@ -89,6 +93,44 @@ def verification() -> Pairs:
     # However bad the draft, the first token follows the target.
     tokens, _ = _verify(logits[0, :8].repeat(8000, 1), torch.full((4000, 2), 3), 1.0)
     yield from _follows(tokens[:, 0], logits[0, :8])
+    # So it does when top-k has left a few tokens, far apart.
+    sparse, kept = torch.full((2, VOCAB), -torch.inf), torch.arange(4) * 50_000 + 77
+    sparse[:, kept] = logits[0, :4]
+    tokens, _ = _verify(sparse.repeat(100, 1), kept[1].expand(100, 2), 1.0)
+    yield from _follows(torch.searchsorted(kept, tokens[:, 0].cpu().contiguous()), logits[0, :4])
+
+
+@probe("Sampling: 200 verifications in a row, with every core busy")
+def repeated_verification() -> Pairs:
+    """Folding programs onto cores has been reported to give a wrong token now and then."""
+    requests, rows, vocab, rounds = 48, 4, 8500, 200
+    logits = noise(requests * rows, vocab)
+    best = logits.argmax(dim=1).view(requests, rows)
+    drafts, right = best.roll(1, dims=1), torch.arange(requests) % rows
+    drafts[torch.arange(rows) > right[:, None]] ^= 1
+    is_sampled = torch.arange(rows) <= right[:, None]
+    on_device = npu(logits)
+    # Block verification runs vLLM's kernels, and gives the same tokens to greedy requests.
+    results = [
+        _verify(on_device, drafts, 0.0, use_block_verification=turn % 4 == 3)
+        for turn in range(rounds)
+    ]
+    tokens, counts = (torch.stack(each).cpu() for each in zip(*results, strict=True))
+    yield counts, (right + 1).expand(rounds, -1)
+    yield tokens * is_sampled, (best * is_sampled).expand(rounds, -1, -1)
+
+
+@probe("Sampling: NaN and infinite logits give tokens of the vocabulary")
+def spoilt_logits() -> Pairs:
+    logits = noise(8, VOCAB, dtype=float32)
+    logits[:4] = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.nan])[:, None]
+    logits[3, :-500] = logits[4, -500:] = -torch.inf
+    logits[5, ::3], logits[6, -1] = torch.nan, torch.inf
+    filtered = apply_top_k_top_p(npu(logits), npu([20] * 8, int32), npu([0.95] * 8))
+    for rows, temperature in product((npu(logits), filtered), (0.0, 1.0)):
+        verified, _ = _verify(rows, torch.zeros(8, 1), temperature)
+        for tokens in (_sample(rows, temperature).cpu(), verified[:, 0].cpu()):
+            yield (tokens >= 0) & (tokens < VOCAB), [True] * 8
 
 
 @probe("Sampling: top-p, and top-k beyond 1,024")

@@ -1,0 +1,64 @@
+"""The largest logit of each segment of each row, which tells verification where to look."""
+
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+
+_TILE, _SEGMENT = 8192, 256
+
+
+@triton.jit
+def load_logits(row, start, vocab_size, WIDTH: tl.constexpr):
+    tokens = start + tl.arange(0, WIDTH)
+    return tl.load(row + tokens, mask=tokens < vocab_size, other=float("-inf"))
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit(do_not_specialize_on_alignment=["row_states"])
+def segment_peaks_kernel(
+    peaks,
+    peaks_stride,
+    logits,
+    logits_stride,
+    vocab_size,
+    row_states,
+    temperatures,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+):
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * SEGMENTS
+    tile = load_logits(
+        logits + row * logits_stride, first * SEGMENT, vocab_size, SEGMENTS * SEGMENT
+    )
+    tile = tl.reshape(tile, (SEGMENTS, SEGMENT))
+    found, is_done = tl.zeros((SEGMENTS,), tl.float32), False
+    if tile.dtype == tl.bfloat16:  # noqa: SIM102
+        if tl.load(temperatures + tl.load(row_states + row)) == 0.0:
+            # The vector unit must widen bf16 to compare it, but positive floats order as their
+            # bits. Any other peak comes out too low, which is harmless beside a positive one.
+            bits = tl.reduce(tile.to(tl.int16, bitcast=True), 1, _larger).to(tl.int32)
+            found, is_done = (bits << 16).to(tl.float32, bitcast=True), tl.max(bits, axis=0) > 0
+    if not is_done:
+        found = tl.max(tile.to(tl.float32), axis=1)
+    tl.store(peaks + row * peaks_stride + first + tl.arange(0, SEGMENTS), found)
+
+
+def segment_peaks(
+    logits: torch.Tensor, row_states: torch.Tensor, temperatures: torch.Tensor
+) -> tuple[torch.Tensor, int]:
+    """The peaks, and a segment's width. In a greedy row, only the highest are sure to be exact."""
+    rows, vocab_size = logits.shape
+    tile = min(_TILE, triton.next_power_of_2(vocab_size))
+    segment, tiles = min(_SEGMENT, tile), triton.cdiv(vocab_size, tile)
+    peaks = logits.new_empty(rows, tiles * tile // segment, dtype=torch.float32)
+    segment_peaks_kernel[rows, tiles](
+        peaks, peaks.stride(0), logits, logits.stride(0), vocab_size, row_states, temperatures,
+        SEGMENTS=tile // segment, SEGMENT=segment,
+    )  # fmt: skip
+    return peaks, segment
