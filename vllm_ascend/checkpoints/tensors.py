@@ -61,7 +61,9 @@ def accounted(
         model.load_weights = load
         if account.causes:
             subject = f"The checkpoint {config.model}" if whole else "The update"
-            raise ValueError(f"{subject} does not fit the model. {' '.join(account.causes)}{advice}")
+            raise ValueError(
+                f"{subject} does not fit the model. {' '.join(account.causes)}{advice}"
+            )
 
 
 class _Account:
@@ -171,7 +173,9 @@ class _Account:
             for expert, local_id in enumerate(local_ids.tolist())
             if local_id < 0
         }
-        return {name for name in self._sizes.keys() - taken if parse_expert_id(name) not in elsewhere}
+        return {
+            name for name in self._sizes.keys() - taken if parse_expert_id(name) not in elsewhere
+        }
 
     def _oversized(self, places: dict[str, torch.Tensor]) -> set[str]:
         """A linear layer cuts its rank's share out of a tensor, however large that is."""

@@ -9,7 +9,13 @@ import importlib
 # Before vLLM imports Triton. The software NPU is a backend of stock Triton, and needs neither.
 ON_CARD = ("launcher_cxx20", "triton_ascend")
 # Any process may build a configuration or run the scheduler.
-EVERYWHERE = ("environment_table", "batch_defaults", "speculators_causality", "placeholder_metrics")
+EVERYWHERE = (
+    "damaged_header",
+    "environment_table",
+    "batch_defaults",
+    "speculators_causality",
+    "placeholder_metrics",
+)
 IN_WORKER = (
     "cuda_names",
     "empty_grid",
@@ -17,6 +23,7 @@ IN_WORKER = (
     "layer_check",
     "no_uva",
     "thinking_warm_up",
+    "tensor_check",
     "weak_ref",
 )
 
