@@ -40,5 +40,5 @@ def test_vllms_tests_pass(checkpoints, tmp_path, capsys):
         print("\nvLLM's tests:", *(f"{n:5} {what}" for what, n in counts.most_common()), sep="\n")
     assert run.returncode == 0, run.stdout[-8000:]
     assert all(what == "passed" or what.startswith("not applicable: ") for what in counts)
-    passing = {case.get("classname") for case in cases if outcome(case) == "passed"}
+    passing = {case.get("classname").split(".")[0] for case in cases if outcome(case) == "passed"}
     assert passing == {Path(name).stem for name in upstream.FILES}
