@@ -1,10 +1,17 @@
 """What is particular to a family of models."""
 
+# vLLM gives the first three to its Transformers backend, which would miss our rotary kernel and
+# the fused residual add. `--model-impl transformers` still selects it.
+NATIVE = {
+    "LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM",
+    "Qwen2ForCausalLM": "vllm_ascend.models.llama_like:AscendQwen2",
+    "Phi3ForCausalLM": "vllm_ascend.models.llama_like:AscendPhi3",
+    "Glm4ForCausalLM": "vllm_ascend.models.llama_like:AscendGlm4",
+}
+
 
 def register_families() -> None:
     from vllm import ModelRegistry
 
-    # vLLM's default for Llama is its Transformers backend, which would miss our rotary kernel.
-    ModelRegistry.register_model(
-        "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
-    )
+    for architecture, model in NATIVE.items():
+        ModelRegistry.register_model(architecture, model)

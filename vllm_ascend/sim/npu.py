@@ -36,7 +36,6 @@ _initialized_in = 0  # A process id.
 Event = torch.Event
 Stream = torch.Stream
 current_device = torch.accelerator.current_device_index
-current_stream = torch.accelerator.current_stream
 empty_cache = torch.accelerator.empty_cache
 max_memory_allocated = torch.accelerator.max_memory_allocated
 mem_get_info = torch.accelerator.get_memory_info
@@ -44,6 +43,11 @@ memory_allocated = torch.accelerator.memory_allocated
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 set_stream = torch.accelerator.set_stream
 synchronize = torch.accelerator.synchronize
+
+
+def current_stream(device: Any = None) -> torch.Stream:
+    # No alias, as in torch_npu: Dynamo registers this and torch.accelerator's, each only once.
+    return torch.accelerator.current_stream(device)
 
 
 def stream(stream: torch.Stream) -> torch.Stream:
