@@ -164,19 +164,17 @@ def _speculators_draft(folder, family, variant, shape, target, target_model):
         aux_hidden_state_layer_ids=[layer + 1 for layer in TARGET_LAYERS],
         mask_token_id=MASK,
         sample_from_anchor=anchored,
-        speculators_config=_speculators_config(
-            "dspark" if family == "dspark" else "dflash", target
-        ),
+        speculators_config=speculators_config("dspark" if family == "dspark" else "dflash", target),
     )
     if family == "dspark":
         model = dspark.DSparkDraftModel(dspark.DSparkSpeculatorConfig(**options, markov_rank=16))
     else:
         model = dflash.DFlashDraftModel(dflash.DFlashSpeculatorConfig(**options))
-    _tie_to_target(randomize(model, seed=3), target_model).save_pretrained(folder)
+    tie_to_target(randomize(model, seed=3), target_model).save_pretrained(folder)
     return model
 
 
-def _speculators_config(algorithm, target):
+def speculators_config(algorithm, target):
     from speculators import SpeculatorsConfig, VerifierConfig
     from speculators.proposals.greedy import GreedyTokenProposalConfig
 
@@ -188,7 +186,7 @@ def _speculators_config(algorithm, target):
     )
 
 
-def _tie_to_target(model, target_model):
+def tie_to_target(model, target_model):
     """Gives a draft of `speculators` the target's embedding and head, or 64 rows of that head."""
     tokens, reduced = torch.arange(model.verifier_vocab_size), model.use_draft_vocab
     if reduced:
@@ -213,10 +211,10 @@ def _eagle3_draft(folder, family, variant, shape, target, target_model):
         transformer_layer_config=AutoConfig.for_model(
             "llama", **shape, attn_implementation="eager"
         ),
-        speculators_config=_speculators_config("eagle3", target),
+        speculators_config=speculators_config("eagle3", target),
         **options,
     )
-    model = _tie_to_target(randomize(eagle3.Eagle3DraftModel(config), seed=5), target_model)
+    model = tie_to_target(randomize(eagle3.Eagle3DraftModel(config), seed=5), target_model)
     names = dict(architectures=["LlamaForCausalLMEagle3"])
     AutoConfig.for_model("llama", **shape, **options, **names).save_pretrained(folder)
     weights = {

@@ -1,11 +1,13 @@
 """What implementations that we did not write say: transformers, `dflash` and `speculators`."""
 
 import random
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from tests.support.checkpoints import MASK, TARGET_LAYERS
+from tests.support.checkpoints import MASK
 
 NEAR_TIE = 0.25  # Logits. bf16 keeps 8 bits, and ours reach about 30.
 
@@ -65,24 +67,59 @@ def assert_greedy(model, prompts, answers, exact):
         assert median < NEAR_TIE and most < tolerance(exact), (median, most, worst)
 
 
+def target_states(target, tokens, states, normed):
+    """Side by side. State 0 is the embedding, and transformers gives the last one normed."""
+    raw = []
+    with target.model.norm.register_forward_pre_hook(lambda _, inputs: raw.extend(inputs)):
+        *layers, last = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    layers.append(last if normed else raw[0])
+    return torch.cat([layers[state] for state in states], dim=-1)
+
+
+@dataclass
+class BlockDraft:
+    """A model with the interface of z-lab's, run as some trainer runs its own."""
+
+    backbone: torch.nn.Module
+    layer_ids: list[int]
+    anchored: bool = False  # Whether the anchor's own row predicts the first draft.
+    normed: bool = True
+    bias: Callable | None = None  # Of the previous tokens and the block's states.
+
+    def hidden(self, target, context, count):
+        block = torch.tensor([[context[-1], *[MASK] * (count - self.anchored)]])
+        states = [layer + 1 for layer in self.layer_ids]
+        scale = getattr(self.backbone.config, "input_embedding_scale", 1)
+        return self.backbone(
+            position_ids=torch.arange(len(context) - 1 + block.shape[1])[None],
+            noise_embedding=target.get_input_embeddings()(block) * scale,
+            target_hidden=target_states(target, context[:-1], states, self.normed),
+        )[:, -count:]
+
+    def __call__(self, target, context, drafted):
+        hidden = self.hidden(target, context, len(drafted))
+        project = getattr(self.backbone, "compute_logits", lambda hidden, head: head(hidden))
+        logits = project(hidden, target.lm_head)
+        if self.bias:
+            logits = logits + self.bias(torch.tensor([[context[-1], *drafted[:-1]]]), hidden)
+        return logits[0]
+
+
 @torch.no_grad()
 def draft_logits(draft, target, context, drafted):
-    """The logits of the block after `context`, whose last token is the anchor."""
-    ids = torch.tensor([context])
-    layers = target(ids, output_hidden_states=True).hidden_states
+    """The logits of the block after `context`, whose last token is the anchor.
+
+    `draft` is a model of `dflash` or `speculators`, or a function of the other arguments.
+    """
+    if not isinstance(draft, torch.nn.Module):
+        return draft(target, context, drafted)
+    if not type(draft).__module__.startswith("speculators"):
+        return BlockDraft(draft, draft.target_layer_ids)(target, context, drafted)
+    # It trains on the states that vLLM extracts, which come in ascending order.
+    features = target_states(target, context, sorted(draft.target_layer_ids), normed=False)
     if type(draft).__name__ == "Eagle3DraftModel":
-        features = torch.cat([layers[layer] for layer in draft.target_layer_ids], dim=-1)
         return _eagle3_logits(draft, context, features, drafted)
-    features = torch.cat([layers[layer + 1] for layer in TARGET_LAYERS], dim=-1)
-    if type(draft).__module__.startswith("speculators"):
-        return _speculators_logits(draft, ids, features, drafted)
-    block = torch.tensor([[context[-1], *[MASK] * len(drafted)]])
-    hidden = draft(
-        position_ids=torch.arange(len(context) + len(drafted))[None],
-        noise_embedding=target.get_input_embeddings()(block),
-        target_hidden=features[:, :-1],
-    )
-    return draft.compute_logits(hidden[0, 1:], target.lm_head)
+    return _speculators_logits(draft, torch.tensor([context]), features, drafted)
 
 
 def _eagle3_logits(draft, context, features, drafted):

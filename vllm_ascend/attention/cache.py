@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder, unify_hybrid_kv_cache_specs
+from vllm.v1.core.kv_cache_planning import (
+    DefaultKVCacheConfigBuilder,
+    can_share_block_table,
+    unify_hybrid_kv_cache_specs,
+)
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
 
@@ -19,7 +24,13 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
         self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[KVCacheGroup]:
         if len({layer.spec.page_size_bytes for layer in layer_configs.values()}) > 1:
-            unify_hybrid_kv_cache_specs(layer_configs)  # Windowed layers then keep all blocks.
+            if not can_share_block_table(layer_configs):
+                # vLLM lets windowed layers keep all their blocks only beside a layer that does.
+                name, layer = next(iter(layer_configs.items()))
+                if layer.manager_cls is SlidingWindowManager:
+                    layer = replace(layer, manager_config=FullAttentionManager.config())
+                    layer_configs[name] = layer
+            unify_hybrid_kv_cache_specs(layer_configs)
         return super().get_kv_cache_groups(vllm_config, layer_configs)
 
     @override

@@ -1,67 +1,63 @@
-"""The draft models. vLLM's own call CUDA operators to store the context's keys and values."""
+"""The draft models: vLLM's, with what their trainers' models do besides."""
 
+import copy
 from typing import Any
 
 import torch
 from typing_extensions import override
-from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM, DFlashQwen3Model
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
+from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM
 from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM, DFlash2Qwen3Model
-from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM, Qwen3DSparkModel
+from vllm.model_executor.models.qwen3_dspark import (
+    DSparkMarkovHead,
+    Qwen3DSparkForCausalLM,
+    Qwen3DSparkModel,
+)
+from vllm.model_executor.models.qwen3_eagle3 import Eagle3Qwen3ForCausalLM
+from vllm.v1.worker.gpu.spec_decode.dflash.utils import with_draft_dtype
 
-from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
-from vllm_ascend.models.qwen3 import is_fusable
+from vllm_ascend.checkpoints.trainers import Tensors, convert_tensors, unused_tensors
+from vllm_ascend.models.draft_context import AscendContext
+from vllm_ascend.models.markov import MixedMarkovHead
 from vllm_ascend.spec_decode import configs
 
 
-class AscendContext(DFlashQwen3Model):
-    """vLLM projects, norms, rotates and stores in turn; one kernel can do the middle two."""
+class AscendDraft(torch.nn.Module):
+    """Goes before one of vLLM's draft models, so that its dtype and windows are its own."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        spec = vllm_config.speculative_config
+        target, dtype = spec.target_model_config, spec.draft_model_config.dtype
+        own = copy.copy(with_draft_dtype(vllm_config, dtype))
+        own.cache_config = copy.copy(own.cache_config)
+        own.cache_config.sliding_window = None  # Or it would apply to the draft's full layers.
+        if dtype != target.dtype:
+            own.cache_config.cache_dtype = "auto"
+        with set_current_vllm_config(own, prefix=prefix):
+            super().__init__(vllm_config=own, prefix=prefix)
+        self.dtype = dtype
+        # Sampling takes logits in the target's dtype. A head's input is normed, so it fits.
+        for module in self.modules():
+            if isinstance(module, ParallelLMHead | DSparkMarkovHead):
+                module.to(target.dtype)
+            elif isinstance(module, LogitsProcessor):
+                module.head_dtype = target.head_dtype
+        self._keys_to_ignore_on_load_unexpected = unused_tensors(self.config)  # As in transformers.
 
     @override
-    def _build_fused_kv_buffers(self) -> None:
-        super()._build_fused_kv_buffers()
-        self._fused = is_fusable(self.layers[0].self_attn)
-        for layer in self.layers:
-            layer.self_attn.attn.impl.causal = layer.self_attn.causal
+    def load_weights(self, weights: Tensors) -> Any:
+        return super().load_weights(convert_tensors(weights, self.config))
 
-    @override
-    def _normalize_context_states(self, context_states: torch.Tensor) -> torch.Tensor:
-        return self.hidden_norm(context_states)
 
+class _DFlashModel(AscendContext):
     @override
-    def precompute_and_store_context_kv(
-        self,
-        context_states: torch.Tensor,
-        context_positions: torch.Tensor,
-        context_slot_mapping: Any = None,
-    ) -> None:
-        self._positions = context_positions
-        super().precompute_and_store_context_kv(
-            context_states, context_positions, context_slot_mapping
-        )
-
-    @override
-    def _project_context_kv(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self._fused:
-            return super()._project_context_kv(*args)
-        kv = self._project_context_kv_token_major(*args)
-        table = self.layers[0].self_attn.rotary_emb._match_cos_sin_cache_dtype(kv)
-        return norm_rotate_context(
-            self._positions, kv, self._k_norm_weights, self._rms_norm_eps, table
-        )
-
-    @override
-    def _normalize_context_k(self, all_k: torch.Tensor) -> torch.Tensor:
-        if self._fused:
-            return all_k
-        layers = zip(self.layers, all_k, strict=True)
-        return torch.stack([layer.self_attn.k_norm(keys) for layer, keys in layers])
-
-    @override
-    def _apply_context_rope(self, all_k: torch.Tensor, context_positions: torch.Tensor) -> None:
-        if not self._fused:
-            rows = all_k.flatten(0, 1)
-            rope = self.layers[0].self_attn.rotary_emb
-            rows.copy_(rope(context_positions.repeat(len(all_k)), rows)[0])
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        embeddings = super().embed_input_ids(input_ids)
+        scale = self.config.dflash_config.get("input_embedding_scale", 1)
+        return embeddings if scale == 1 else embeddings * scale
 
 
 class _DFlash2Model(AscendContext, DFlash2Qwen3Model):
@@ -69,19 +65,74 @@ class _DFlash2Model(AscendContext, DFlash2Qwen3Model):
 
 
 class _DSparkModel(AscendContext, Qwen3DSparkModel):
-    pass
+    def __init__(self, *, prefix: str, **options: Any) -> None:
+        super().__init__(prefix=prefix, **options)
+        if self.config.markov_head_type != "vanilla":
+            self.markov_head = MixedMarkovHead(self.config, f"{prefix}.markov_head")
 
 
-class AscendDFlashDraft(DFlashQwen3ForCausalLM):
+class AscendDFlashDraft(AscendDraft, DFlashQwen3ForCausalLM):
     speculator_config_class = configs.AscendDFlashConfig
-    model_cls = AscendContext
+    model_cls = _DFlashModel
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        options, processor = self.config.dflash_config, self.logits_processor
+        processor.scale *= options.get("output_multiplier", 1)
+        if (cap := options.get("final_logit_softcapping") or 0) > 0:
+            processor.soft_cap = cap / processor.scale  # z-lab scales first, and vLLM last.
 
 
-class AscendDFlash2Draft(DFlash2Qwen3ForCausalLM):
+class AscendDFlash2Draft(AscendDraft, DFlash2Qwen3ForCausalLM):
     speculator_config_class = configs.AscendDFlash2Config
     model_cls = _DFlash2Model
 
 
-class AscendDSparkDraft(Qwen3DSparkForCausalLM):
+class AscendDSparkDraft(AscendDraft, Qwen3DSparkForCausalLM):
     speculator_config_class = configs.AscendDSparkConfig
     model_cls = _DSparkModel
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        # vLLM's proposer asks for this, and then calls markov_step.
+        self.has_recurrent_markov_head = isinstance(self.model.markov_head, MixedMarkovHead)
+
+    def markov_step(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self.model.markov_head.step(*args)
+
+    @override
+    def compute_confidence(self, hidden: torch.Tensor, markov_embed: torch.Tensor) -> torch.Tensor:
+        embedding = markov_embed[:, -self.config.markov_rank :]
+        return super().compute_confidence(hidden, embedding.to(self.dtype))
+
+
+class _Eagle3Draft(AscendDraft):
+    speculator_config_class = configs.AscendEagle3Config
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for layer in self.model.layers[1:]:
+            del layer.hidden_norm  # Only the first layer uses it, and trainers save only that.
+
+    @override
+    def combine_hidden_states(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return super().combine_hidden_states(hidden_states.to(self.dtype))
+
+    @override
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        return super().forward(input_ids, positions, hidden_states, embeddings.to(self.dtype))
+
+
+class AscendLlamaEagle3Draft(_Eagle3Draft, Eagle3LlamaForCausalLM):
+    pass
+
+
+class AscendQwen3Eagle3Draft(_Eagle3Draft, Eagle3Qwen3ForCausalLM):
+    pass

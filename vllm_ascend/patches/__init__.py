@@ -13,11 +13,13 @@ EVERYWHERE = (
     "damaged_header",
     "environment_table",
     "batch_defaults",
-    "speculators_causality",
+    "draft_formats",
     "placeholder_metrics",
 )
 IN_WORKER = (
+    "adaptive_confidence",
     "cuda_names",
+    "draft_graph_sizes",
     "empty_grid",
     "graph_capture",
     "layer_check",

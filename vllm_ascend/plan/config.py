@@ -26,10 +26,11 @@ def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
         breakable = config.compilation_config.use_breakable_cudagraph
         mode = CUDAGraphMode.FULL_AND_PIECEWISE if breakable else CUDAGraphMode.FULL_DECODE_ONLY
     draft_block = eagle_layers = 0
-    if spec is not None and spec.method in ("dflash", "dspark"):
-        draft_block = spec.speculator_config.num_query_tokens
-    elif spec is not None and spec.method == "eagle3":
-        eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
+    if spec is not None and not spec.enforce_eager:
+        if spec.method in ("dflash", "dspark"):
+            draft_block = spec.speculator_config.num_query_tokens
+        elif spec.method == "eagle3":
+            eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
     return Deployment(
         max_num_seqs=scheduler.max_num_seqs,
         max_active_seqs=scheduler.max_num_active_seqs or scheduler.max_num_seqs,

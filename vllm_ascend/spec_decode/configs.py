@@ -1,17 +1,54 @@
-"""Names our proposers without importing them: the API server reads these too."""
+"""Sets drafts up, and names our proposers without importing them: the API server reads these."""
 
+import torch
+from typing_extensions import override
+from vllm.config import SpeculativeConfig
+from vllm.logger import init_logger
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
+
+from vllm_ascend.checkpoints.drafts import trained_block_advice
+
+logger = init_logger(f"vllm.{__name__}")
 
 
-class AscendDFlashConfig(DFlashSpeculatorConfig):
+class AscendDraftConfig(DraftModelSpeculatorConfig):
+    @classmethod
+    @override
+    def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:
+        draft = spec.draft_model_config
+        if draft.dtype == torch.float16 and draft.hf_config.dtype == torch.bfloat16:
+            logger.info_once("The draft stays in bfloat16: in float16 it could overflow.")
+            draft.dtype = torch.bfloat16
+        # vLLM's layers split over the target's ranks whatever this says, and DSpark's then fail.
+        if spec.draft_tensor_parallel_size == 1 < spec.target_parallel_config.tensor_parallel_size:
+            logger.warning_once("The draft is split over all tensor-parallel ranks, not one.")
+            spec.draft_tensor_parallel_size = None
+        super().adapt_draft_model_config(spec)
+
+    @classmethod
+    @override
+    def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
+        if spec.num_speculative_tokens is None:
+            spec.num_speculative_tokens = spec.draft_model_config.hf_config.trained_tokens
+        elif advice := trained_block_advice(spec):
+            logger.warning_once("%s", advice)
+
+
+class AscendDFlashConfig(AscendDraftConfig, DFlashSpeculatorConfig):
     speculator_class = "vllm_ascend.spec_decode.proposers.AscendDFlashProposer"
 
 
-class AscendDFlash2Config(DFlash2SpeculatorConfig):
+class AscendDFlash2Config(AscendDraftConfig, DFlash2SpeculatorConfig):
     speculator_class = "vllm_ascend.spec_decode.proposers.AscendDFlash2Proposer"
 
 
-class AscendDSparkConfig(DSparkSpeculatorConfig):
+class AscendDSparkConfig(AscendDraftConfig, DSparkSpeculatorConfig):
     speculator_class = "vllm_ascend.spec_decode.proposers.AscendDSparkProposer"
+
+
+class AscendEagle3Config(AscendDraftConfig, Eagle3SpeculatorConfig):
+    speculator_class = "vllm_ascend.spec_decode.proposers.AscendEagle3Proposer"

@@ -10,9 +10,7 @@ NO_DRAFT = -1
 
 
 def deny_budget(slot: int, adaptive: AdaptiveVerificationManager) -> None:
-    """A new request starts at full confidence, on the host and on the device."""
-    adaptive._stale_confidences[adaptive._stale_idx].np[slot] = 0
-    adaptive._confidence_probs[slot].zero_()
+    adaptive.clear_confidence(slot)  # From patches/adaptive_confidence.py.
 
 
 def leave_uncounted(slot: int, requests: RequestState) -> None:

@@ -1,32 +1,66 @@
-"""The proposers. vLLM's do the drafting; ours have a graph for every batch."""
+"""The proposers. vLLM's do the drafting; ours hand them the states that the trainer did."""
 
-import copy
+from typing import Any
 
+import torch
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-from vllm_ascend.plan.config import draft_token_cap
 
-
-class AscendDFlashProposer(DFlashSpeculator):
-    vllm_config: VllmConfig
+class AscendProposer(DraftModelSpeculator):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        # A target gives each state once, in ascending order, and the last before its final norm.
+        config = self.draft_model_config.hf_config
+        states = config.eagle_aux_hidden_state_layer_ids
+        index = {state: i for i, state in enumerate(sorted(set(states)))}
+        if config.reads_final_norm:
+            index[vllm_config.model_config.get_total_num_hidden_layers()] = -1
+        self._state_order = [index[state] for state in states]
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        compilation = copy.copy(self.vllm_config.compilation_config)
-        compilation.max_cudagraph_capture_size = draft_token_cap(self.vllm_config)
-        shared, self.vllm_config = self.vllm_config, copy.copy(self.vllm_config)
-        self.vllm_config.compilation_config = compilation
-        super().init_cudagraph_manager(cudagraph_mode)
-        self.vllm_config = shared
+        eager = self.speculative_config.enforce_eager
+        super().init_cudagraph_manager(CUDAGraphMode.NONE if eager else cudagraph_mode)
+
+    @override
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: Any,
+        slot_mappings: Any,
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        if aux_hidden_states:
+            given = [*aux_hidden_states, last_hidden_states]
+            aux_hidden_states = [given[index] for index in self._state_order]
+        inputs = input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states
+        return super().propose(*inputs, *args, **kwargs)
 
 
-class AscendDFlash2Proposer(AscendDFlashProposer, DFlash2Speculator):
+class AscendDFlashProposer(AscendProposer, DFlashSpeculator):
     pass
 
 
-class AscendDSparkProposer(AscendDFlashProposer, DSparkSpeculator):
+class AscendDFlash2Proposer(AscendProposer, DFlash2Speculator):
     pass
+
+
+class AscendDSparkProposer(AscendProposer, DSparkSpeculator):
+    pass
+
+
+class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
+    hidden_states: torch.Tensor
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        self.hidden_states = self.hidden_states.to(self.draft_model_config.dtype)

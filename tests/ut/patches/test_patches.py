@@ -21,12 +21,14 @@ from vllm_ascend import patches
 from vllm_ascend.patches import (
     batch_defaults,
     cuda_names,
+    draft_formats,
+    draft_graph_sizes,
     empty_grid,
     environment_table,
     graph_capture,
     launcher_cxx20,
+    layer_check,
     placeholder_metrics,
-    speculators_causality,
     thinking_warm_up,
 )
 
@@ -41,7 +43,8 @@ def test_every_patch_is_applied_and_has_a_test():
     names = {module.name for module in pkgutil.iter_modules(patches.__path__)}
     assert names == {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER}
     names.remove("triton_ascend")  # It is tested with the kernels.
-    assert all(f"test_{name}" in globals() for name in names)
+    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
+    assert [name for name in names if f"def test_{name}(" not in tests] == []
 
 
 def test_batch_defaults(configure, target):
@@ -78,21 +81,31 @@ def test_launcher_cxx20(monkeypatch, users, macros):
     assert output.strip() == macros
 
 
-def test_speculators_causality():
-    from transformers import Qwen3Config
-    from vllm.model_executor.models.qwen3_dflash import _dflash_layer_causal
+def test_draft_formats(configure, checkpoints, target):
+    from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
-    def causal_layers(convert, non_causal):
-        saved = {"aux_hidden_state_layer_ids": [1], "mask_token_id": 0}
-        config = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-        convert(saved | {"sliding_window_non_causal": non_causal}, config)
-        return [_dflash_layer_causal(Qwen3Config(**config), layer) for layer in (0, 1)]
+    saved = {"aux_hidden_state_layer_ids": [1], "mask_token_id": 0, "block_size": 4}
+    saved["sliding_window_non_causal"] = False
+    upstream, patched = {}, {}
+    draft_formats.CONVERTERS["dflash"](saved, upstream)
+    SUPPORTED_SPECULATORS_TYPES["dflash"](config_dict=saved, pre_trained_config=patched)
+    assert upstream["dflash_config"]["causal"] and "block_size" not in str(upstream)
+    assert patched["speculators"] == saved
 
-    assert causal_layers(speculators_causality.CONVERTERS["dflash"], False) == [True, True]
-    assert causal_layers(speculators_causality.CONVERTERS["dspark"], True) == [True, False]
-    for name in speculators_causality.CONVERTERS:
-        assert causal_layers(SUPPORTED_SPECULATORS_TYPES[name], False) == [True, False]
-        assert causal_layers(SUPPORTED_SPECULATORS_TYPES[name], True) == [False, False]
+    speculation = checkpoints.speculation("dflash", target)
+    spec = configure(target, speculative_config=speculation).speculative_config
+    assert draft_formats.resolve_class(spec, DFlashSpeculatorConfig) is DFlashSpeculatorConfig
+    assert type(spec.speculator_config) is not DFlashSpeculatorConfig
+
+
+def test_draft_graph_sizes():
+    """tests/ut/plan holds the patched managers to the plan."""
+    from vllm.config import CompilationConfig
+    from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+
+    sizes = CompilationConfig(max_cudagraph_capture_size=8, max_decode_cudagraph_capture_tokens=16)
+    assert decode_cudagraph_capture_max_tokens(sizes) == 8
+    assert list(inspect.signature(draft_graph_sizes.initialize).parameters)[1] == "vllm_config"
 
 
 def test_placeholder_metrics():
@@ -118,6 +131,11 @@ def test_graph_capture():
     )
     signature = inspect.signature(graph_capture.upstream)
     assert list(signature.parameters) == ["self", "graph_capture_context"]
+
+
+def test_layer_check():
+    assert "current_platform" not in inspect.getsource(layer_check.create_model)
+    assert "self.create_model(" in source("model_executor/model_loader/base_loader.py")
 
 
 def test_no_uva():
@@ -168,8 +186,8 @@ def test_empty_grid():
         count_nothing()
 
 
-def test_upstream_still_arms_placeholders():
-    """spec_decode/placeholders.py undoes these two."""
+def test_adaptive_confidence():
+    """Upstream still arms placeholders, which spec_decode/placeholders.py undoes."""
     from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
     from vllm.v1.worker.gpu.states import RequestState
 
@@ -181,3 +199,7 @@ def test_upstream_still_arms_placeholders():
     adaptive.add_request(slot)
     assert requests.draft_tokens[slot].tolist() == [0, 0, 0]
     assert adaptive._confidence_probs[slot].tolist() == [1, 1, 1]
+    patches._apply("adaptive_confidence")
+    adaptive.clear_confidence(slot)
+    assert adaptive._confidence_probs[slot].tolist() == [0, 0, 0]
+    assert not adaptive._stale_confidences[adaptive._stale_idx].np[slot].any()

@@ -1,0 +1,59 @@
+"""Lets checkpoints/trainers.py read a draft's configuration, and our classes set the draft up.
+
+Cause: vLLM has no hook between reading a draft's config.json and choosing its model. It drops
+most of what speculators saves, and takes the flag for causal windows to mean every layer. Once a
+method is named, it sets the draft up by that method's class, not by the one that the model
+declares. Remove when it has such a hook and follows the model.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedConfig
+from vllm.transformers_utils.configs.speculators.algos import SUPPORTED_SPECULATORS_TYPES
+from vllm.v1.worker.gpu.spec_decode import speculator_config
+from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
+
+from vllm_ascend.checkpoints import trainers
+
+CONVERTERS = dict(SUPPORTED_SPECULATORS_TYPES)
+draft_hf_overrides = DraftModelSpeculatorConfig.draft_hf_overrides.__func__
+resolve_class = speculator_config._resolve_checkpoint_config_class
+
+
+def _keep_settings(
+    convert: Callable[..., None], config_dict: dict[str, Any], pre_trained_config: dict[str, Any]
+) -> None:
+    convert(config_dict=config_dict, pre_trained_config=pre_trained_config)
+    settings = {key: value for key, value in config_dict.items() if value is not pre_trained_config}
+    pre_trained_config["speculators"] = settings
+
+
+def _convert(upstream: Callable[..., Any], config: PreTrainedConfig, **facts: Any) -> Any:
+    config = upstream(config)
+    trainers.convert_config(config, **facts)
+    return config
+
+
+def _draft_hf_overrides(cls: type, spec: Any) -> Callable[..., Any]:
+    layers = spec.target_model_config.get_total_num_hidden_layers()
+    upstream = draft_hf_overrides(cls, spec)
+    return functools.partial(_convert, upstream, method=spec.method, target_layers=layers)
+
+
+def _resolve_class(spec: Any, configured: type) -> type:
+    config = spec.draft_model_config.hf_config
+    if spec.custom_method or not hasattr(config, "saved"):
+        return resolve_class(spec, configured)
+    if spec.method == "dspark" and getattr(config, "is_headless_dspark", False):
+        spec.method = "dflash"
+    resolved = resolve_class(spec, configured)  # It refuses a method that is not the draft's.
+    return speculator_config._get_draft_declared_config_class(spec) or resolved
+
+
+def apply() -> None:
+    for name, convert in CONVERTERS.items():
+        SUPPORTED_SPECULATORS_TYPES[name] = functools.partial(_keep_settings, convert)
+    DraftModelSpeculatorConfig.draft_hf_overrides = classmethod(_draft_hf_overrides)
+    speculator_config._resolve_checkpoint_config_class = _resolve_class

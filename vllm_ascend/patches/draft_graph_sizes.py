@@ -1,0 +1,26 @@
+"""Gives a DFlash or DSpark draft a graph for every batch that the plan gives one.
+
+Cause: vLLM stops a draft's graphs at the target's largest. Under dynamic K that can be smaller,
+since the draft always runs its whole block. Remove when it sizes a draft's graphs by themselves.
+"""
+
+import copy
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
+
+from vllm_ascend.plan.config import draft_token_cap
+
+initialize = DFlashCudaGraphManager.__init__
+
+
+def _initialize_with_room(self: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+    config = copy.copy(vllm_config)
+    config.compilation_config = copy.copy(config.compilation_config)
+    config.compilation_config.max_cudagraph_capture_size = draft_token_cap(vllm_config)
+    initialize(self, config, *args, **kwargs)
+
+
+def apply() -> None:
+    DFlashCudaGraphManager.__init__ = _initialize_with_room
