@@ -106,9 +106,9 @@ def test_a_method_that_is_not_the_checkpoints(read):
 
 @pytest.mark.nightly
 def test_a_target_that_does_not_show_its_layers(read, tmp_path):
-    shape = SHAPE | dict(architectures=["Glm4ForCausalLM"], pad_token_id=0)
-    AutoConfig.for_model("glm4", **shape).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="Glm4ForCausalLM does not give its layers' states"):
+    shape = SHAPE | dict(architectures=["MixtralForCausalLM"])
+    AutoConfig.for_model("mixtral", **shape).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="MixtralForCausalLM does not give its layers' states"):
         read(DFLASH, target=str(tmp_path))
     read(DFLASH, target=str(tmp_path), model_impl="transformers")
 
