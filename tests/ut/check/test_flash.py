@@ -25,7 +25,7 @@ def test_the_probes_are_skipped_without_the_package(monkeypatch):
 
 
 def test_the_scheduler_has_finished_once_a_model_is_built():
-    from vllm_ascend.attention import flash
+    from vllm_ascend.attention.dense import flash
 
     flash.load_scheduler.cache_clear()
     with trace.record() as events:

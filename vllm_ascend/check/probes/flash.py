@@ -17,7 +17,7 @@ class FlashLayer(PagedLayer):
     def __init__(self, rows: int, **shape: Any) -> None:
         if not importlib.util.find_spec("flash_attn_npu_3"):
             raise Unavailable("Only --attention-backend FLASH_ATTN needs flash-attn-npu.")
-        from vllm_ascend.attention import flash
+        from vllm_ascend.attention.dense import flash
 
         super().__init__(**shape)
         self.impl = flash.FlashAttention(
