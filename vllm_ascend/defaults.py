@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm_ascend.device.chips import BLOCK_SIZE, Chip
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import deployment_of, plan_of
-from vllm_ascend.plan.model import default_sizes
+from vllm_ascend.plan.model import Plan, default_sizes
 from vllm_ascend.plan.streams import driver_has_limit
 
 logger = init_logger(f"vllm.{__name__}")
@@ -42,11 +42,6 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
 def _fit_scheduler_to_drafts(config: VllmConfig, chip: Chip) -> None:
     scheduler, deployment = config.scheduler_config, deployment_of(config, chip)
     verify_len = deployment.verify_len
-    if not deployment.admitted:
-        raise ValueError(
-            f"--max-num-batched-tokens {deployment.token_budget} cannot hold one request's "
-            f"{verify_len} rows. Use at least {verify_len}."
-        )
     if deployment.admitted < deployment.max_active_seqs:
         if scheduler.max_num_active_seqs is not None:
             logger.warning("Lowering --max-num-active-seqs to %d.", deployment.admitted)
@@ -90,5 +85,10 @@ def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:
             raise ValueError(f"{name}={value} rules out graphs. Unset it, or pass --enforce-eager.")
     if not plan.fits_streams and driver_has_limit(driver):
         raise ValueError(f"Under driver {driver}, {report.stream_limit(plan)}")
-    for limit in report.limits(plan):
+    for limit in advice(config, plan):
         logger.warning_once("%s", str(limit))
+
+
+def advice(config: VllmConfig, plan: Plan) -> list[report.Limit]:
+    """What start-up warns of, and `vllm-ascend plan` prints."""
+    return report.limits(plan)

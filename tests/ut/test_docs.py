@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from vllm_ascend.cli import plan
-from vllm_ascend.device import runtime
 
 ROOT = Path(__file__).parents[2]
 BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
@@ -36,8 +35,7 @@ def test_make_serve_runs_the_demo():
     assert "vllm-ascend demo" in steps.stdout
 
 
-def test_the_plan(monkeypatch, capsys):
-    monkeypatch.setattr(runtime, "assumed_chip", None)
+def test_the_plan(capsys):
     assert plan.main(arguments_of(".venv/bin/vllm-ascend", "plan")) == 0
     assert "64 of 64" in capsys.readouterr().out
 
@@ -45,7 +43,7 @@ def test_the_plan(monkeypatch, capsys):
 def test_the_flags_for_a_card_on_small_models(checkpoints, target):
     _, flag, speculation = arguments_of("vllm", "serve")
     speculation = re.sub(r'z-lab/[^"]*', checkpoints.draft("dflash", target), speculation)
-    assert plan.plan_for([target, flag, speculation]).covered == 256
+    assert plan.facts_for([target, flag, speculation], 61)["requests_with_graphs"] == 256
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,41 @@
-"""`vllm-ascend plan`: what `vllm serve` would admit and capture with the same arguments."""
+"""`vllm-ascend plan`: what `vllm serve` would admit, capture and hold with the same arguments."""
 
 import argparse
 import itertools
 import json
+import math
 import os
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend import register_platform
-from vllm_ascend.device.chips import CHIPS, Chip
+from vllm_ascend import register_platform, software_chip
+from vllm_ascend.device.chips import CARD_GIB, CHIPS, Chip
 
 if TYPE_CHECKING:
+    from vllm_ascend.memory.account import Account
     from vllm_ascend.plan.model import Graph, Plan
+
+GIB = 1 << 30
+
+
+def _gib(text: str) -> float:
+    if not 0 < (size := float(text)) < math.inf:
+        raise ValueError(text)
+    return size
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-ascend plan",
-        usage="%(prog)s [--chip {a2,a3}] [--json] MODEL [arguments of `vllm serve`]",
-        description="Show the admitted requests, graphs and streams. Reads only config.json.",
+        usage="%(prog)s [options] MODEL [arguments of `vllm serve`]",
+        description="Show the admitted requests, memory, graphs and streams. Needs no weights.",
         allow_abbrev=False,
     )
     parser.add_argument("--chip", type=str.lower, choices=CHIPS, help="default: this card, or a2")
+    size = parser.add_mutually_exclusive_group().add_argument
+    size("--card-gb", type=int, choices=CARD_GIB, help="as it is sold; default: this card, or 64")
+    size("--card-gib", type=_gib, metavar="GIB", help="any other card's memory, as torch sees it")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options, serve_arguments = parser.parse_known_args(argv)
     if not serve_arguments:
@@ -33,49 +46,78 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     from vllm_ascend.device import runtime
+    from vllm_ascend.refusals.errors import sentence_of
 
-    runtime.assumed_chip = CHIPS.get(options.chip)
+    gib = options.card_gib or CARD_GIB.get(options.card_gb)
+    if gib is None and (options.chip or software_chip()):
+        gib = CARD_GIB[64]
     try:
-        plan = plan_for(serve_arguments)
-    except (ValueError, OSError) as error:
-        print(f"`vllm serve` would refuse this: {_reason(error)}", file=sys.stderr)
+        with runtime.assuming(CHIPS.get(options.chip)):
+            facts = facts_for(serve_arguments, gib)
+    except Exception as error:  # Whatever stops vLLM here would stop the server too.
+        print(f"`vllm serve` would refuse this: {sentence_of(error)}", file=sys.stderr)
         return 1
-    facts = describe(plan, runtime.current_chip())
     print(json.dumps(facts, indent=2) if options.json else table(facts))
     return 0
 
 
-def _reason(error: Exception) -> str:
-    """pydantic wraps a message in a dump of the whole configuration."""
-    errors = getattr(error, "errors", None)
-    return (
-        "; ".join(e["msg"].removeprefix("Value error, ") for e in errors())
-        if errors
-        else str(error)
-    )
+def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, Any]:
+    """Without `card_gib`, it asks this machine's card."""
+    from vllm_ascend.cli.serve_arguments import read
 
+    arguments, config = read(serve_arguments)  # This brings up the device, so it comes first.
 
-def plan_for(serve_arguments: list[str]) -> "Plan":
-    from vllm import AsyncEngineArgs
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    from vllm_ascend.device.runtime import current_chip
+    from vllm_ascend.defaults import advice
+    from vllm_ascend.device import runtime
+    from vllm_ascend.memory.account import count
+    from vllm_ascend.memory.fit import check_fit
+    from vllm_ascend.memory.skeleton import Unbuildable
+    from vllm_ascend.plan import report
     from vllm_ascend.plan.config import plan_of
 
-    parser = FlexibleArgumentParser(prog="vllm")
-    ServeSubcommand().subparser_init(parser.add_subparsers())
-    arguments = parser.parse_args(["serve", *serve_arguments])
-    arguments.model = arguments.model_tag or arguments.model
-    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-    config = engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    return plan_of(config, current_chip())
+    chip = runtime.current_chip()
+    plan = plan_of(config, chip)
+    limits = advice(config, plan)
+    key = "num_speculative_tokens_per_batch_size"
+    if (arguments.speculative_config or {}).get(key) and not getattr(
+        config.speculative_config, key
+    ):
+        limits.append(report.dropped_schedule(plan))
+    try:
+        account = count(config, int(card_gib * GIB) if card_gib else runtime.card_memory())
+        check_fit(account, trust_estimates=True)
+        memory = describe_memory(account)
+    except Unbuildable as error:
+        if not error.needs_values:
+            raise
+        memory = None
+        limits.append(report.UNCOUNTED)
+    return describe(plan, chip) | {"memory": memory, "limits": list(map(asdict, limits))}
+
+
+def describe_memory(account: "Account") -> dict[str, Any]:
+    cache = account.cache()
+    sizes = {
+        "card": account.card,
+        "budget": account.budget,
+        "weights": account.skeleton.weights,
+        "draft": account.skeleton.draft,
+        "activations": account.activations,
+        "graphs": account.graphs,
+        "kv_cache": cache.size,
+    }
+    estimated = ["activations_gib", "graphs_gib"]
+    if not account.fixed_cache:  # It gets what the estimates leave.
+        estimated += ["kv_cache_gib", "kv_cache_tokens", "full_length_requests"]
+    return {f"{name}_gib": size / GIB for name, size in sizes.items()} | {
+        "kv_cache_tokens": cache.tokens,
+        "full_length_requests": cache.requests,
+        "max_model_len": cache.max_model_len,
+        "estimated": estimated,
+    }
 
 
 def describe(plan: "Plan", chip: Chip) -> dict[str, Any]:
-    from vllm_ascend.plan.report import limits
-
     def graphs(graphs: list["Graph"]) -> list[dict[str, Any]]:
         return [asdict(graph) for graph in graphs]
 
@@ -95,7 +137,6 @@ def describe(plan: "Plan", chip: Chip) -> dict[str, Any]:
             for batch, rows in enumerate(plan.padded_rows(), start=1)
         ],
         "streams": {"used": plan.streams, "available": deployment.streams.available},
-        "limits": [asdict(limit) for limit in limits(plan)],
     }
 
 
@@ -119,6 +160,8 @@ def table(facts: dict[str, Any]) -> str:
         "Streams": "{used} of {available}".format(**facts["streams"]),
     }
     lines = [f"{name:<19}{value}" for name, value in head.items()]
+    if facts["memory"]:
+        lines += ["", *memory_table(facts["memory"])]
     row = "{:>10}{:>12}{:>12}{:>15}".format
     lines += ["", row("Requests", "Real rows", "Graph rows", "Padding rows")]
     for rows, group in itertools.groupby(facts["batches"], lambda batch: batch["graph_rows"]):
@@ -126,5 +169,22 @@ def table(facts: dict[str, Any]) -> str:
         padding = span([rows - n for n in reversed(real)]) if rows else "-"
         lines.append(row(span([*requests]), span([*real]), rows or "eager", padding))
     for limit in facts["limits"]:
-        lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}"]
-    return "\n".join(lines)
+        lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}".rstrip()]
+    return "\n".join(lines).rstrip()
+
+
+def memory_table(memory: dict[str, Any]) -> list[str]:
+    def line(name: str, key: str) -> str:
+        return f"{name:<19}{memory[key]:6.2f} GiB" + ", estimated" * (key in memory["estimated"])
+
+    about = "about " * ("kv_cache_tokens" in memory["estimated"])
+    return [
+        line("Each card may use", "budget_gib") + f" of {memory['card_gib']:.2f}",
+        line("  Weights", "weights_gib"),
+        line("  Draft", "draft_gib"),
+        line("  Activations", "activations_gib"),
+        line("  Graphs", "graphs_gib"),
+        line("  KV cache", "kv_cache_gib"),
+        f"{'The cache holds':<19}{about}{memory['kv_cache_tokens']:,} tokens, or "
+        f"{memory['full_length_requests']:.1f} requests of {memory['max_model_len']:,}",
+    ]

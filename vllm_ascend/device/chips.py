@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 BLOCK_SIZE = 128  # As fused attention documents it.
 MAX_REQUESTS = 4096  # In one call of it.
+# By a card's nominal GB, the GiB that torch_npu's out-of-memory errors give as its capacity.
+CARD_GIB = {64: 60.96, 32: 29.5}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ import functools
 import importlib
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -11,7 +14,7 @@ import torch
 from vllm_ascend.device.chips import Chip, chip_of
 
 DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
-assumed_chip: Chip | None = None  # For planning a deployment on another machine.
+_assumed_chip: ContextVar[Chip | None] = ContextVar("assumed_chip", default=None)
 
 
 def load_torch_npu() -> None:
@@ -28,9 +31,19 @@ def load_torch_npu() -> None:
         ) from error
 
 
+@contextmanager
+def assuming(chip: Chip | None) -> Iterator[None]:
+    """For planning on another machine: vLLM's hooks have no argument that could carry a chip."""
+    token = _assumed_chip.set(chip)
+    try:
+        yield
+    finally:
+        _assumed_chip.reset(token)
+
+
 def current_chip() -> Chip:
-    if assumed_chip is not None:
-        return assumed_chip
+    if chip := _assumed_chip.get():
+        return chip
     if not torch.npu.device_count():
         raise RuntimeError(
             "No NPU is visible. ASCEND_RT_VISIBLE_DEVICES "
@@ -44,6 +57,10 @@ def current_chip() -> Chip:
 @functools.cache
 def vector_cores() -> int:
     return torch.npu.get_device_properties(torch.npu.current_device()).vector_core_num
+
+
+def card_memory() -> int:
+    return torch.accelerator.get_memory_info()[1]
 
 
 def driver_version(file: Path = DRIVER_VERSION_FILE) -> str | None:

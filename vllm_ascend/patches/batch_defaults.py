@@ -1,4 +1,4 @@
-"""Makes the default token budget hold a verification of every sequence.
+"""Makes the default token budget hold a step of every sequence, with room for prefill.
 
 Cause: EngineArgs fills in its default before any platform hook runs, and a hook cannot tell
 that default from a user's value. Remove when vLLM's default allows for draft tokens.
@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_ascend.plan.model import default_token_budget
+from vllm_ascend.plan.model import PLAIN_DECODES, default_token_budget
 
 create_speculative_config = EngineArgs.create_speculative_config
 set_batch_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
@@ -23,7 +23,8 @@ def _remember_draft_tokens(self: Any, *args: Any, **kwargs: Any) -> Any:
 def _set_batch_defaults(self: Any, *args: Any, **kwargs: Any) -> None:
     unset = self.max_num_batched_tokens is None
     set_batch_defaults(self, *args, **kwargs)
-    if draft_tokens := vars(self).pop("_draft_tokens") * unset:
+    draft_tokens = vars(self).pop("_draft_tokens")
+    if unset and (draft_tokens or self.max_num_seqs > PLAIN_DECODES):
         self.max_num_batched_tokens = default_token_budget(
             self.max_num_batched_tokens, self.max_num_seqs, draft_tokens
         )

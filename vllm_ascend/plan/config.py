@@ -52,6 +52,7 @@ def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
         adaptive=adaptive,
         draft_block=draft_block,
         eagle_layers=eagle_layers,
+        batched_tokens=scheduler.max_num_batched_tokens,
     )
 
 

@@ -9,7 +9,8 @@ from vllm.config.compilation import CUDAGraphMode, decode_cudagraph_capture_shap
 from vllm_ascend.plan.sizes import graph_sizes
 from vllm_ascend.plan.streams import StreamBudget
 
-PREFILL_ROOM = 1792  # What vLLM's own 2048 tokens leave beside 256 plain decodes.
+PLAIN_DECODES = 256  # vLLM's default, for which it gives 2048 tokens.
+PREFILL_ROOM = 2048 - PLAIN_DECODES
 PREFILL_SIZES = (16, 32, 64, 128, 256, 512)
 
 
@@ -32,6 +33,14 @@ class Deployment:
     adaptive: bool = False
     draft_block: int = 0  # A request's rows in a DFlash or DSpark pass.
     eagle_layers: int = 0
+    batched_tokens: int = 0  # Above `token_budget` where --max-num-scheduled-tokens sets that.
+
+    def budget_flags(self, needed: int) -> list[str]:
+        """The flags that hold a step below `needed` tokens."""
+        flags = ["--max-num-scheduled-tokens"] * (
+            self.token_budget < min(self.batched_tokens, needed)
+        )
+        return flags + ["--max-num-batched-tokens"] * (self.batched_tokens < needed)
 
     @property
     def admitted(self) -> int:

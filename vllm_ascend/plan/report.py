@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vllm_ascend.plan.model import Plan
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.plan.model import Deployment, Plan
 from vllm_ascend.plan.streams import ADVICE
 
 
@@ -12,7 +13,13 @@ class Limit:
     remedy: str
 
     def __str__(self) -> str:
-        return f"{self.binds} {self.remedy}"
+        return f"{self.binds} {self.remedy}".rstrip()
+
+
+UNCOUNTED = Limit(
+    "Memory is not counted: vLLM cannot build this model without real tensors.",
+    "`vllm serve` may still refuse its layers or its size.",
+)
 
 
 def summary(plan: Plan) -> str:
@@ -33,19 +40,45 @@ def stream_limit(plan: Plan) -> Limit:
     )
 
 
+def dropped_schedule(plan: Plan) -> Limit:
+    return Limit(
+        "vLLM dropped num_speculative_tokens_per_batch_size, so every batch drafts "
+        f"{plan.deployment.verify_len - 1} tokens.",
+        "An MoE's data-parallel ranks step together, and cannot each choose a number. "
+        "Tensor parallelism alone keeps the schedule.",
+    )
+
+
+def budget_limit(deployment: Deployment) -> Limit | None:
+    budget, seqs, rows = deployment.token_budget, deployment.max_num_seqs, deployment.verify_len
+    # With less than this beside the decodes, even a short prompt takes many eager steps.
+    enough = min(BLOCK_SIZE, deployment.max_model_len - rows)
+    room = budget - deployment.admitted * rows
+    if budget >= seqs * rows and room >= enough:
+        return None
+    flags = deployment.budget_flags(seqs * rows + enough)
+    default = f"Drop {' and '.join(flags)}: the default admits all and leaves room for prefill."
+    if budget >= seqs * rows:
+        return Limit(
+            f"A budget of {budget} tokens leaves {room or 'none'} for prefill beside "
+            f"{deployment.admitted} decoding requests, so prompts take many eager steps.",
+            default,
+        )
+    least = " ".join(f"{flag} {seqs * rows}" for flag in deployment.budget_flags(seqs * rows))
+    return Limit(
+        f"A budget of {budget} tokens admits {deployment.admitted} of {seqs} requests, "
+        f"at {rows} rows each.",
+        f"{default} {least} is the least that admits all, and leaves none.",
+    )
+
+
 def limits(plan: Plan) -> list[Limit]:
     deployment = plan.deployment
     admitted, seqs = deployment.admitted, deployment.max_num_seqs
     found = []
-    if deployment.token_budget < seqs * deployment.verify_len:
-        found.append(
-            Limit(
-                f"A budget of {deployment.token_budget} tokens admits {admitted} of {seqs} "
-                f"requests, at {deployment.verify_len} rows each.",
-                f"--max-num-batched-tokens {seqs * deployment.verify_len} admits all.",
-            )
-        )
-    elif admitted < seqs:
+    if limit := budget_limit(deployment):
+        found.append(limit)
+    if admitted < seqs and deployment.token_budget >= seqs * deployment.verify_len:
         found.append(
             Limit(
                 f"--max-num-active-seqs admits {admitted} of {seqs} requests.",

@@ -3,23 +3,49 @@
 import importlib.util
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 
 from vllm import envs
-from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend import support
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
+from vllm_ascend.refusals import parallel
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
-    """A sentence for each."""
+    """A sentence for each. A deployment refused here builds no layers, so their causes join in."""
+    if found := list(_causes(config)):
+        yield from found
+        yield from _layer_causes(config)
+
+
+def _layer_causes(config: VllmConfig) -> list[str]:
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from vllm_ascend.memory.meta import META, on_meta
+    from vllm_ascend.refusals import layers
+
+    # The causes found so far may well keep the model from being built.
+    with suppress(Exception), on_meta(config, tensor_parallel_size=1) as plain:
+        plain.quant_config = plain.lora_config = None
+        plain.cache_config.cache_dtype, plain.cache_config.block_size = "auto", BLOCK_SIZE
+        plain.compilation_config.mode = CompilationMode.NONE
+        plain.compilation_config.custom_ops = ["all"]
+        with set_default_torch_dtype(plain.model_config.dtype), META:
+            return list(layers.causes(initialize_model(plain)))
+    return []
+
+
+def _causes(config: VllmConfig) -> Iterator[str]:
     model, spec = config.model_config, config.speculative_config
     yield from _model_causes(model, "The model")
     yield from arithmetic.causes(model)
@@ -28,6 +54,7 @@ def causes(config: VllmConfig) -> Iterator[str]:
         yield _unsupported(f"--dtype {name}", support.FORMATS)
     yield from _setting_causes(config, support.SETTINGS, "{}")
     yield from _size_causes(config)
+    yield from parallel.causes(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
     backends = filter(None, (config.attention_config.backend, spec and spec.attention_backend))
@@ -104,6 +131,17 @@ def _size_causes(config: VllmConfig) -> Iterator[str]:
             f"--max-model-len {length} is too short for vLLM's warm-up at {rows - 1} draft "
             f"tokens. Use at least {least}."
         )
+
+    # vLLM wants a token to spare beside the rows of a draft's pass.
+    for flag, budget, least in (
+        ("batched", scheduler.max_num_batched_tokens, max(rows, config.num_lookahead_tokens + 1)),
+        ("scheduled", scheduler.max_num_scheduled_tokens, rows),
+    ):
+        if budget is not None and budget < least:
+            yield (
+                f"--max-num-{flag}-tokens {budget} cannot hold one request with {rows - 1} draft "
+                f"tokens. Drop it, or use at least {least}."
+            )
 
     most = MAX_REQUESTS
     adaptive = spec is not None and spec.enable_adaptive_verification

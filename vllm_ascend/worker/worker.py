@@ -1,6 +1,8 @@
 """The worker: device set-up and memory accounting."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from vllm.v1.worker.utils import request_memory
 
 from vllm_ascend import patches
 from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.memory.account import Account, count
+from vllm_ascend.memory.fit import check_fit
+from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
@@ -70,7 +75,45 @@ class AscendWorker(Worker):
         return nullcontext()  # Pools serve sleep mode, which is refused.
 
     @override
+    def load_model(self, **options: Any) -> None:
+        """Refuses what `plan` is sure of, before any weights are downloaded."""
+        self._account: Account | None = None
+        doubt = None
+        try:
+            self._account = count(self.vllm_config, self.init_snapshot.total_memory)
+            check_fit(self._account, trust_estimates=False)
+        except Unbuildable as error:
+            doubt = error
+        try:
+            with self._explaining_shortage():
+                super().load_model(**options)
+        except Exception as error:
+            if doubt and type(error) is type(doubt.__cause__):
+                raise ValueError(str(doubt)) from error
+            raise
+
+    @contextmanager
+    def _explaining_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            if self._account:
+                check_fit(self._account, trust_estimates=True)
+            raise
+
+    @override
     def determine_available_memory(self) -> int:
+        with self._explaining_shortage():
+            available = self._profile()
+        account = self._account
+        if account and not account.fixed_cache and available < account.cache_needed:
+            # Where the estimate was too low, the advice must follow the profile.
+            missed = max(account.room - available, 0)
+            account = replace(account, activations=account.activations + missed)
+            check_fit(account, trust_estimates=True)
+        return available
+
+    def _profile(self) -> int:
         """vLLM sets memory aside for graphs only on its own platforms."""
         available = super().determine_available_memory()
         profiled = not self.cache_config.kv_cache_memory_bytes
@@ -82,8 +125,14 @@ class AscendWorker(Worker):
         return available
 
     @override
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        with self._explaining_shortage():
+            super().initialize_from_config(kv_cache_config)
+
+    @override
     def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
+        with self._explaining_shortage():
+            times = super().compile_or_warm_up_model()
         if self.rank == 0:
             chip = current_chip()
             logger.info("%s plan: %s.", chip.name, report.summary(plan_of(self.vllm_config, chip)))

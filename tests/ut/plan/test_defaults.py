@@ -61,13 +61,36 @@ def test_an_explicit_budget_is_kept_and_explained(deploy, draft):
     assert config.scheduler_config.max_num_active_seqs == 227
     plan = plan_of(config, A2)
     (limit,) = limits(plan)
-    assert "admits 227 of 256" in limit.binds and "2304 admits all" in limit.remedy
+    assert "admits 227 of 256" in limit.binds and "2304 is the least" in limit.remedy
     assert plan.covered == 227
 
 
-def test_a_budget_below_one_verification_is_refused(deploy):
-    with pytest.raises(ValueError, match="--max-num-batched-tokens 8 .* at least 9"):
-        deploy(max_num_batched_tokens=8, max_num_seqs=4)
+@pytest.mark.parametrize(
+    ("draft", "flag", "least"),
+    [("dflash", "batched", 10), ("eagle3", "batched", 9), ("dflash", "scheduled", 9)],
+)
+def test_the_least_budget_that_is_advised_is_taken(deploy, draft, flag, least):
+    name = f"max_num_{flag}_tokens"
+    with pytest.raises(ValueError, match=f"--max-num-{flag}-tokens {least - 1} .* least {least}"):
+        deploy(draft, max_num_seqs=4, **{name: least - 1})
+    assert plan_of(deploy(draft, max_num_seqs=4, **{name: least}), A2).covered == 1
+
+
+@pytest.mark.parametrize("flag", ["batched", "scheduled"])
+def test_a_budget_without_room_for_prefill(deploy, flag):
+    def advice(budget):
+        config = deploy(max_num_seqs=4, **{f"max_num_{flag}_tokens": budget})
+        return " ".join(map(str, limits(plan_of(config, A2))))
+
+    drop = f"Drop --max-num-{flag}-tokens: the default"
+    assert drop in advice(30) and f"--max-num-{flag}-tokens 36 is the least" in advice(30)
+    assert drop in advice(36) and "leaves none for prefill" in advice(36)
+    assert advice(256) == advice(None) == ""
+
+
+@pytest.mark.parametrize(("seqs", "length"), [(1, 20), (256, 512), (2040, 512), (4096, 512)])
+def test_the_default_budget_draws_no_advice(deploy, seqs, length):
+    assert limits(plan_of(deploy(None, max_num_seqs=seqs, max_model_len=length), A2)) == []
 
 
 def test_explicit_sizes_are_kept(deploy):

@@ -1,0 +1,49 @@
+"""Gives `vllm-ascend plan` and an engine the same deployment."""
+
+import contextlib
+import io
+import json
+
+import torch
+
+from tests.support.engine import Engine
+from vllm_ascend.cli import plan
+
+REFUSAL = "`vllm serve` would refuse this: "
+
+
+def flags_of(options):
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif value is not None:
+            yield from (f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value))
+
+
+def run_plan(*arguments):
+    """The facts, or the sentence of the refusal."""
+    out, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):
+        status = plan.main(["--json", *map(str, arguments)])
+    if status == 0:
+        return json.loads(out.getvalue()[out.getvalue().index("{\n") :])
+    assert status == 1
+    return errors.getvalue().split(REFUSAL)[1].strip()
+
+
+class Deployment:
+    """Takes the options of vllm.LLM. `gib` is how much of this machine's card it may use."""
+
+    def __init__(self, model, gib=1.5, **options):
+        self.model, self.card = model, torch.npu.mem_get_info()[1] / 2**30
+        # vllm.LLM's default budget is not the server's.
+        usual = dict(max_model_len=512, max_num_seqs=8, max_num_batched_tokens=512)
+        usual.update(kv_cache_memory_bytes=None, gpu_memory_utilization=gib / self.card)
+        self.options = usual | dict(dtype="bfloat16") | options
+
+    def plan(self):
+        return run_plan(self.model, *flags_of(self.options), "--card-gib", self.card)
+
+    def start(self):
+        return Engine(self.model, **self.options)

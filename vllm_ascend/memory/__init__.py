@@ -1,0 +1,1 @@
+"""What a deployment takes of each card's memory, from its configuration alone."""

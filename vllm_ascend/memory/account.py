@@ -1,0 +1,115 @@
+"""One card's memory: what the models take, and the KV cache that vLLM would plan in the rest."""
+
+import bisect
+import copy
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.memory import estimates
+from vllm_ascend.memory.skeleton import Skeleton, build
+from vllm_ascend.plan.config import plan_of
+
+
+@dataclass(frozen=True)
+class Cache:
+    size: int
+    tokens: int
+    requests: float  # Of `max_model_len` tokens.
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class Account:
+    """Sizes are in bytes. Only `activations` and `graphs` are estimates."""
+
+    config: VllmConfig
+    skeleton: Skeleton
+    card: int
+    activations: int
+    graphs: int
+
+    @property
+    def fixed_cache(self) -> tuple[str, int] | None:
+        """The flag that sizes the cache in place of the profile, and the size that it gives."""
+        cache = self.config.cache_config
+        if (blocks := cache.num_gpu_blocks_override) is not None:
+            return f"--num-gpu-blocks-override {blocks}", blocks * self._block_bytes
+        if size := cache.kv_cache_memory_bytes:
+            return f"--kv-cache-memory-bytes {size}", size
+        return None
+
+    @property
+    def budget(self) -> int:
+        share = self.config.cache_config.resolved_gpu_memory_utilization
+        return self.card if self.fixed_cache else math.ceil(self.card * share)
+
+    @property
+    def models(self) -> int:
+        return self.skeleton.weights + self.skeleton.draft
+
+    @property
+    def room(self) -> int:
+        return self.budget - self.models - self.activations - self.graphs
+
+    @property
+    def least_len(self) -> int:
+        """vLLM starts only if the cache holds one request of this length."""
+        model = self.config.model_config
+        shortens = model.original_max_model_len == -1  # --max-model-len auto
+        return min(model.max_model_len, BLOCK_SIZE) if shortens else model.max_model_len
+
+    @property
+    def cache_needed(self) -> int:
+        return self.fixed_cache[1] if self.fixed_cache else self.request_bytes(self.least_len)
+
+    def request_bytes(self, length: int) -> int:
+        """The smallest cache that holds one request, with the block that vLLM keeps for padding."""
+        config = self._with_len(length)
+        blocks = sum(group.max_allocated_blocks_per_request(config) for group in self._groups)
+        return (blocks + 1) * self._block_bytes
+
+    def longest_request(self, cache_bytes: int) -> int:
+        lengths = range(1, self.config.model_config.max_model_len + 1)
+        return bisect.bisect_right(lengths, cache_bytes, key=self.request_bytes)
+
+    def cache(self) -> Cache:
+        """Call it only for a deployment that fits."""
+        config = self._with_len(self.config.model_config.max_model_len)
+        available = self.fixed_cache[1] if self.fixed_cache else self.room
+        layers = [self.skeleton.cache_layers]
+        scheduler, (worker,) = plan_kv_cache(config, layers, [available], self._groups)
+        tokens, requests = get_kv_cache_capacity(config, scheduler)
+        size = worker.kv_cache_tensors[0].size
+        return Cache(size, tokens, requests, config.model_config.max_model_len)
+
+    def _with_len(self, length: int) -> VllmConfig:
+        config = copy.copy(self.skeleton.config)
+        config.model_config = copy.copy(config.model_config)
+        config.model_config.max_model_len = length
+        return config
+
+    @cached_property
+    def _groups(self) -> list[KVCacheGroup]:
+        return get_global_kv_cache_groups(self.skeleton.config, [self.skeleton.cache_layers])
+
+    @cached_property
+    def _block_bytes(self) -> int:
+        config = self.skeleton.config
+        lay_out = get_kv_cache_config_builder(config).get_kv_cache_config_from_groups
+        return lay_out(config, self._groups, 1).kv_cache_tensors[0].size
+
+
+def count(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:
+    skeleton = build(config, tensor_parallel_size)
+    activations = estimates.activations(config, skeleton)
+    graphs = estimates.graphs(plan_of(config, current_chip()), skeleton)
+    return Account(config, skeleton, card, activations, graphs)

@@ -1,0 +1,102 @@
+"""What an engine's profile will set aside for activations and graphs, by arithmetic."""
+
+import os
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.utils.math_utils import cdiv, next_power_of_2
+from vllm.utils.mem_constants import MiB_bytes
+from vllm.v1.worker.gpu.sample import prompt_logprob
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+from vllm_ascend.memory.skeleton import Skeleton
+from vllm_ascend.plan.model import Plan
+
+# For each logit: the sampler's fp32 copy, then top-k and top-p's sorted values, indices and result.
+FILTER_BYTES = 4 * 4
+CUBE_CORES = 24  # The most that an A2 or A3 has.
+ATTENTION_MASK_BYTES = 2048 * 2048
+GRAPH_BYTES = MiB_bytes  # The least that vLLM sets aside for each of the target's.
+
+
+def activations(config: VllmConfig, skeleton: Skeleton) -> int:
+    """What the runner keeps between steps, and the peak of a step. See worker/peak.py."""
+    tokens = config.scheduler_config.max_num_batched_tokens
+    model = config.model_config
+    outputs = tokens * (skeleton.output_width + model.get_hidden_size()) * model.dtype.itemsize
+    held = outputs + max(_sampling(skeleton.config), _attention_workspace(skeleton.config))
+    floor = current_platform.kv_cache_transient_reserve_bytes(config)
+    peak = max(_forward(skeleton, tokens), held, floor)
+    return _kept(skeleton.config) + skeleton.draft_buffers + peak
+
+
+def graphs(plan: Plan, skeleton: Skeleton) -> int:
+    """Graphs share one pool, so the largest decides. A draft's holds its logits too."""
+    if not plan.num_graphs or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+        return 0
+    model = skeleton.config.model_config
+    itemsize = model.dtype.itemsize
+    rows = max(graph.rows for graph in plan.target_graphs + plan.draft_graphs)
+    drafted = max((graph.rows for graph in plan.draft_graphs), default=0)
+    if plan.deployment.eagle_layers:  # It scores one row of each request.
+        drafted = min(drafted, plan.deployment.max_num_seqs)
+    elif drafted:  # A reduced vocabulary costs as much as fewer rows.
+        draft = skeleton.config.speculative_config.draft_model_config.hf_config
+        vocabulary = getattr(draft, "draft_vocab_size", None) or model.get_vocab_size()
+        drafted = cdiv(drafted * vocabulary, model.get_vocab_size())
+    # Twice their size is what the software NPU's pool shows on one card.
+    logits = max(_logits(skeleton.config, drafted), 2 * drafted * model.get_vocab_size() * itemsize)
+    pool = _forward(skeleton, rows) + _attention_workspace(skeleton.config) + logits
+    outputs = rows * skeleton.output_width * itemsize
+    return pool + outputs + len(plan.target_graphs) * GRAPH_BYTES
+
+
+def _kept(config: VllmConfig) -> int:
+    model, parallel = config.model_config, config.parallel_config
+    seqs, vocabulary = config.scheduler_config.max_num_seqs, model.get_vocab_size()
+    histories = 4 * seqs * (model.max_model_len + vocabulary)  # Tokens, and counts for penalties.
+    mask_rows = next_power_of_2(seqs * config.uniform_decode_query_len)
+    masks = (mask_rows * max(config.max_concurrent_batches, 2) + seqs) * cdiv(vocabulary, 8)
+    # CANN's page on HCCL_BUFFSIZE: each communicator takes twice that, 200 MB by default.
+    communicators = (parallel.tensor_parallel_size > 1) + (
+        model.is_moe and parallel.data_parallel_size > 1
+    )
+    buffers = communicators * 2 * int(os.environ.get("HCCL_BUFFSIZE") or 200) * MiB_bytes
+    return histories + masks + buffers + ATTENTION_MASK_BYTES
+
+
+def _forward(skeleton: Skeleton, rows: int) -> int:
+    model = skeleton.config.model_config
+    width = skeleton.row_width + skeleton.output_width + 2 * model.get_hidden_size()
+    return rows * width * model.dtype.itemsize
+
+
+def _attention_workspace(config: VllmConfig) -> int:
+    """Each core's tiles and partial results (flash_attention_infer_tiling.h)."""
+    model = config.model_config
+    heads = model.get_num_attention_heads(config.parallel_config)
+    return CUBE_CORES * 128 * (512 * 14 * 3 + 2 * heads * (model.get_head_size() + 1) * 4)
+
+
+def _logits(config: VllmConfig, rows: int) -> int:
+    """Under tensor parallelism: this rank's columns, the gathered shards, and their rows joined."""
+    model, tp = config.model_config, config.parallel_config.tensor_parallel_size
+    whole = rows * model.get_vocab_size() * model.dtype.itemsize
+    return whole if tp == 1 else 2 * whole + whole // tp
+
+
+def _sampling(config: VllmConfig) -> int:
+    model, scheduler, spec = config.model_config, config.scheduler_config, config.speculative_config
+    vocabulary, length = model.get_vocab_size(), config.uniform_decode_query_len
+    rows = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // length) * length
+    chunk = rows
+    if spec is not None:
+        chunk = min(
+            rows, max(rejection_sampler.get_max_chunk_logits(vocabulary) // length, 1) * length
+        )
+        rows = chunk if spec.enable_adaptive_verification else rows
+    chunk = max(chunk, scheduler.max_num_seqs)  # vLLM's own profile filters a row of each.
+    filtering = vocabulary * (max(rows, chunk) * model.dtype.itemsize + chunk * FILTER_BYTES)
+    prompt = min(scheduler.max_num_batched_tokens, prompt_logprob.CHUNK_SIZE)
+    return max(filtering, _logits(config, max(rows, prompt)))

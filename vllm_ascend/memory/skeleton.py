@@ -1,0 +1,111 @@
+"""The sizes of one rank's real target and draft, built without their weights."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.spec_decode import init_speculator
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
+
+from vllm_ascend import patches
+from vllm_ascend.memory.meta import META, on_meta
+from vllm_ascend.refusals.errors import sentence_of
+
+
+class Unbuildable(Exception):
+    """A model's constructor failed, which may be the fault of the meta device."""
+
+    @property
+    def needs_values(self) -> bool:
+        return isinstance(self.__cause__, RuntimeError) and "meta" in str(self.__cause__).lower()
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """Sizes are in bytes."""
+
+    config: VllmConfig  # The copy that it was built from.
+    weights: int
+    draft: int
+    draft_buffers: int
+    cache_layers: dict[str, KVCacheLayerConfig]
+    row_width: int  # Values that the widest layer holds at once, for each token.
+    output_width: int  # Values that the target returns for each token.
+
+
+def build(config: VllmConfig, tensor_parallel_size: int | None = None) -> Skeleton:
+    patches.apply_in_worker()  # With them, a model is refused by its layers.
+    try:
+        with on_meta(config, tensor_parallel_size) as copy:
+            return _build(copy)
+    except ValueError:
+        raise
+    except Exception as error:
+        raise Unbuildable(f"vLLM cannot build this model: {sentence_of(error)}") from error
+
+
+def _build(config: VllmConfig) -> Skeleton:
+    spec, target = config.speculative_config, get_model(vllm_config=config)
+    counted: dict[int, torch.UntypedStorage] = {}
+    weights = _bytes(target.modules(), counted)
+    draft = draft_buffers = 0
+    layers, outputs = list(target.modules()), 1
+    if spec is not None and spec.uses_aux_hidden_states:
+        set_eagle3_aux_hidden_state_layers(target, spec)
+        proposer = init_speculator(config, META, None)
+        draft_buffers = _bytes([proposer], counted)
+        proposer.load_model(target)
+        parts = [*proposer.model.modules(), *_own_vocabularies(proposer.model, target)]
+        draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
+        layers += parts
+        outputs += len(getattr(target.model, "aux_hidden_state_layers", ()))
+    return Skeleton(
+        config,
+        weights,
+        draft,
+        draft_buffers,
+        cache_layers=get_kv_cache_layer_configs(config),
+        row_width=max(map(_row_width, layers)),
+        output_width=outputs * config.model_config.get_hidden_size(),
+    )
+
+
+def _own_vocabularies(draft: torch.nn.Module, target: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Only a checkpoint shows whether a head or embedding of the target's shape is its own."""
+    shapes = {m.weight.shape for m in target.modules() if isinstance(m, VocabParallelEmbedding)}
+    for _, part in draft.built_parts:
+        if isinstance(part, VocabParallelEmbedding) and part.weight.shape not in shapes:
+            yield part
+
+
+def _bytes(owners: Iterable[object], counted: dict[int, torch.UntypedStorage]) -> int:
+    """Of the tensors that these hold, leaving out what is in `counted` and adding to it."""
+    total = 0
+    for owner in owners:
+        held = list(vars(owner).values())
+        if isinstance(owner, torch.nn.Module):
+            held += [*owner._parameters.values(), *owner._buffers.values()]
+        for tensor in held:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+                storage = tensor.untyped_storage()  # Meta storages all have the address 0.
+                total += storage.nbytes() * (storage._cdata not in counted)
+                counted[storage._cdata] = storage
+    return total
+
+
+def _row_width(layer: torch.nn.Module) -> int:
+    """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
+    if isinstance(layer, LinearBase):
+        return len(layer.weight) * 3 // 2
+    if isinstance(layer, MoERunner):
+        experts = layer.routed_experts
+        _, gate_up, hidden = experts.w13_weight.shape
+        return layer.moe_config.dp_size * (experts.top_k * (hidden + gate_up * 3 // 2) + 2 * hidden)
+    return 0
