@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm_ascend.device.chips import BLOCK_SIZE, Chip
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import deployment_of, plan_of
-from vllm_ascend.plan.model import Plan, default_sizes
+from vllm_ascend.plan.model import default_sizes
 from vllm_ascend.plan.streams import driver_has_limit
 
 logger = init_logger(f"vllm.{__name__}")
@@ -85,10 +85,5 @@ def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:
             raise ValueError(f"{name}={value} rules out graphs. Unset it, or pass --enforce-eager.")
     if not plan.fits_streams and driver_has_limit(driver):
         raise ValueError(f"Under driver {driver}, {report.stream_limit(plan)}")
-    for limit in advice(config, plan):
+    for limit in report.limits(plan):
         logger.warning_once("%s", str(limit))
-
-
-def advice(config: VllmConfig, plan: Plan) -> list[report.Limit]:
-    """What start-up warns of, and `vllm-ascend plan` prints."""
-    return report.limits(plan)

@@ -67,7 +67,7 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
 
     arguments, config = read(serve_arguments)  # This brings up the device, so it comes first.
 
-    from vllm_ascend.defaults import advice
+    from vllm_ascend.checkpoints.drafts import trained_block_advice
     from vllm_ascend.device import runtime
     from vllm_ascend.memory.account import count
     from vllm_ascend.memory.fit import check_fit
@@ -77,11 +77,11 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
 
     chip = runtime.current_chip()
     plan = plan_of(config, chip)
-    limits = advice(config, plan)
+    limits, spec = report.limits(plan), config.speculative_config
+    if spec is not None and (advice := trained_block_advice(spec)):
+        limits.append(report.Limit(advice, ""))
     key = "num_speculative_tokens_per_batch_size"
-    if (arguments.speculative_config or {}).get(key) and not getattr(
-        config.speculative_config, key
-    ):
+    if (arguments.speculative_config or {}).get(key) and not getattr(spec, key):
         limits.append(report.dropped_schedule(plan))
     try:
         account = count(config, int(card_gib * GIB) if card_gib else runtime.card_memory())

@@ -35,6 +35,7 @@ def test_the_table(flags, capsys):
     assert "Each card may use 56.08 GiB of 60.96" in lines
     labelled = [line.split()[0] for line in lines if line.endswith("GiB, estimated")]
     assert labelled == ["Activations", "Graphs", "KV"]
+    assert any("trained on blocks of 4, which give 3 draft tokens" in line for line in lines)
     assert "15-256 135-2304 eager -" in lines
     assert any("graphs for only 14 of 256" in line for line in lines)
 
