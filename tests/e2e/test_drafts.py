@@ -9,7 +9,7 @@ import torch
 from tests.support import probe
 from tests.support.checkpoints import MASK, TARGET_LAYERS
 from tests.support.engine import EXACT, Engine, greedy
-from tests.support.reference import assert_greedy, tolerance, worst_draft_error
+from tests.support.reference import assert_greedy, draft_logits, tolerance, worst_draft_error
 from vllm_ascend.attention.lengths import from_host, read_lengths_from
 
 
@@ -133,3 +133,21 @@ def test_ngram_with_more_than_sixteen_drafts(checkpoints, prompts):
         engine.on_workers(probe.poison_cache)
         assert_greedy(checkpoints.models[target], prompts, engine.tokens(prompts), EXACT)
         assert_partly_accepted(engine)
+
+
+@pytest.mark.parametrize(
+    "kind", ["eagle3-reduced", pytest.param("speculators-reduced", marks=pytest.mark.nightly)]
+)
+def test_greedy_drafts_of_a_reduced_vocabulary_are_the_references(checkpoints, prompts, kind):
+    target = checkpoints.target("qwen3")
+    speculation = checkpoints.speculation(kind, target, draft_sample_method="greedy")
+    models = checkpoints.models[speculation["model"]], checkpoints.models[target]
+    with Engine(target, speculative_config=speculation, max_num_seqs=3) as engine:
+        engine.watch()
+        assert_greedy(models[1], prompts[:3], engine.tokens(prompts[:3]), EXACT)
+        drafts = engine.drafts()
+    same = [
+        tokens == draft_logits(*models, list(context), tokens).argmax(-1).tolist()
+        for context, (tokens, _) in drafts.items()
+    ]
+    assert same and sum(same) >= len(same) * (1 if EXACT else 0.8)

@@ -44,10 +44,17 @@ def operators_of_vllms_filter(llm):
 @pytest.mark.parametrize(
     "kind",
     [
-        "dspark",
+        "dspark-reduced",
         *(
             pytest.param(kind, marks=pytest.mark.nightly)
-            for kind in (None, "dflash", "dflash2", "eagle3")
+            for kind in (
+                None,
+                "dflash",
+                "dflash2",
+                "dspark",
+                "speculators-reduced",
+                "eagle3-reduced",
+            )
         ),
     ],
 )

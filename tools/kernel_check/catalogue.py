@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu import block_table, buffer_utils, input_batch, structure
 from vllm.v1.worker.gpu.metrics import logits as logit_metrics
 from vllm.v1.worker.gpu.sample import (
     bad_words,
+    greedy_argmax,
     gumbel,
     logit_bias,
     logprob,
@@ -177,6 +178,7 @@ def _logits_processors(step: Step) -> None:
 def _sampling(step: Step) -> None:
     step.call(gumbel.gumbel_sample, apply_temperature=False, is_drafting=False)
     logit_metrics.get_num_nans(step.logits)
+    greedy_argmax.greedy_argmax(step.logits)
     output.SamplingMaskTensors.from_logits(step.logits, step.cu_num_logits, step.num_sampled, 50)
 
     chosen_ids = SimpleNamespace(

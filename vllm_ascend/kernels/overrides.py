@@ -18,6 +18,7 @@ from vllm_ascend.kernels import noise, torch_ops
 from vllm_ascend.kernels.adapters import Respelled, Retiled
 from vllm_ascend.kernels.dflash_inputs import dflash_inputs_kernel
 from vllm_ascend.kernels.grammar_mask import grammar_mask_kernel
+from vllm_ascend.kernels.greedy_tokens import greedy_tokens
 from vllm_ascend.kernels.ngram_scan import ngram_scan_kernel
 from vllm_ascend.kernels.penalties import penalties_kernel
 from vllm_ascend.kernels.slot_mapping import slot_mapping_kernel
@@ -88,6 +89,7 @@ OVERRIDES: dict[str, Any] = {
     ),
     # Bound by passes over the vocabulary.
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
+    f"{_SAMPLE}.greedy_argmax.greedy_argmax": greedy_tokens,
     f"{_SPEC}.rejection_sampler_utils.rejection_sample": rejection_sample,
     # Would compile while serving: vLLM's warm-up misses some of their variants.
     f"{_SAMPLE}.logprob._topk_log_softmax_kernel": Retiled(

@@ -16,6 +16,20 @@ def load_logits(row, start, vocab_size, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _first_reaching(values, peak):
+    """NaN is not below the peak, so some lane always qualifies, and before any -inf padding."""
+    lanes = tl.arange(0, values.shape[0])
+    return tl.min(tl.where(values < peak, values.shape[0], lanes), axis=0)
+
+
+@triton.jit
+def best_token(row, vocab_size, row_peaks, peak, SEGMENT: tl.constexpr):
+    start = _first_reaching(row_peaks, peak) * SEGMENT
+    segment = load_logits(row, start, vocab_size, SEGMENT).to(tl.float32)
+    return start + _first_reaching(segment, peak)
+
+
+@triton.jit
 def _larger(a, b):
     return tl.maximum(a, b)
 
@@ -38,8 +52,11 @@ def segment_peaks_kernel(
     )
     tile = tl.reshape(tile, (SEGMENTS, SEGMENT))
     found, is_done = tl.zeros((SEGMENTS,), tl.float32), False
-    if tile.dtype == tl.bfloat16:  # noqa: SIM102
-        if tl.load(temperatures + tl.load(row_states + row)) == 0.0:
+    if tile.dtype == tl.bfloat16:
+        is_greedy = True
+        if temperatures is not None:
+            is_greedy = tl.load(temperatures + tl.load(row_states + row)) == 0.0
+        if is_greedy:
             # The vector unit must widen bf16 to compare it, but positive floats order as their
             # bits. Any other peak comes out too low, which is harmless beside a positive one.
             bits = tl.reduce(tile.to(tl.int16, bitcast=True), 1, _larger).to(tl.int32)
@@ -50,9 +67,14 @@ def segment_peaks_kernel(
 
 
 def segment_peaks(
-    logits: torch.Tensor, row_states: torch.Tensor, temperatures: torch.Tensor
+    logits: torch.Tensor,
+    row_states: torch.Tensor | None = None,
+    temperatures: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, int]:
-    """The peaks, and a segment's width. In a greedy row, only the highest are sure to be exact."""
+    """The peaks, and a segment's width. In a greedy row, only the highest are sure to be exact.
+
+    Without temperatures, every row is greedy.
+    """
     rows, vocab_size = logits.shape
     tile = min(_TILE, triton.next_power_of_2(vocab_size))
     segment, tiles = min(_SEGMENT, tile), triton.cdiv(vocab_size, tile)

@@ -1,5 +1,7 @@
 """Launch geometry that the rotary kernels share."""
 
+import functools
+
 import torch
 import triton
 
@@ -11,6 +13,7 @@ QUERY_TILE = 2048
 KEY_TILE = 512
 
 
+@functools.cache
 def heads_per_tile(num_heads: int, half_width: int, elements: int) -> int:
     """The smallest power of two that covers the heads, up to `elements`."""
     fitting = elements // triton.next_power_of_2(half_width)

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, tl_rand32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
-from vllm_ascend.kernels.segment_peaks import load_logits, segment_peaks
+from vllm_ascend.kernels.segment_peaks import best_token, load_logits, segment_peaks
 
 # A row with more segments that hold a token is cheaper to take whole, in wider pieces.
 _FEW_SEGMENTS = tl.constexpr(64)
@@ -26,13 +26,6 @@ _PIECE = 1024
 _HINTS = {"skip_masked_vocab_blocks", "fly_entropy_threshold", "fly_entropy_top_k"}
 # Wrapped, because the dispatcher rebinds every module's copy of what it replaces.
 stock_rejection_sample = functools.partial(rejection_sampler_utils.rejection_sample)
-
-
-@triton.jit
-def _first_reaching(values, peak):
-    """NaN is not below the peak, so some lane always qualifies, and before any -inf padding."""
-    lanes = tl.arange(0, values.shape[0])
-    return tl.min(tl.where(values < peak, values.shape[0], lanes), axis=0)
 
 
 @triton.jit
@@ -132,9 +125,7 @@ def verification_kernel(
             draft = tl.load(drafts + (first + tl.minimum(step + 1, num_drafts))).to(tl.int32)
             draft = tl.where(step < num_drafts, draft, -1)
             if is_greedy:
-                start = _first_reaching(row_peaks, peak) * SEGMENT
-                segment = load_logits(row, start, vocab_size, SEGMENT).to(tl.float32)
-                token = start + _first_reaching(segment, peak)
+                token = best_token(row, vocab_size, row_peaks, peak, SEGMENT)
                 is_accepted = token == draft
             else:
                 position = tl.load(positions + index)

@@ -51,6 +51,11 @@ class AscendDraft(torch.nn.Module):
     def load_weights(self, weights: Tensors) -> Any:
         return super().load_weights(convert_tensors(weights, self.config))
 
+    @override
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Over the draft's own vocabulary. The proposer turns its ids into the target's."""
+        return self.logits_processor(self.lm_head, hidden_states)
+
 
 class _DFlashModel(AscendContext):
     @override

@@ -11,6 +11,8 @@ from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
+
 
 class AscendProposer(DraftModelSpeculator):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
@@ -22,6 +24,23 @@ class AscendProposer(DraftModelSpeculator):
         if config.reads_final_norm:
             index[vllm_config.model_config.get_total_num_hidden_layers()] = -1
         self._state_order = [index[state] for state in states]
+
+    @override
+    def load_model(self, target_model: torch.nn.Module) -> None:
+        super().load_model(target_model)
+        offsets = self.model.draft_id_to_target_id
+        self._reduced = None if offsets is None else ReducedVocabulary(offsets, self.vocab_size)
+
+    @override
+    def compute_draft_logits(self, *args: Any) -> torch.Tensor:
+        logits = super().compute_draft_logits(*args)
+        return self._reduced.widen(logits) if self._reduced and self.use_draft_logits else logits
+
+    @override
+    def sample_draft(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        ids = super().sample_draft(*args, **kwargs)
+        are_tokens = self.use_draft_logits or self.use_local_argmax_reduction
+        return self._reduced.tokens(ids) if self._reduced and not are_tokens else ids
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
@@ -55,7 +74,16 @@ class AscendDFlash2Proposer(AscendProposer, DFlash2Speculator):
 
 
 class AscendDSparkProposer(AscendProposer, DSparkSpeculator):
-    pass
+    @override
+    def load_model(self, target_model: torch.nn.Module) -> None:
+        super().load_model(target_model)
+        self._d2t_scatter_index = self._draft_scatter_buf = None  # The logits come widened.
+
+    @override
+    def _sample_logits(self, logits: torch.Tensor, *args: Any) -> torch.Tensor:
+        if self._reduced and self.use_draft_logits:
+            logits = self._reduced.widen(logits)
+        return super()._sample_logits(logits, *args)
 
 
 class AscendEagle3Proposer(AscendProposer, EagleSpeculator):

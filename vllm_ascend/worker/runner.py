@@ -17,10 +17,13 @@ from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.kernels.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.spec_decode import placeholders
+from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
 from vllm_ascend.worker.peak import rehearse_sampling
 
 
 class AscendModelRunner(GPUModelRunner):
+    rejection_sampler: Any
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self._ledger: LengthLedger | None = None
@@ -31,6 +34,9 @@ class AscendModelRunner(GPUModelRunner):
         super().load_model(*args, **kwargs)
         for model in filter(None, (self.get_model(), self.get_draft_model())):
             fuse_attention_inputs(model)
+        if self.rejection_sampler is not None:
+            spec = self.speculative_config
+            self.rejection_sampler = AscendRejectionSampler(self.sampler, spec, self.device)
 
     @override
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:

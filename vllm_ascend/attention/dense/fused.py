@@ -156,7 +156,7 @@ class FusedAttention(AscendAttention):
         metadata: FusedMetadata,
         output: torch.Tensor,
     ) -> None:
-        caches = [plane.flatten(2) for plane in self.planes(kv_cache)]
+        caches = kv_cache.unbind(1)
         options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
         lse = query.new_empty(0, dtype=torch.float32)
         operator = torch_npu.npu_fused_infer_attention_score.out

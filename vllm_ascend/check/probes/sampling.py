@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.sample import gumbel, logprob, penalties, thinking_budge
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
 from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
+from vllm_ascend.kernels.greedy_tokens import greedy_tokens
 
 VOCAB = 151_936
 WORDS = VOCAB // 32
@@ -51,6 +52,8 @@ def _sample(logits: torch.Tensor, temperature: float) -> torch.Tensor:
 def gumbel_sampling() -> Pairs:
     logits = noise(4, VOCAB, dtype=float32)
     yield _sample(npu(logits), 0.0), logits.argmax(dim=1)
+    for rows in (logits.bfloat16(), -logits.abs().bfloat16()):  # A draft's own arg-max.
+        yield greedy_tokens(npu(rows)), rows.argmax(dim=1)
     yield from _follows(_sample(npu(logits[0, :8].repeat(4000, 1)), 2.0), logits[0, :8] / 2)
 
 

@@ -1,0 +1,38 @@
+"""A greedy draft's tokens, in one pass over its logits. Off CUDA, vLLM takes three and a copy."""
+
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_ascend.kernels.segment_peaks import best_token, load_logits, segment_peaks
+
+
+@triton.jit
+def greedy_tokens_kernel(
+    tokens,
+    logits,
+    logits_stride,
+    vocab_size,
+    peaks,
+    num_segments,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+):
+    index = tl.program_id(0).to(tl.int64)
+    row_peaks = load_logits(peaks + index * num_segments, 0, num_segments, SEGMENTS)
+    row, peak = logits + index * logits_stride, tl.max(row_peaks, axis=0)
+    tl.store(tokens + index, best_token(row, vocab_size, row_peaks, peak, SEGMENT))
+
+
+def greedy_tokens(logits: torch.Tensor) -> torch.Tensor:
+    """The first of each row's likeliest tokens. A row with NaN gets some token in range."""
+    assert logits.stride(1) == 1
+    peaks, segment = segment_peaks(logits)
+    tokens = logits.new_empty(len(logits), dtype=torch.int64)
+    greedy_tokens_kernel[(len(logits),)](
+        tokens, logits, logits.stride(0), logits.shape[1], peaks, peaks.shape[1],
+        SEGMENTS=triton.next_power_of_2(peaks.shape[1]), SEGMENT=segment,
+    )  # fmt: skip
+    return tokens
