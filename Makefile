@@ -40,7 +40,7 @@ lint: install
 # Needs micromamba and Node.js. actionlint runs shellcheck on the workflow's scripts.
 lint-delivery: $(LINTERS)
 	PATH="$(abspath $(LINTERS))/bin:$$PATH" actionlint
-	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh .ci/run
+	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh docker/cxx20/bisheng vllm_ascend/patches/*.sh .ci/run
 	for file in Dockerfile Dockerfile.a3; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
 
 $(LINTERS):

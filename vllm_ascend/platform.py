@@ -138,7 +138,7 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_ascend.kernels import overrides
+        from vllm_ascend.kernels.runner import overrides
 
         overrides.register()
 

@@ -31,7 +31,7 @@ OPTIONS = [
 
 
 def launch_a_new_variant(worker):
-    from vllm_ascend.kernels.rotary import rotate
+    from vllm_ascend.kernels.layers.rotary import rotate
 
     rows, table = (torch.ones(1, size, device=worker.device) for size in (7 * 64, 64))
     rotate(torch.arange(1, device=worker.device), rows, None, table, 64, True)

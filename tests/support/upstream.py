@@ -94,7 +94,7 @@ def download(folder, model):
 
 def pytest_sessionstart():
     from vllm_ascend import patches
-    from vllm_ascend.kernels import overrides
+    from vllm_ascend.kernels.runner import overrides
 
     patches.apply_in_worker()
     overrides.register()

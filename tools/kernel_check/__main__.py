@@ -33,7 +33,7 @@ def main() -> int:
             "Run `make test` first, or pass --catalogue-only."
         )
     from tools.kernel_check import catalogue, check
-    from vllm_ascend.kernels import overrides
+    from vllm_ascend.kernels.runner import overrides
 
     if not options.stock:
         overrides.register()

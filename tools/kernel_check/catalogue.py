@@ -44,11 +44,11 @@ from tools.kernel_check.step import (
     Step,
     tensor,
 )
-from vllm_ascend.kernels import tiling
-from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
-from vllm_ascend.kernels.draft_counts import count_drafts
-from vllm_ascend.kernels.qkv_norm_rotary import split_norm_rotate
-from vllm_ascend.kernels.rotary import rotate
+from vllm_ascend.kernels.layers import tiling
+from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.rotary import rotate
+from vllm_ascend.kernels.runner.draft_counts import count_drafts
 
 DRAFTS = 8
 # Triton turns a 1 into a constant, and the largest count unrolls the most.

@@ -67,8 +67,8 @@ def compare(rope: ModuleType, fused: ModuleType, kernel: str, tokens: int) -> li
     import torch
 
     from tools.kernel_check.step import MODEL_LEN, tensor
-    from vllm_ascend.kernels.qkv_norm_rotary import split_norm_rotate
-    from vllm_ascend.kernels.rotary import rotate
+    from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+    from vllm_ascend.kernels.layers.rotary import rotate
 
     positions, table = tensor(torch.int64, tokens), tensor(torch.bfloat16, MODEL_LEN, HEAD_SIZE)
     q, k = (tensor(torch.bfloat16, tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS))
@@ -102,7 +102,7 @@ def compare(rope: ModuleType, fused: ModuleType, kernel: str, tokens: int) -> li
 
 def compare_verification(official: Callable) -> None:
     from tools.kernel_check import verification_work
-    from vllm_ascend.kernels import overrides, verification
+    from vllm_ascend.kernels.runner import overrides, verification
 
     # The official plugin launches one of vLLM's kernels, so it goes before our table does.
     theirs = list(verification_work.measure(official, CORES))
@@ -118,7 +118,7 @@ def compare_verification(official: Callable) -> None:
 
 def main() -> None:
     toolchain.activate()
-    from vllm_ascend.kernels import tiling
+    from vllm_ascend.kernels.layers import tiling
 
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -6,7 +6,7 @@ import torch
 from typing_extensions import override
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model
 
-from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
 from vllm_ascend.models.qwen3 import is_fusable
 
 

@@ -9,7 +9,7 @@ from vllm.model_executor.models.qwen3 import Qwen3Attention
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Attention
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
 
-from vllm_ascend.kernels.qkv_norm_rotary import can_fuse, split_norm_rotate
+from vllm_ascend.kernels.layers.qkv_norm_rotary import can_fuse, split_norm_rotate
 
 
 def is_fusable(layer: Any) -> bool:

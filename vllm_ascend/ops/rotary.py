@@ -4,7 +4,7 @@ import torch_npu
 from torch import Tensor
 from vllm import ir
 
-from vllm_ascend.kernels.rotary import can_rotate, rotate
+from vllm_ascend.kernels.layers.rotary import can_rotate, rotate
 
 
 def _apply(

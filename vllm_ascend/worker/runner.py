@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
-from vllm_ascend.kernels.draft_counts import count_drafts
+from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.spec_decode import placeholders
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler

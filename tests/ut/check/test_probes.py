@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_ascend.check import probes
-from vllm_ascend.kernels import overrides
+from vllm_ascend.kernels.runner import overrides
 from vllm_ascend.sim import graphs
 from vllm_ascend.sim.ops import attention, layers, moe
 

@@ -13,7 +13,8 @@ import torch
 
 @pytest.fixture(scope="package", autouse=True)
 def device():
-    from vllm_ascend.kernels import overrides, tiling
+    from vllm_ascend.kernels.layers import tiling
+    from vllm_ascend.kernels.runner import overrides
 
     overrides.register()
     with pytest.MonkeyPatch.context() as patch:

@@ -16,7 +16,7 @@ import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
 from tools.kernel_check import check, launches, step  # noqa: E402
-from vllm_ascend.kernels.adapters import Respelled  # noqa: E402
+from vllm_ascend.kernels.runner.adapters import Respelled  # noqa: E402
 
 
 @triton.jit

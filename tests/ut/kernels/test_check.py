@@ -113,7 +113,7 @@ toolchain.activate()
 import vllm.v1.worker.gpu_worker
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils import jit_monitor
-from vllm_ascend.kernels import overrides
+from vllm_ascend.kernels.runner import overrides
 overrides.register()
 jit_monitor.activate(mode="error")
 try:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vllm_ascend.kernels.greedy_tokens import greedy_tokens
+from vllm_ascend.kernels.runner.greedy_tokens import greedy_tokens
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

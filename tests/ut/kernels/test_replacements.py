@@ -12,7 +12,7 @@ from triton.backends import backends
 from vllm.triton_utils import dispatcher, triton
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 
-from vllm_ascend.kernels import adapters, overrides
+from vllm_ascend.kernels.runner import adapters, overrides
 
 VOCAB = 5003  # More than one tile, and not a whole number of mask words.
 WORDS = triton.cdiv(VOCAB, 32)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding, get_rope
 
-from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
-from vllm_ascend.kernels.qkv_norm_rotary import can_fuse, split_norm_rotate
-from vllm_ascend.kernels.rotary import can_rotate, rotate
+from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.layers.qkv_norm_rotary import can_fuse, split_norm_rotate
+from vllm_ascend.kernels.layers.rotary import can_rotate, rotate
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EPS = 1e-6

@@ -5,7 +5,7 @@ import torch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
-from vllm_ascend.kernels.verification import rejection_sample, stock_rejection_sample
+from vllm_ascend.kernels.runner.verification import rejection_sample, stock_rejection_sample
 
 # Three tiles, the last partial, and more segments than are visited one by one.
 VOCAB, STEPS = 20_003, 3

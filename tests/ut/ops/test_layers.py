@@ -6,7 +6,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
-from vllm_ascend.kernels.rotary import can_rotate
+from vllm_ascend.kernels.layers.rotary import can_rotate
 from vllm_ascend.ops.moe.experts import run_experts
 from vllm_ascend.ops.moe.routing import Routes
 

@@ -4,7 +4,7 @@ import torch_npu
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from vllm_ascend.check import probes
-from vllm_ascend.kernels import overrides
+from vllm_ascend.kernels.runner import overrides
 from vllm_ascend.sim.ops import sampling
 
 INF = torch.inf

@@ -159,7 +159,7 @@ class FusedAttention(AscendAttention):
         caches = kv_cache.unbind(1)
         options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
         lse = query.new_empty(0, dtype=torch.float32)
-        operator = torch_npu.npu_fused_infer_attention_score.out
+        operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
 
         if (graph := AclGraph.capturing) is None:
             arguments = metadata.arguments(None)

@@ -10,7 +10,7 @@ from vllm_ascend.check.probes import layers
 from vllm_ascend.check.probes.attention import PagedLayer
 from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
 from vllm_ascend.graph.acl_graph import AclGraph, capture
-from vllm_ascend.kernels.rotary import rotate
+from vllm_ascend.kernels.layers.rotary import rotate
 
 CAPTURED = [(4, 4)] * 4
 # The lengths change, then the number of requests, and the last batches leave rows to fillers.

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 import torch_npu
 
 from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
-from vllm_ascend.kernels.context_norm_rotary import norm_rotate_context
-from vllm_ascend.kernels.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
 from vllm_ascend.ops.moe.experts import number_locally, run_experts
 from vllm_ascend.ops.moe.routing import route
 

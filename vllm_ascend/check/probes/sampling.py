@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.sample import gumbel, logprob, penalties, thinking_budge
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
 from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
-from vllm_ascend.kernels.greedy_tokens import greedy_tokens
+from vllm_ascend.kernels.runner.greedy_tokens import greedy_tokens
 
 VOCAB = 151_936
 WORDS = VOCAB // 32

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.segment_peaks import best_token, load_logits, segment_peaks
+from vllm_ascend.kernels.runner.segment_peaks import best_token, load_logits, segment_peaks
 
 
 @triton.jit

@@ -9,7 +9,7 @@ bits one at a time, for the whole vocabulary of every row.
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.bits import load_bits
+from vllm_ascend.kernels.runner.bits import load_bits
 
 
 @triton.heuristics({"BLOCK_SIZE": lambda _: 2048})

@@ -9,7 +9,7 @@ the whole tile, which at the end of a row races with the next row's program.
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.bits import load_bits
+from vllm_ascend.kernels.runner.bits import load_bits
 
 
 @triton.heuristics({"BLOCK_SIZE": lambda _: 4096})

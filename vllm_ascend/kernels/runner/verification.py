@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, tl_rand32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
-from vllm_ascend.kernels.segment_peaks import best_token, load_logits, segment_peaks
+from vllm_ascend.kernels.runner.segment_peaks import best_token, load_logits, segment_peaks
 
 # A row with more segments that hold a token is cheaper to take whole, in wider pieces.
 _FEW_SEGMENTS = tl.constexpr(64)

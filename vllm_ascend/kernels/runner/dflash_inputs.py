@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import _pad_dflash_inputs
 
-from vllm_ascend.kernels.paging import slots_of
+from vllm_ascend.kernels.runner.paging import slots_of
 
 
 @triton.jit(do_not_specialize=["num_reqs"])

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.head_math import copy_heads, load_halves, norm_rotate_heads
-from vllm_ascend.kernels.rotary import can_rotate
-from vllm_ascend.kernels.tiling import (
+from vllm_ascend.kernels.layers.head_math import copy_heads, load_halves, norm_rotate_heads
+from vllm_ascend.kernels.layers.rotary import can_rotate
+from vllm_ascend.kernels.layers.tiling import (
     KEY_TILE,
     QUERY_TILE,
     check_positions,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from vllm.v1.worker.gpu.buffer_utils import _load_ptr
 
-from vllm_ascend.kernels.paging import slots_of
+from vllm_ascend.kernels.runner.paging import slots_of
 
 _TILE = tl.constexpr(128)
 

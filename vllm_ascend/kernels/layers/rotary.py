@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.head_math import copy_heads, load_halves
-from vllm_ascend.kernels.tiling import (
+from vllm_ascend.kernels.layers.head_math import copy_heads, load_halves
+from vllm_ascend.kernels.layers.tiling import (
     KEY_TILE,
     QUERY_TILE,
     check_positions,

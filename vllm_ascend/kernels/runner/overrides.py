@@ -14,17 +14,17 @@ from vllm.v1.worker.gpu.spec_decode import (
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
 from vllm.v1.worker.gpu.spec_decode.dflash2 import speculator as dflash2
 
-from vllm_ascend.kernels import noise, torch_ops
-from vllm_ascend.kernels.adapters import Respelled, Retiled
-from vllm_ascend.kernels.dflash_inputs import dflash_inputs_kernel
-from vllm_ascend.kernels.grammar_mask import grammar_mask_kernel
-from vllm_ascend.kernels.greedy_tokens import greedy_tokens
-from vllm_ascend.kernels.ngram_scan import ngram_scan_kernel
-from vllm_ascend.kernels.penalties import penalties_kernel
-from vllm_ascend.kernels.slot_mapping import slot_mapping_kernel
-from vllm_ascend.kernels.thinking_tokens import load_token
-from vllm_ascend.kernels.top_k_top_p import apply_top_k_top_p
-from vllm_ascend.kernels.verification import rejection_sample
+from vllm_ascend.kernels.runner import noise, torch_ops
+from vllm_ascend.kernels.runner.adapters import Respelled, Retiled
+from vllm_ascend.kernels.runner.dflash_inputs import dflash_inputs_kernel
+from vllm_ascend.kernels.runner.grammar_mask import grammar_mask_kernel
+from vllm_ascend.kernels.runner.greedy_tokens import greedy_tokens
+from vllm_ascend.kernels.runner.ngram_scan import ngram_scan_kernel
+from vllm_ascend.kernels.runner.penalties import penalties_kernel
+from vllm_ascend.kernels.runner.slot_mapping import slot_mapping_kernel
+from vllm_ascend.kernels.runner.thinking_tokens import load_token
+from vllm_ascend.kernels.runner.top_k_top_p import apply_top_k_top_p
+from vllm_ascend.kernels.runner.verification import rejection_sample
 
 _GPU = "vllm.v1.worker.gpu"
 _SAMPLE = f"{_GPU}.sample"

@@ -6,8 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.head_math import copy_heads, load_halves, norm_rotate_heads
-from vllm_ascend.kernels.tiling import QUERY_TILE, check_positions, heads_per_tile, token_grid
+from vllm_ascend.kernels.layers.head_math import copy_heads, load_halves, norm_rotate_heads
+from vllm_ascend.kernels.layers.tiling import (
+    QUERY_TILE,
+    check_positions,
+    heads_per_tile,
+    token_grid,
+)
 
 
 @triton.jit(do_not_specialize=["positions", "num_tokens"])

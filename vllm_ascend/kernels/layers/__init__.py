@@ -1,0 +1,1 @@
+"""Kernels of our own, for a model's layers."""

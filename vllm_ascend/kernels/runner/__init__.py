@@ -1,0 +1,1 @@
+"""What runs in place of the kernels of vLLM's runner. overrides.py is the table."""
