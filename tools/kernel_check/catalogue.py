@@ -95,6 +95,9 @@ def _rotary() -> None:
         split_norm_rotate(positions, qkv, weight, weight, 1e-6, table, heads, kv_heads)
         context = tensor(dtype, TOKENS, 5, 2, kv_heads, size)
         norm_rotate_context(positions, context, tensor(dtype, 5, size), 1e-6, table)
+    # Phi-4-mini turns 96 of its 128 dimensions.
+    query, key = (tensor(bfloat16, TOKENS, heads * HEAD_SIZE) for heads in (24, 8))
+    rotate(positions, query, key, tensor(bfloat16, MODEL_LEN, 96), HEAD_SIZE, True)
 
 
 def _inputs(step: Step) -> None:
