@@ -83,6 +83,12 @@ def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:
     for name, value in NO_CAPTURE.items():
         if plan.num_graphs and os.environ.get(name) == value:
             raise ValueError(f"{name}={value} rules out graphs. Unset it, or pass --enforce-eager.")
+    adaptive = plan.deployment.adaptive and plan.deployment.mode.has_full_cudagraphs()
+    if adaptive and all(graph.pieces > 1 for graph in plan.target_graphs):
+        raise ValueError(
+            "Adaptive verification times whole graphs, and these settings capture none. Drop the "
+            "capture sizes from --compilation-config, or enable_adaptive_verification."
+        )
     if not plan.fits_streams and driver_has_limit(driver):
         raise ValueError(f"Under driver {driver}, {report.stream_limit(plan)}")
     for limit in report.limits(plan):

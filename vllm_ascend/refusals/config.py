@@ -54,6 +54,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield _unsupported(f"--dtype {name}", support.FORMATS)
     yield from _setting_causes(config, support.SETTINGS, "{}")
     yield from _size_causes(config)
+    yield from _budget_causes(config)
     yield from parallel.causes(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
@@ -132,17 +133,6 @@ def _size_causes(config: VllmConfig) -> Iterator[str]:
             f"tokens. Use at least {least}."
         )
 
-    # vLLM wants a token to spare beside the rows of a draft's pass.
-    for flag, budget, least in (
-        ("batched", scheduler.max_num_batched_tokens, max(rows, config.num_lookahead_tokens + 1)),
-        ("scheduled", scheduler.max_num_scheduled_tokens, rows),
-    ):
-        if budget is not None and budget < least:
-            yield (
-                f"--max-num-{flag}-tokens {budget} cannot hold one request with {rows - 1} draft "
-                f"tokens. Drop it, or use at least {least}."
-            )
-
     most = MAX_REQUESTS
     adaptive = spec is not None and spec.enable_adaptive_verification
     if adaptive or config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
@@ -152,3 +142,22 @@ def _size_causes(config: VllmConfig) -> Iterator[str]:
             f"--max-num-seqs {scheduler.max_num_seqs} is more than Ascend's attention takes in "
             f"one call. Use at most {most}."
         )
+
+
+def _budget_causes(config: VllmConfig) -> Iterator[str]:
+    scheduler, spec = config.scheduler_config, config.speculative_config
+    rows, draft_rows = config.uniform_decode_query_len, config.num_lookahead_tokens
+
+    def check(flag: str, budget: int | None, least: int, what: str) -> Iterator[str]:
+        if budget is not None and budget < least:
+            yield f"{flag} {budget} cannot hold {what}. Drop it, or use at least {least}."
+
+    what = f"one request with {rows - 1} draft tokens"
+    yield from check("--max-num-scheduled-tokens", scheduler.max_num_scheduled_tokens, rows, what)
+    least = max(rows, draft_rows + 1)  # vLLM wants a token to spare beside a draft's pass.
+    if spec is not None and spec.method in ("dflash", "dspark"):
+        # A dummy step drafts for every request of a graph keyed by rows, past the draft's buffers.
+        every = scheduler.max_num_seqs * draft_rows
+        if spec.enable_adaptive_verification and every > least:
+            least, what = every, "a draft for every sequence, as adaptive verification needs"
+    yield from check("--max-num-batched-tokens", scheduler.max_num_batched_tokens, least, what)
