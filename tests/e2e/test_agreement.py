@@ -10,7 +10,7 @@ from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
 
 NIGHTLY = pytest.mark.nightly
-QUICK, SEEDS = (6, 8, 30, 47), range(90)
+QUICK, SEEDS = (6, 8, 47, 66), range(90)
 DRAFTS = (None, "ngram", "dflash", "dflash", "dflash2", "dspark", "dspark-reduced", "eagle3")
 MODES = ("NONE", "PIECEWISE", "FULL", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
 SHAPES = {

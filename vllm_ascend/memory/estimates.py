@@ -35,21 +35,24 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
     """Graphs share one pool, so the largest decides. A draft's holds its logits too."""
     if not plan.num_graphs or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
         return 0
-    model = skeleton.config.model_config
-    itemsize = model.dtype.itemsize
+    config = skeleton.config
     rows = max(graph.rows for graph in plan.target_graphs + plan.draft_graphs)
-    drafted = max((graph.rows for graph in plan.draft_graphs), default=0)
-    if plan.deployment.eagle_layers:  # It scores one row of each request.
-        drafted = min(drafted, plan.deployment.max_num_seqs)
-    elif drafted:  # A reduced vocabulary costs as much as fewer rows.
-        draft = skeleton.config.speculative_config.draft_model_config.hf_config
-        vocabulary = getattr(draft, "draft_vocab_size", None) or model.get_vocab_size()
-        drafted = cdiv(drafted * vocabulary, model.get_vocab_size())
-    # Twice their size is what the software NPU's pool shows on one card.
-    logits = max(_logits(skeleton.config, drafted), 2 * drafted * model.get_vocab_size() * itemsize)
-    pool = _forward(skeleton, rows) + _attention_workspace(skeleton.config) + logits
-    outputs = rows * skeleton.output_width * itemsize
+    pool = _forward(skeleton, rows) + _attention_workspace(config) + _draft_logits(plan, config)
+    outputs = rows * skeleton.output_width * config.model_config.dtype.itemsize
     return pool + outputs + len(plan.target_graphs) * GRAPH_BYTES
+
+
+def _draft_logits(plan: Plan, config: VllmConfig) -> int:
+    if not plan.draft_graphs:
+        return 0
+    spec, vocabulary = config.speculative_config, config.model_config.get_vocab_size()
+    rows = max(graph.rows for graph in plan.draft_graphs)
+    if plan.deployment.eagle_layers:  # It scores one row of each request.
+        rows = min(rows, plan.deployment.max_num_seqs)
+    columns = getattr(spec.draft_model_config.hf_config, "draft_vocab_size", None)
+    if not columns or spec.draft_sample_method == "probabilistic":  # Those are widened.
+        columns = vocabulary
+    return _logits(config, rows) * columns // vocabulary
 
 
 def _kept(config: VllmConfig) -> int:

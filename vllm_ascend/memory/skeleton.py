@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend import patches
 from vllm_ascend.memory.meta import META, on_meta
@@ -61,7 +62,8 @@ def _build(config: VllmConfig) -> Skeleton:
         set_eagle3_aux_hidden_state_layers(target, spec)
         proposer = init_speculator(config, META, None)
         draft_buffers = _bytes([proposer], counted)
-        proposer.load_model(target)
+        # Subclasses go on to read values, for tables that are small beside the model.
+        DraftModelSpeculator.load_model(proposer, target)
         parts = [*proposer.model.modules(), *_own_vocabularies(proposer.model, target)]
         draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
         layers += parts

@@ -150,14 +150,14 @@ def _budget_causes(config: VllmConfig) -> Iterator[str]:
 
     def check(flag: str, budget: int | None, least: int, what: str) -> Iterator[str]:
         if budget is not None and budget < least:
-            yield f"{flag} {budget} cannot hold {what}. Drop it, or use at least {least}."
+            yield f"{flag} {budget} is too small for {what}. Drop it, or use at least {least}."
 
-    what = f"one request with {rows - 1} draft tokens"
+    what = f"{rows - 1} draft tokens"
     yield from check("--max-num-scheduled-tokens", scheduler.max_num_scheduled_tokens, rows, what)
-    least = max(rows, draft_rows + 1)  # vLLM wants a token to spare beside a draft's pass.
+    least = max(rows, draft_rows) + 1  # vLLM's warm-up and a draft's pass want one to spare.
     if spec is not None and spec.method in ("dflash", "dspark"):
         # A dummy step drafts for every request of a graph keyed by rows, past the draft's buffers.
         every = scheduler.max_num_seqs * draft_rows
         if spec.enable_adaptive_verification and every > least:
-            least, what = every, "a draft for every sequence, as adaptive verification needs"
+            least, what = every, "adaptive verification, which drafts for every sequence at once"
     yield from check("--max-num-batched-tokens", scheduler.max_num_batched_tokens, least, what)

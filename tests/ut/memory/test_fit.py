@@ -80,6 +80,13 @@ def test_a_worker_refuses_nothing_on_an_estimate(configure, target):
         check_fit(account, trust_estimates=True)
 
 
+@pytest.mark.parametrize("draft", ["dflash", "dflash2", "dspark-reduced", "eagle3-reduced"])
+def test_every_kind_of_draft_is_built_without_values(configure, checkpoints, target, draft):
+    config = configure(target, speculative_config=checkpoints.speculation(draft, target))
+    layers = count(config, GIB).skeleton.cache_layers.values()
+    assert sum(layer.is_draft for layer in layers) == (1 if "eagle" in draft else 2)
+
+
 def test_counting_leaves_no_trace(configure, checkpoints, target):
     config = configure(target, speculative_config=checkpoints.speculation("dspark", target))
     before = parallel_state._TP, dict(rotary_embedding._ROPE_DICT), torch.npu.memory_allocated()

@@ -67,7 +67,7 @@ def test_an_explicit_budget_is_kept_and_explained(deploy, draft):
 
 @pytest.mark.parametrize(
     ("draft", "flag", "least"),
-    [("dflash", "batched", 10), ("eagle3", "batched", 9), ("dflash", "scheduled", 9)],
+    [("dflash", "batched", 10), ("eagle3", "batched", 10), ("dflash", "scheduled", 9)],
 )
 def test_the_least_budget_that_is_advised_is_taken(deploy, draft, flag, least):
     name = f"max_num_{flag}_tokens"
@@ -91,6 +91,12 @@ def test_a_budget_without_room_for_prefill(deploy, flag):
 @pytest.mark.parametrize(("seqs", "length"), [(1, 20), (256, 512), (2040, 512), (4096, 512)])
 def test_the_default_budget_draws_no_advice(deploy, seqs, length):
     assert limits(plan_of(deploy(None, max_num_seqs=seqs, max_model_len=length), A2)) == []
+
+
+def test_adaptive_verification_needs_a_block_for_every_sequence(configure, checkpoints, target):
+    speculation = checkpoints.speculation("dflash", target, 8, enable_adaptive_verification=True)
+    with pytest.raises(ValueError, match="2048 is too small for adaptive .* at least 2304"):
+        configure(target, speculative_config=speculation, max_num_batched_tokens=2048)
 
 
 def test_explicit_sizes_are_kept(deploy):
