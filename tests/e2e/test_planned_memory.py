@@ -120,8 +120,9 @@ def test_the_estimates(checkpoints, kind, vocabulary, width, draft, seqs, tokens
         compilation_config={"decode_cudagraph_capture_request_sizes": [1, seqs]},
     )
     ratios = compare(deployment)
-    assert 0.95 < ratios["activations"] < 1.25
-    assert 0.8 < ratios["graphs"] < 1.6
+    assert ratios["models"] == pytest.approx(1, rel=0.01)
+    assert 0.95 < ratios["activations"] < 1.1
+    assert 0.95 < ratios["graphs"] < 1.4
 
 
 def test_what_cannot_fit_is_refused_without_weights(checkpoints, tmp_path):

@@ -62,10 +62,11 @@ def _build(config: VllmConfig) -> Skeleton:
         set_eagle3_aux_hidden_state_layers(target, spec)
         proposer = init_speculator(config, META, None)
         draft_buffers = _bytes([proposer], counted)
-        # Subclasses go on to read values, for tables that are small beside the model.
-        DraftModelSpeculator.load_model(proposer, target)
+        DraftModelSpeculator.load_model(proposer, target)  # Ours goes on to read values.
         parts = [*proposer.model.modules(), *_own_vocabularies(proposer.model, target)]
         draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
+        if (ids := proposer.model.draft_id_to_target_id) is not None:  # ReducedVocabulary's tables
+            draft += (len(ids) + proposer.vocab_size) * ids.itemsize
         layers += parts
         outputs += len(getattr(target.model, "aux_hidden_state_layers", ()))
     return Skeleton(
