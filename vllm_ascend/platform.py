@@ -49,10 +49,8 @@ class AscendPlatform(Platform):
         from vllm_ascend.refusals import config, refuse
 
         if vllm_config.model_config is not None:
-            extra = vllm_config.additional_config
-            refuse([*config.causes(vllm_config), *migration.causes(extra)])
-            config.note_if_unverified(vllm_config.model_config)
-            for note in migration.notes(extra):
+            refuse([*config.causes(vllm_config), *migration.causes(vllm_config.additional_config)])
+            for note in config.notes(vllm_config):
                 logger.warning_once("%s", note)
             apply_defaults(vllm_config, runtime.current_chip())
 

@@ -6,7 +6,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support import probe
-from tests.support.engine import Engine
+from tests.support.engine import EXACT, Engine
 from tests.support.reference import random_prompts
 
 THIN = dict(vocab_size=151_936, hidden_size=64, intermediate_size=64)
@@ -56,6 +56,7 @@ def test_nothing_uses_more_than_was_set_aside(checkpoints, requests, drafts, gib
         ((peak, allowance),) = engine.on_workers(peak_and_allowance)
     assert [drafts + 1] * requests in [rows for *_, rows in steps]
     assert peak <= allowance + BLOCK_TABLES
+    assert not EXACT or 0.9 * gib < allowance / 2**30 < gib
 
 
 def run_together(llm, prompts, params):

@@ -19,6 +19,7 @@ import uuid
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 import vllm_ascend
 from tests.support import probe
@@ -104,6 +105,8 @@ class _DataParallel:
 def _serve(pipe, options, env):
     os.setsid()
     os.environ.update(env)
+    if EXACT and (gib := env.get("VLLM_ASCEND_SIM_GIB")):  # The fork server has read it already.
+        torch.ops.npu_sim.set_capacity(int(gib) << 30)
     multiprocessing.current_process()._config["daemon"] = False
     try:
         if options.get("data_parallel_size", 1) > 1:

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import os
+from unittest import mock
 
 import torch
 
@@ -24,7 +26,12 @@ def flags_of(options):
 def run_plan(*arguments):
     """The facts, or the sentence of the refusal."""
     out, errors = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):
+    # The command quiets vLLM's log through variables, which later servers would inherit.
+    with (
+        mock.patch.dict(os.environ),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+    ):
         status = plan.main(["--json", *map(str, arguments)])
     if status == 0:
         return json.loads(out.getvalue()[out.getvalue().index("{\n") :])

@@ -74,6 +74,7 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
     from vllm_ascend.memory.skeleton import Unbuildable
     from vllm_ascend.plan import report
     from vllm_ascend.plan.config import plan_of
+    from vllm_ascend.refusals.config import notes
 
     chip = runtime.current_chip()
     plan = plan_of(config, chip)
@@ -92,7 +93,8 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
             raise
         memory = None
         limits.append(report.UNCOUNTED)
-    return describe(plan, chip) | {"memory": memory, "limits": list(map(asdict, limits))}
+    said = {"limits": list(map(asdict, limits)), "notes": list(notes(config))}
+    return describe(plan, chip) | {"memory": memory} | said
 
 
 def describe_memory(account: "Account") -> dict[str, Any]:
@@ -170,6 +172,7 @@ def table(facts: dict[str, Any]) -> str:
         lines.append(row(span([*requests]), span([*real]), rows or "eager", padding))
     for limit in facts["limits"]:
         lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}".rstrip()]
+    lines += ["", *(f"Note: {note}" for note in facts["notes"])]
     return "\n".join(lines).rstrip()
 
 

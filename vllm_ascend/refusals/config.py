@@ -8,17 +8,14 @@ from enum import Enum
 
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
-from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend import support
+from vllm_ascend import migration, support
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.refusals import parallel
-
-logger = init_logger(f"vllm.{__name__}")
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -72,13 +69,15 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield from drafts.causes(spec)
 
 
-def note_if_unverified(model: ModelConfig) -> None:
-    if not set(model.architectures) & support.FAMILIES.keys():
-        logger.warning_once(
-            "%s is unverified on Ascend: it is served if its layers need nothing unsupported, "
-            "but it has not been compared with transformers.",
-            model.architectures[0],
+def notes(config: VllmConfig) -> Iterator[str]:
+    """What is served, but should not go unsaid."""
+    architectures = config.model_config.architectures
+    if not set(architectures) & support.FAMILIES.keys():
+        yield (
+            f"{architectures[0]} is unverified on Ascend: it is served if its layers need nothing "
+            "unsupported, but it has not been compared with transformers."
         )
+    yield from migration.notes(config.additional_config)
 
 
 def _unsupported(what: str, allowed: tuple[object, ...] = ()) -> str:

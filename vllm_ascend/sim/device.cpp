@@ -298,9 +298,9 @@ extern "C" __attribute__((visibility("default"))) bool npu_sim_span(uintptr_t ad
 }
 
 TORCH_LIBRARY_FRAGMENT(npu_sim, m) {
-  m.def("start", [](int64_t device_count, int64_t capacity) {
+  m.def("set_capacity", [](int64_t capacity) { state.capacity = capacity; });
+  m.def("start", [](int64_t device_count) {
     state.device_count = device_count;
-    state.capacity = capacity;
     c10::SetAllocator(kNpu, device_memory);
     at::setHostAllocator(kNpu, pinned_memory);
     c10::impl::DeviceGuardImplRegistrar(kNpu, new Guard);

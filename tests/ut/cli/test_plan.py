@@ -40,6 +40,14 @@ def test_the_table(flags, capsys):
     assert any("graphs for only 14 of 256" in line for line in lines)
 
 
+def test_the_servers_notes_are_shown(flags, tmp_path, capsys):
+    unlisted = edit_config(flags[0], tmp_path, architectures=["Ernie4_5ForCausalLM"])
+    assert plan.main([str(unlisted), "--additional-config", '{"enable_cpu_binding": true}']) == 0
+    family, setting = capsys.readouterr().out.splitlines()[-2:]
+    assert family.startswith("Note: Ernie4_5ForCausalLM is unverified on Ascend")
+    assert setting.startswith("Note: 'enable_cpu_binding'") and setting.endswith("--numa-bind.")
+
+
 def test_a_refusal_is_one_line(flags, capsys):
     assert plan.main([*flags, "--block-size", "16"]) == 1
     assert capsys.readouterr().err.splitlines()[-1] == (
