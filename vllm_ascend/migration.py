@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 
 # Keys of --additional-config, with dots between levels. Ignoring these would change the result.
 REFUSED = {
-    "eplb_config.*": "expert load balancing",
+    "eplb_config.dynamic_eplb": "expert load balancing",
+    "eplb_config.*_path": "expert load balancing",
     "dynamic_eplb": "expert load balancing",
     "expert_map_path": "expert load balancing",
     "enable_force_eplb": "expert load balancing",
     "rejection_sampler_config.enable_*": "its own rules of acceptance",
-    "rl_config.*": "reinforcement-learning mode",
+    "rl_config.enabled": "reinforcement-learning mode",
     "enable_sparse_*": "a quantised KV cache",
     "combine_quant_mode": "quantised collectives",
     "quantized_all_reduce_config.enable": "quantised collectives",

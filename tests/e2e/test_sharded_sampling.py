@@ -13,14 +13,15 @@ NIGHTLY = pytest.mark.nightly
 @pytest.fixture(
     scope="module",
     params=[
-        ("dflash", {"draft_sample_method": "greedy"}),
-        pytest.param(("dflash", {}), marks=NIGHTLY),
-        pytest.param(("dspark", {"enable_adaptive_verification": True}), marks=NIGHTLY),
+        ("qwen3_moe", "dflash", {"draft_sample_method": "greedy"}),
+        pytest.param(("qwen3", "dflash", {}), marks=NIGHTLY),
+        pytest.param(("qwen3", "dspark", {"enable_adaptive_verification": True}), marks=NIGHTLY),
     ],
     ids=["greedy drafts", "probabilistic drafts", "adaptive"],
 )
 def engine(checkpoints, request):
-    target, (draft, options) = checkpoints.target("qwen3"), request.param
+    family, draft, options = request.param
+    target = checkpoints.target(family)
     with Engine(
         target,
         speculative_config=checkpoints.speculation(draft, target, **options),
@@ -33,13 +34,13 @@ def engine(checkpoints, request):
     ) as engine:
         assert all(engine.on_workers(lambda worker: bool(worker.model_runner.batch_sharder)))
         engine.on_workers(probe.watch_dispatch)
+        engine.target = checkpoints.models[target]
         yield engine
 
 
-def test_text_and_log_probabilities(checkpoints, engine, prompts):
-    target = checkpoints.models[checkpoints.target("qwen3")]
+def test_text_and_log_probabilities(engine, prompts):
     for batch in (prompts, prompts[:1]):  # With one request, the other rank gets no row.
-        assert_greedy(target, batch, engine.tokens(batch), EXACT)
+        assert_greedy(engine.target, batch, engine.tokens(batch), EXACT)
     assert engine.counter("vllm:spec_decode_num_accepted_tokens") > 0
 
 
@@ -49,6 +50,5 @@ def test_each_request_keeps_its_own_options(engine, prompts):
         assert set(answer) <= set(each.allowed_token_ids)
 
 
-def test_placeholders_are_still_rejected(checkpoints, engine):
-    target = checkpoints.models[checkpoints.target("qwen3")]
-    placeholders.assert_rejected_and_uncounted(engine, target, drafts=3)
+def test_placeholders_are_still_rejected(engine):
+    placeholders.assert_rejected_and_uncounted(engine, engine.target, drafts=3)

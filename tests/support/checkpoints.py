@@ -141,7 +141,7 @@ def _authors_draft(folder, family, variant, shape, target, target_model):
         options.update(conv_kernel_size=2, conv_group_size=16, selector_rank=16, selector_top_k=4)
     windows = {"": {}, "window": WINDOWED, "band": WINDOWED | {"is_causal": False}}[variant]
     config = Qwen3Config(
-        **shape | windows, num_target_layers=3, block_size=4, dflash_config=options
+        **shape | windows, num_target_layers=len(TARGET_LAYERS), block_size=4, dflash_config=options
     )
     model = randomize((DFlash2DraftModel if family == "dflash2" else DFlashDraftModel)(config), 2)
     model.save_pretrained(folder)

@@ -38,7 +38,9 @@ def _save(folder, config, tensors, dtype="float32"):
 def _backbone(layer_ids, architecture="DFlashDraftModel", **settings):
     from dflash import model
 
-    config = Qwen3Config(**DRAFT_SHAPE | settings, num_target_layers=3, target_layer_ids=layer_ids)
+    config = Qwen3Config(
+        **DRAFT_SHAPE | settings, num_target_layers=len(layer_ids), target_layer_ids=layer_ids
+    )
     return randomize(getattr(model, architecture)(config), seed=2)
 
 

@@ -34,7 +34,7 @@ def test_every_other_setting_gets_one_line(configure, deep_target, monkeypatch):
         "enable_cpu_binding": True,
         "enable_reduce_sample": "false",
         "ascend_compilation_config": {"enable_npugraph_ex": True, "fuse_norm_quant": False},
-        "eplb_config": {"dynamic_eplb": "False"},
+        "eplb_config": {"dynamic_eplb": "False", "expert_heat_collection_interval": 400},
         "gdn_prefill_backend": "triton",
     }
     configure(deep_target, additional_config=settings, fail_on_environ_validation=True)

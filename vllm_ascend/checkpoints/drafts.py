@@ -83,6 +83,9 @@ def _mismatches(spec: SpeculativeConfig) -> Iterator[tuple[str, str]]:
     states = config.eagle_aux_hidden_state_layer_ids if spec.uses_aux_hidden_states else ()
     if not all(0 <= state <= layers for state in states):
         yield f"reads the target layers {config.saved_layer_ids}", f"has {layers} layers"
+    # Often the only sign of another size of the family. Mistral's drafts count the layers read.
+    if (depth := config.saved.get("num_target_layers", layers)) not in (layers, len(states)):
+        yield f'was trained on {depth!r} layers ("num_target_layers")', f"has {layers}"
 
 
 def _shows_its_layers(target: ModelConfig) -> bool:

@@ -35,7 +35,10 @@ class Flow(TorchDispatchMode):
     ) -> Any:
         result = func(*args, **kwargs or {})
         operator: Any = func
-        if operator.is_view or not isinstance(result, torch.Tensor):
+        if not isinstance(result, torch.Tensor):
+            return result
+        # In inference mode, a `reshape` that copies arrives whole and calls itself a view.
+        if operator.is_view and result.untyped_storage() is args[0].untyped_storage():
             return result
         in_place = operator._schema.is_mutable
         operands = (t for arg in args[in_place:] for t in (arg if isinstance(arg, list) else [arg]))

@@ -58,8 +58,9 @@ def _build(config: VllmConfig) -> Skeleton:
     weights = _bytes(target.modules(), counted)
     draft = draft_buffers = 0
     layers, outputs = list(target.modules()), 1
-    if spec is not None and spec.uses_aux_hidden_states:
-        set_eagle3_aux_hidden_state_layers(target, spec)
+    if spec is not None and spec.uses_target_hidden_states:
+        if spec.uses_aux_hidden_states:
+            set_eagle3_aux_hidden_state_layers(target, spec)
         proposer = init_speculator(config, META, None)
         draft_buffers = _bytes([proposer], counted)
         DraftModelSpeculator.load_model(proposer, target)  # Ours goes on to read values.

@@ -7,6 +7,7 @@ NATIVE = {
     "Qwen2ForCausalLM": "vllm_ascend.models.llama_like:AscendQwen2",
     "Phi3ForCausalLM": "vllm_ascend.models.llama_like:AscendPhi3",
     "Glm4ForCausalLM": "vllm_ascend.models.llama_like:AscendGlm4",
+    "Qwen3MoeForCausalLM": "vllm_ascend.models.sharded_logits:AscendQwen3Moe",
 }
 
 

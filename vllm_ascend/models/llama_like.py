@@ -9,6 +9,8 @@ from vllm.model_executor.models.glm4 import Glm4ForCausalLM
 from vllm.model_executor.models.interfaces import SupportsEagle3
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
+from vllm_ascend.models.sharded_logits import ShardedLogits
+
 
 class AscendQwen2(LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -29,7 +31,7 @@ class AscendPhi3(LlamaForCausalLM):
                 layer.self_attn.rotary_emb = plain
 
 
-class AscendGlm4(Glm4ForCausalLM, SupportsEagle3):
+class AscendGlm4(Glm4ForCausalLM, SupportsEagle3, ShardedLogits):
     """Its decoder is Llama's, and collects hidden states for a draft. vLLM only omits to say so."""
 
 

@@ -8,6 +8,7 @@ from enum import Enum
 
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -93,12 +94,16 @@ def _setting_causes(root: object, table: dict[str, support.Setting], form: str) 
             yield _unsupported(form.format(f"{name} {value}" if allowed else name), allowed)
 
 
+def _saved_config(model: ModelConfig) -> dict[str, object]:
+    return get_hf_file_to_dict("config.json", model.model, model.revision) or {}
+
+
 def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
     # vLLM fills in the bare decoder's name, and takes that for a pooling model.
-    if model.runner == "auto" and model.runner_type == "pooling":
+    if model.runner_type == "pooling" and not _saved_config(model).get("architectures"):
         yield (
-            f'{subject} {model.model} has no "architectures" that generate text in its '
-            "config.json. Name its ForCausalLM class there."
+            f'{subject} {model.model} has no "architectures" in its config.json. '
+            "Name its ForCausalLM class there."
         )
         return
     found = {

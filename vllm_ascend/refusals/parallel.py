@@ -22,7 +22,7 @@ def tensor_parallel_sizes(config: VllmConfig) -> list[int]:
 def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
     parallel, spec = config.parallel_config, config.speculative_config
     models: dict[str, ModelConfig] = {"model": config.model_config}
-    if spec is not None and spec.uses_aux_hidden_states:
+    if spec is not None and spec.uses_target_hidden_states:
         models["draft"] = spec.draft_model_config  # vLLM shards it as it does the target.
     for name, model in models.items():
         shape = model.hf_text_config

@@ -87,6 +87,7 @@ def with_options(**options):
         (with_options(mask_token_id=None), 'names no "mask_token_id"'),
         (with_options(target_layer_ids=[1, 64]), r"layers \[1, 64\], but .* has 64 layers"),
         (with_options(target_layer_ids=[-2]), r"layers \[-2\], but .* has 64 layers"),
+        (DFLASH | {"num_target_layers": 36}, "trained on 36 layers .* but the model .* has 64"),
         (with_options(target_layer_ids="1,9"), "target layers are '1,9'"),
         (with_options(projector_type="domino"), "has a domino head"),
         (with_options(**HEAD, markov_head_type="lstm"), "the Markov head 'lstm'"),

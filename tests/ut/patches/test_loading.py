@@ -6,6 +6,7 @@ from vllm.config import LoadConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader import DefaultModelLoader
 
+from vllm_ascend.checkpoints.flow import Flow
 from vllm_ascend.patches import damaged_header
 
 
@@ -16,6 +17,15 @@ def test_tensor_check():
         check(model, set())
     model[0].quant_method = UnquantizedLinearMethod()  # As every linear layer of vLLM's has.
     check(model, set())
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_permuted_tensor_is_followed(inference):
+    with torch.inference_mode(inference), Flow() as flow:
+        saved, weight = torch.ones(4, 2), torch.empty(4, 2)
+        flow.contents(saved).sources.add("wq")
+        weight.copy_(saved.view(2, 2, 2).transpose(0, 1).reshape(4, 2))
+    assert flow.contents(weight).sources == {"wq"}
 
 
 def test_damaged_header(tmp_path):

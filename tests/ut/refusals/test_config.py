@@ -80,6 +80,12 @@ def test_all_the_causes_at_once(configure, checkpoints, target, tmp_path):
     assert [name for name in named if name not in str(refusal.value)] == []
 
 
+def test_an_embedding_model_is_refused_for_pooling(configure, tmp_path):
+    AutoConfig.for_model("bert", architectures=["BertModel"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="uses pooling"):
+        configure(str(tmp_path))
+
+
 def test_a_configuration_without_architectures(configure, target, tmp_path):
     with pytest.raises(ValueError, match='no "architectures"') as refusal:
         configure(edit_config(target, tmp_path, architectures=None))

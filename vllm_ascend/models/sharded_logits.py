@@ -1,0 +1,17 @@
+"""Families that vLLM would sample whole on every rank, even when asked to shard the batch."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+
+class ShardedLogits:
+    """vLLM's batch_shard.py looks for this method."""
+
+    def compute_logits_local(self: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self.logits_processor(self.lm_head, hidden_states, skip_gather=True)
+
+
+class AscendQwen3Moe(Qwen3MoeForCausalLM, ShardedLogits):
+    pass
