@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from torch import bfloat16, float16, float32, int32, int64
+from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.gpu import block_table, buffer_utils, input_batch, structured_outputs
 from vllm.v1.worker.gpu.metrics import logits as logit_metrics
 from vllm.v1.worker.gpu.sample import (
@@ -34,6 +35,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
 from tools.kernel_check.launches import Launch, intercepted
+from tools.kernel_check.sharded import sample_in_shards
 from tools.kernel_check.step import (
     BLOCK_SIZE,
     HEAD_SIZE,
@@ -74,6 +76,7 @@ def launches() -> list[Launch]:
         for drafts in DRAFT_COUNTS:
             _proposers(Step(drafts, bfloat16))
             _adaptive_verification(Step(drafts, bfloat16))
+            sample_in_shards(Step(drafts, bfloat16))
     return list({launch.key: launch for launch in made}.values())
 
 
@@ -129,6 +132,11 @@ def _block_tables(step: Step) -> None:
     )
     pools = dict.fromkeys(("group_ids", "indices", "starts", "cu_lens", "contents"), staged)
     buffer_utils.FusedStagedWriter.apply(SimpleNamespace(**pools), [writer], addresses, strides)
+
+    # vLLM clears new blocks where layers differ in dtype, as a draft's may.
+    worker_utils._zero_kv_blocks_kernel[(REQUESTS, 2, 1)](
+        addresses, strides, strides, step.idx_mapping, BLOCK_SIZE=1024
+    )
 
     for windowed in (False, True):
         tables = SimpleNamespace(

@@ -32,6 +32,11 @@ class AscendProposer(DraftModelSpeculator):
         self._reduced = None if offsets is None else ReducedVocabulary(offsets, self.vocab_size)
 
     @override
+    def supports_batch_sharded_draft_logits(self) -> bool:
+        # vLLM's lookups of a sharded cache's rows rely on masks that Huawei's compiler drops.
+        return False
+
+    @override
     def compute_draft_logits(self, *args: Any) -> torch.Tensor:
         logits = super().compute_draft_logits(*args)
         return self._reduced.widen(logits) if self._reduced and self.use_draft_logits else logits
