@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
-from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend import migration
@@ -15,8 +14,6 @@ from vllm_ascend.plan.sizes import graph_sizes
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
-
-logger = init_logger(f"vllm.{__name__}")
 
 BACKENDS = {
     "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
@@ -50,8 +47,6 @@ class AscendPlatform(Platform):
 
         if vllm_config.model_config is not None:
             refuse([*config.causes(vllm_config), *migration.causes(vllm_config.additional_config)])
-            for note in config.notes(vllm_config):
-                logger.warning_once("%s", note)
             apply_defaults(vllm_config, runtime.current_chip())
 
     @classmethod

@@ -136,6 +136,7 @@ def test_the_tensor_parallel_deployment(checkpoints):
         checkpoints,
         """--dtype bfloat16 --tensor-parallel-size 2 --gpu-memory-utilization 0.8
         --max-model-len 32768 --trust-remote-code --no-enable-prefix-caching --async-scheduling
+        --additional-config '{"enable_cpu_binding": true}'
         --compilation-config '{"max_cudagraph_capture_size": 128}' --speculative_config
         '{"method":"dflash","model":DRAFT,"num_speculative_tokens":8,"draft_tensor_parallel_size":2}'
         """,
@@ -143,6 +144,7 @@ def test_the_tensor_parallel_deployment(checkpoints):
     )
     assert "256 of 256 requests admitted" in log
     assert re.search("WARNING.*graphs for only 14 of 256", log)
+    assert log.count("'enable_cpu_binding' in --additional-config is not needed here") == 1
 
 
 @pytest.mark.nightly

@@ -24,6 +24,7 @@ from vllm_ascend.memory.fit import check_fit
 from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
+from vllm_ascend.refusals.config import notes
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
 from vllm_ascend.worker.runner import AscendModelRunner
 
@@ -58,6 +59,8 @@ class AscendWorker(Worker):
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, index, "hccl"
         )
+        for note in notes(self.vllm_config):  # Every process rebuilds the configuration.
+            logger.warning_once("%s", note, scope="global")
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()  # Start-up collects garbage many times.
         self.init_snapshot = MemorySnapshot(device=self.device)
