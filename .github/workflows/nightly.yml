@@ -22,6 +22,7 @@ jobs:
           python-version: "3.11"
       - name: Make room for vLLM's CUDA wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: sudo apt-get update && sudo apt-get install --yes numactl
       - run: make install
       # The tests of --nnodes and of data parallelism make network namespaces.
       - run: sudo make nightly
