@@ -6,7 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.runner.segment_peaks import best_token, load_logits, segment_peaks
+from vllm_ascend.kernels.runner.segment_peaks import (
+    first_reaching,
+    load_logits,
+    segment_peaks,
+    without_nan,
+)
 
 
 @triton.jit
@@ -23,11 +28,13 @@ def greedy_tokens_kernel(
     index = tl.program_id(0).to(tl.int64)
     row_peaks = load_logits(peaks + index * num_segments, 0, num_segments, SEGMENTS)
     row, peak = logits + index * logits_stride, tl.max(row_peaks, axis=0)
-    tl.store(tokens + index, best_token(row, vocab_size, row_peaks, peak, SEGMENT))
+    start = first_reaching(row_peaks, peak) * SEGMENT
+    segment = without_nan(load_logits(row, start, vocab_size, SEGMENT).to(tl.float32))
+    tl.store(tokens + index, start + first_reaching(segment, peak))
 
 
 def greedy_tokens(logits: torch.Tensor) -> torch.Tensor:
-    """The first of each row's likeliest tokens. A row with NaN gets some token in range."""
+    """The first of each row's likeliest tokens. NaN counts as -inf, as in vLLM's."""
     assert logits.stride(1) == 1
     peaks, segment = segment_peaks(logits)
     tokens = logits.new_empty(len(logits), dtype=torch.int64)

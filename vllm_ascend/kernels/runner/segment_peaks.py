@@ -16,7 +16,12 @@ def load_logits(row, start, vocab_size, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _first_reaching(values, peak):
+def without_nan(values):
+    return tl.where(values == values, values, float("-inf"))
+
+
+@triton.jit
+def first_reaching(values, peak):
     """NaN is not below the peak, so some lane always qualifies, and before any -inf padding."""
     lanes = tl.arange(0, values.shape[0])
     return tl.min(tl.where(values < peak, values.shape[0], lanes), axis=0)
@@ -24,9 +29,9 @@ def _first_reaching(values, peak):
 
 @triton.jit
 def best_token(row, vocab_size, row_peaks, peak, SEGMENT: tl.constexpr):
-    start = _first_reaching(row_peaks, peak) * SEGMENT
+    start = first_reaching(row_peaks, peak) * SEGMENT
     segment = load_logits(row, start, vocab_size, SEGMENT).to(tl.float32)
-    return start + _first_reaching(segment, peak)
+    return start + first_reaching(segment, peak)
 
 
 @triton.jit
@@ -60,9 +65,13 @@ def segment_peaks_kernel(
             # The vector unit must widen bf16 to compare it, but positive floats order as their
             # bits. Any other peak comes out too low, which is harmless beside a positive one.
             bits = tl.reduce(tile.to(tl.int16, bitcast=True), 1, _larger).to(tl.int32)
-            found, is_done = (bits << 16).to(tl.float32, bitcast=True), tl.max(bits, axis=0) > 0
+            found, highest = (bits << 16).to(tl.float32, bitcast=True), tl.max(bits, axis=0)
+            is_done = (highest > 0) & (highest <= 0x7F80)  # Above infinity's bits are NaN's.
     if not is_done:
-        found = tl.max(tile.to(tl.float32), axis=1)
+        wide = tile.to(tl.float32)
+        if temperatures is None:
+            wide = without_nan(wide)
+        found = tl.max(wide, axis=1)
     tl.store(peaks + row * peaks_stride + first + tl.arange(0, SEGMENTS), found)
 
 
@@ -73,7 +82,7 @@ def segment_peaks(
 ) -> tuple[torch.Tensor, int]:
     """The peaks, and a segment's width. In a greedy row, only the highest are sure to be exact.
 
-    Without temperatures, every row is greedy.
+    Without temperatures, every row is greedy, and NaN counts as -inf.
     """
     rows, vocab_size = logits.shape
     tile = min(_TILE, triton.next_power_of_2(vocab_size))
