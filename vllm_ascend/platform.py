@@ -59,7 +59,6 @@ class AscendPlatform(Platform):
         parallel = vllm_config.parallel_config
         if parallel.numa_bind and parallel.numa_bind_nodes is None:
             parallel.numa_bind_nodes = cls._numa_nodes(parallel)
-        parallel = vllm_config.parallel_config
         if parallel.nnodes_within_dp > 1 and parallel.assigned_physical_gpu_ids is None:
             # Otherwise vLLM tells a rank's node by the number of cards that it sees.
             cards = range(min(parallel.local_world_size, torch.npu.device_count()))

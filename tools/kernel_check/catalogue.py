@@ -39,6 +39,7 @@ from tools.kernel_check.sharded import sample_in_shards
 from tools.kernel_check.step import (
     BLOCK_SIZE,
     HEAD_SIZE,
+    META,
     MODEL_LEN,
     REQUESTS,
     TOKENS,
@@ -56,7 +57,6 @@ DRAFTS = 8
 # Triton turns a 1 into a constant, and the largest count unrolls the most.
 DRAFT_COUNTS = (1, DRAFTS, 15)
 VECTOR_CORES = 40
-META = torch.device("meta")
 
 
 def launches() -> list[Launch]:

@@ -8,10 +8,9 @@ import torch
 from torch import float32, int32, int64
 from vllm.v1.worker.gpu.sample import batch_shard
 
-from tools.kernel_check.step import REQUESTS, Step, tensor
+from tools.kernel_check.step import META, REQUESTS, Step, tensor
 
 GROUP = SimpleNamespace(world_size=4, rank_in_group=1)
-META = torch.device("meta")
 TOP_LOGPROBS = 20
 
 

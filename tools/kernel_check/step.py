@@ -14,11 +14,12 @@ MODEL_LEN = 40_960
 REQUESTS = 256
 TOKENS = 8192
 BLOCK_SIZE = 128
+META = torch.device("meta")
 
 
 def tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     """A tensor with no memory behind it."""
-    return torch.empty(shape, dtype=dtype, device="meta")
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
 class Step(SimpleNamespace):

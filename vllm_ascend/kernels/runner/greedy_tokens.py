@@ -6,12 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.runner.segment_peaks import (
-    first_reaching,
-    load_logits,
-    segment_peaks,
-    without_nan,
-)
+from vllm_ascend.kernels.runner.segment_peaks import best_token, load_logits, segment_peaks
 
 
 @triton.jit
@@ -28,9 +23,7 @@ def greedy_tokens_kernel(
     index = tl.program_id(0).to(tl.int64)
     row_peaks = load_logits(peaks + index * num_segments, 0, num_segments, SEGMENTS)
     row, peak = logits + index * logits_stride, tl.max(row_peaks, axis=0)
-    start = first_reaching(row_peaks, peak) * SEGMENT
-    segment = without_nan(load_logits(row, start, vocab_size, SEGMENT).to(tl.float32))
-    tl.store(tokens + index, start + first_reaching(segment, peak))
+    tl.store(tokens + index, best_token(row, vocab_size, row_peaks, peak, SEGMENT, SKIP_NAN=True))
 
 
 def greedy_tokens(logits: torch.Tensor) -> torch.Tensor:

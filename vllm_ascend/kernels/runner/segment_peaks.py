@@ -16,22 +16,24 @@ def load_logits(row, start, vocab_size, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def without_nan(values):
+def _without_nan(values):
     return tl.where(values == values, values, float("-inf"))
 
 
 @triton.jit
-def first_reaching(values, peak):
+def _first_reaching(values, peak):
     """NaN is not below the peak, so some lane always qualifies, and before any -inf padding."""
     lanes = tl.arange(0, values.shape[0])
     return tl.min(tl.where(values < peak, values.shape[0], lanes), axis=0)
 
 
 @triton.jit
-def best_token(row, vocab_size, row_peaks, peak, SEGMENT: tl.constexpr):
-    start = first_reaching(row_peaks, peak) * SEGMENT
+def best_token(row, vocab_size, row_peaks, peak, SEGMENT: tl.constexpr, SKIP_NAN: tl.constexpr):
+    start = _first_reaching(row_peaks, peak) * SEGMENT
     segment = load_logits(row, start, vocab_size, SEGMENT).to(tl.float32)
-    return start + first_reaching(segment, peak)
+    if SKIP_NAN:
+        segment = _without_nan(segment)
+    return start + _first_reaching(segment, peak)
 
 
 @triton.jit
@@ -70,7 +72,7 @@ def segment_peaks_kernel(
     if not is_done:
         wide = tile.to(tl.float32)
         if temperatures is None:
-            wide = without_nan(wide)
+            wide = _without_nan(wide)
         found = tl.max(wide, axis=1)
     tl.store(peaks + row * peaks_stride + first + tl.arange(0, SEGMENTS), found)
 

@@ -125,7 +125,7 @@ def verification_kernel(
             draft = tl.load(drafts + (first + tl.minimum(step + 1, num_drafts))).to(tl.int32)
             draft = tl.where(step < num_drafts, draft, -1)
             if is_greedy:
-                token = best_token(row, vocab_size, row_peaks, peak, SEGMENT)
+                token = best_token(row, vocab_size, row_peaks, peak, SEGMENT, SKIP_NAN=False)
                 is_accepted = token == draft
             else:
                 position = tl.load(positions + index)
