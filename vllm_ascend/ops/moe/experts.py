@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from vllm_ascend.ops.moe.routing import Routes, padding_rows, route
+from vllm_ascend.ops.moe.routing import Routes, route_for
 
 
 @UnquantizedFusedMoEMethod.register_oot
@@ -32,7 +32,7 @@ class AscendMoEMethod(UnquantizedFusedMoEMethod):
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
     ) -> torch.Tensor:
-        routes = route(router_logits, layer.top_k, layer.renormalize, padding_rows(self.moe))
+        routes = route_for(layer, router_logits)
         # The operator takes (E, K, N), and reads a transposed view in place.
         return run_experts(x, routes, layer.w13_weight.mT, layer.w2_weight.mT, self._local_ids)
 

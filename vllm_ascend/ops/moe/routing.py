@@ -19,6 +19,10 @@ class Routes(NamedTuple):
     padding: torch.Tensor | None
 
 
+def route_for(layer: Any, logits: torch.Tensor) -> Routes:
+    return route(logits, layer.top_k, layer.renormalize, padding_rows(layer.moe_config))
+
+
 def route(
     logits: torch.Tensor, top_k: int, renormalize: bool, padding: torch.Tensor | None
 ) -> Routes:
