@@ -92,15 +92,21 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
     def _build(
         self, common: CommonAttentionMetadata, source: lengths.LengthSource
     ) -> FusedMetadata:
-        table = self._with_room_for_fillers(common)
+        table = self._with_room_for_fillers(self._table_of(common), common)
         self.latest = FusedMetadata(
             self, table, source(common), bool(common.causal), common.max_query_len == 1
         )
         return self.latest
 
-    def _with_room_for_fillers(self, common: CommonAttentionMetadata) -> torch.Tensor:
+    def _table_of(self, common: CommonAttentionMetadata) -> torch.Tensor:
+        """The block table as the operator reads it. A graph keeps its address."""
+        return common.block_table_tensor
+
+    def _with_room_for_fillers(
+        self, table: torch.Tensor, common: CommonAttentionMetadata
+    ) -> torch.Tensor:
         """The block table, extended if its padded requests cannot hold the spare rows."""
-        table, requests = common.block_table_tensor, common.num_reqs
+        requests = common.num_reqs
         if not self._has_row_keyed_graphs:
             return table
         offsets, capacity = common.query_start_loc_cpu.numpy(), table.shape[1] * BLOCK_SIZE
@@ -156,7 +162,7 @@ class FusedAttention(AscendAttention):
         metadata: FusedMetadata,
         output: torch.Tensor,
     ) -> None:
-        caches = kv_cache.unbind(1)
+        caches = [plane.flatten(-2) for plane in self.planes(kv_cache)]
         options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
         lse = query.new_empty(0, dtype=torch.float32)
         operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
