@@ -19,13 +19,63 @@ class Routes(NamedTuple):
     padding: torch.Tensor | None
 
 
+class Gating(NamedTuple):
+    """How a layer chooses its experts. refusals/routing.py holds it to the operator's limits."""
+
+    top_k: int
+    renormalize: bool
+    sigmoid: bool = False
+    bias: torch.Tensor | None = None  # It sways the choice, but not the weights.
+    groups: int = 1
+    kept_groups: int = 1
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, layer: Any) -> "Gating":
+        drops_groups = layer.use_grouped_topk and layer.topk_group < layer.num_expert_group
+        return cls(
+            layer.top_k,
+            layer.renormalize,
+            layer.scoring_func == "sigmoid",
+            layer.e_score_correction_bias,
+            layer.num_expert_group if drops_groups else 1,
+            layer.topk_group if drops_groups else 1,
+            layer.routed_scaling_factor,
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.sigmoid and self.bias is None and self.groups == self.scale == 1
+
+    def route(self, logits: torch.Tensor, padding: torch.Tensor | None) -> Routes:
+        if self.is_plain:
+            return route(logits, self.top_k, self.renormalize, padding)
+        biased = self.bias is not None
+        weights, ids, _ = torch_npu.npu_moe_gating_top_k(
+            logits.float() if biased else logits,  # The bias shares their type, and needs fp32.
+            self.top_k,
+            bias=None if self.bias is None else self.bias.float(),
+            k_group=self.kept_groups,
+            group_count=self.groups,
+            group_select_mode=int(biased),  # As vLLM: a group's best two with a bias, else one.
+            norm_type=int(self.sigmoid),
+            routed_scaling_factor=self.scale,
+        )
+        if self.renormalize and not self.sigmoid:  # The operator normalises only sigmoid scores.
+            weights /= weights.sum(dim=1, keepdim=True) / self.scale
+        if padding is not None:
+            ids.masked_fill_(padding[:, None], logits.shape[1])
+        return Routes(weights, ids, padding)
+
+
 def route_for(layer: Any, logits: torch.Tensor) -> Routes:
-    return route(logits, layer.top_k, layer.renormalize, padding_rows(layer.moe_config))
+    return Gating.of(layer).route(logits, padding_rows(layer.moe_config))
 
 
 def route(
     logits: torch.Tensor, top_k: int, renormalize: bool, padding: torch.Tensor | None
 ) -> Routes:
+    """Plain softmax has an operator that marks the padding itself."""
     weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
         logits, k=top_k, finished=padding, renorm=int(renormalize)
     )
