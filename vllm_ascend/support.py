@@ -15,7 +15,10 @@ FAMILIES = {
 # The names are those that refusals/ gives to what it finds in a model.
 MODEL_FEATURES = ("text generation",)
 ATTENTION_FEATURES = ("decoder attention", "a sliding window")
-ROUTING_FEATURES = ("top-k routing", "softmax scoring", "silu experts", "shared experts")
+ROUTING_FEATURES = (
+    *("top-k routing", "grouped routing", "softmax scoring", "sigmoid scoring", "a routing bias"),
+    *("a routed scaling factor", "silu experts", "shared experts"),
+)
 # Fused attention takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
 HEAD_SIZES = (64, 80, 96, 128, 192, 256)
 METHODS = ("dflash", "dspark", "eagle3", "ngram", "ngram_gpu")

@@ -21,9 +21,9 @@ NIGHTLY = pytest.mark.nightly
             *(
                 "glm4_moe",
                 "Glm4MoeForCausalLM",
-                {"n_routed_experts": 8, "moe_intermediate_size": 64},
+                {"n_routed_experts": 8, "n_group": 4, "norm_topk_prob": False},
             ),
-            ["grouped routing", "a routing bias", "sigmoid scoring"],
+            ["not normalised", "fewer than 3 experts in a group"],
             marks=NIGHTLY,
         ),
     ],

@@ -7,6 +7,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     flash,
     graphs,
     layers,
+    routing,
     sampling,
 )
 from vllm_ascend.check.probes.base import PROBES, Unavailable, device_recovered, run
