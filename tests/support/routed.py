@@ -1,0 +1,51 @@
+"""Tiny GLM-4.5 and MiniMax-M2, with the keys that their published configurations have."""
+
+import functools
+import json
+from pathlib import Path
+
+from tests.support.families import HALF_ROTARY
+from tests.support.mtp_layers import add_mtp_layer, randomize_routing_bias
+
+GLM = HALF_ROTARY | dict(
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    moe_intermediate_size=64,
+    routed_scaling_factor=2.5,
+    attention_bias=True,
+)
+FAMILIES = {
+    "glm": ("glm4_moe", GLM | dict(use_qk_norm=True, n_group=4, topk_group=2)),
+    "glm-air": ("glm4_moe", GLM | dict(routed_scaling_factor=1.0)),
+    "minimax": (
+        "minimax_m2",
+        HALF_ROTARY
+        | dict(num_local_experts=8, num_experts_per_tok=3, intermediate_size=64)
+        | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True, num_mtp_modules=3),
+    ),
+}
+
+
+@functools.cache
+def write(checkpoints, case, **overrides):
+    """Returns the folder. A GLM has an MTP layer, whose reference is `models[folder, "mtp"]`."""
+    kind, options = FAMILIES[case]
+    folder = checkpoints.target(kind, **options | overrides)
+    model = randomize_routing_bias(checkpoints.models[folder], seed=6)
+    model.save_pretrained(folder)
+    if kind == "glm4_moe":
+        checkpoints.models[folder, "mtp"] = add_mtp_layer(folder, model)
+        path = Path(folder, "config.json")
+        config = json.loads(path.read_text())
+        config["num_nextn_predict_layers"] = config.pop("num_mtp_layers", 1)
+        path.write_text(json.dumps(config))
+    return folder
+
+
+def speculation(checkpoints, kind, target, tokens=3):
+    """A speculative_config, and the reference for its drafts."""
+    if kind != "mtp":
+        config = checkpoints.speculation(kind, target, tokens)
+        return config, checkpoints.models.get(config.get("model"))
+    config = dict(method=kind, num_speculative_tokens=tokens, draft_sample_method="probabilistic")
+    return config, checkpoints.models[target, kind]
