@@ -1,4 +1,7 @@
-"""Qwen3's QKV split, Q and K norms and rotary embedding in one kernel, for its drafts too."""
+"""Qwen3's QKV split, Q and K norms and rotary embedding in one kernel.
+
+It serves Qwen3's drafts too, Qwen3-VL, and the gated attention of Qwen3-Next and Qwen3.5.
+"""
 
 import functools
 from typing import Any
@@ -8,25 +11,30 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models.qwen3 import Qwen3Attention
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Attention
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
+from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 
 from vllm_ascend.kernels.layers.qkv_norm_rotary import can_fuse, split_norm_rotate
+from vllm_ascend.ops.rotary import AscendMRotaryEmbedding
+
+LAYERS = (Qwen3Attention, Qwen3MoeAttention, DFlashQwen3Attention, Qwen3NextAttention)
+ROTATIONS = (RotaryEmbedding.forward_native, AscendMRotaryEmbedding.forward_native)
 
 
 def is_fusable(layer: Any) -> bool:
-    if type(layer) not in (Qwen3Attention, Qwen3MoeAttention, DFlashQwen3Attention):
+    if type(layer) not in LAYERS:
         return False
     rope = layer.rotary_emb
     return (
         hasattr(layer, "q_norm")
         and getattr(layer, "v_scale", None) is None
-        and type(rope).forward_native is RotaryEmbedding.forward_native
+        and type(rope).forward_native in ROTATIONS
         and can_fuse(rope.head_size, rope.rotary_dim, rope.is_neox_style)
     )
 
 
 def _forward(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
     qkv = layer.qkv_proj(hidden_states)[0]
-    inputs = split_norm_rotate(
+    q, k, v, *gate = split_norm_rotate(
         positions,
         qkv,
         layer.q_norm.weight,
@@ -35,8 +43,12 @@ def _forward(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -
         layer.rotary_emb._match_cos_sin_cache_dtype(qkv),
         layer.num_heads,
         layer.num_kv_heads,
+        getattr(layer.rotary_emb, "axes", None),
+        zero_centred=type(layer) is Qwen3NextAttention,
+        gated=getattr(layer, "attn_output_gate", False),
     )
-    return layer.o_proj(layer.attn(*inputs))[0]
+    output = layer.attn(q, k, v)
+    return layer.o_proj(output.mul_(*gate) if gate else output)[0]
 
 
 def fuse_attention_inputs(model: torch.nn.Module) -> None:

@@ -109,21 +109,23 @@ def test_rotate_equals_native(
 
 
 FUSED_SHAPES = pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "dtype"),
+    ("heads", "kv_heads", "head_size", "rotary_dim", "dtype"),
     [
-        (64, 8, 128, BF16),
-        (9, 3, 64, FP32),
-        (20, 1, 192, FP16),
-        (5, 5, 80, BF16),
-        (6, 2, 96, BF16),
-        (4, 2, 256, BF16),
+        (64, 8, 128, 128, BF16),
+        (9, 3, 64, 64, FP32),
+        (20, 1, 192, 192, FP16),
+        (5, 5, 80, 80, BF16),
+        (6, 2, 96, 48, BF16),
+        (4, 2, 256, 256, BF16),
     ],
 )
 
 
 @FUSED_SHAPES
-def test_fused_qkv_equals_split_then_norm_then_rotation(device, heads, kv_heads, head_size, dtype):
-    table = table_of(head_size, "plain").to(dtype)
+def test_fused_qkv_equals_split_then_norm_then_rotation(
+    device, heads, kv_heads, head_size, rotary_dim, dtype
+):
+    table = table_of(rotary_dim, "plain").to(dtype)
     device_table = table.to(device)
     widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
 
@@ -146,8 +148,8 @@ def test_fused_qkv_equals_split_then_norm_then_rotation(device, heads, kv_heads,
 
 
 @FUSED_SHAPES
-def test_context_uses_each_layers_own_weight(device, heads, kv_heads, head_size, dtype):
-    table = table_of(head_size, "plain").to(dtype)
+def test_context_uses_each_layers_own_weight(device, heads, kv_heads, head_size, rotary_dim, dtype):
+    table = table_of(rotary_dim, "plain").to(dtype)
     device_table = table.to(device)
 
     @examples
@@ -222,6 +224,4 @@ def test_shapes_that_do_not_fit_are_refused(device):
 
 def test_what_the_kernels_offer_to_serve():
     assert can_rotate(192, 48) and not can_rotate(512, 512) and not can_rotate(64, 33)
-    assert (
-        can_fuse(128, 128, True) and not can_fuse(128, 64, True) and not can_fuse(128, 128, False)
-    )
+    assert can_fuse(128, 128, True) and can_fuse(256, 64, True) and not can_fuse(128, 128, False)

@@ -93,6 +93,24 @@ def qkv_norm_rotary() -> Pairs:
     yield results[2], value.flatten(1)
 
 
+@probe("Rotary: kernel for gated attention, with partial M-RoPE")
+def gated_qkv_norm_rotary() -> Pairs:
+    (_, table), qkv, weights = rotary_inputs(64), noise(ROWS, 56, 256), noise(2, 256)
+    positions, axes = torch.randint(len(table), (3, ROWS)), torch.arange(32) % 3
+    inputs = npu(positions), npu(qkv.flatten(1)), npu(weights[0]), npu(weights[1]), EPS, npu(table)
+    query, key, value, gate = split_norm_rotate(
+        *inputs, 24, 4, npu(axes.float()), zero_centred=True, gated=True
+    )
+    angles = table[positions[axes.repeat(2)].T, torch.arange(64)]
+    for result, x, weight in zip(
+        (query, key), (qkv[:, :48:2], qkv[:, 48:52]), weights, strict=True
+    ):
+        turning, rest = normed(x, 1 + weight.float()).split([64, 192], dim=-1)
+        yield result, torch.cat([rotated(turning, angles), rest], dim=-1).flatten(1)
+    yield value, qkv[:, 52:].flatten(1)
+    yield gate, qkv[:, 1:48:2].float().sigmoid().flatten(1)
+
+
 @probe("Rotary: kernel for a draft's context")
 def context_norm_rotary() -> Pairs:
     (positions, table), kv, weights = rotary_inputs(), noise(ROWS, 5, 2, 8, HEAD), noise(5, HEAD)

@@ -6,11 +6,18 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.layers.head_math import copy_heads, load_halves, norm_rotate_heads
+from vllm_ascend.kernels.layers.head_math import (
+    copy_heads,
+    load_halves,
+    load_weight,
+    norm_rotate_heads,
+)
 from vllm_ascend.kernels.layers.tiling import (
     QUERY_TILE,
     check_positions,
+    head_layout,
     heads_per_tile,
+    normed_width,
     token_grid,
 )
 
@@ -28,21 +35,27 @@ def context_norm_rotary_kernel(
     LAYERS: tl.constexpr,
     HEADS: tl.constexpr,
     TILE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
+    PASS_BLOCK: tl.constexpr,
 ):
-    WIDTH: tl.constexpr = HEADS * 2 * HALF
+    WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
         cos, sin = load_halves(cos_sin_cache + tl.load(positions + row) * 2 * HALF, HALF, BLOCK)
         for layer in range(LAYERS):
-            first, second = load_halves(k_weights + layer * 2 * HALF, HALF, BLOCK)
+            weight = k_weights + layer * HEAD_SIZE
+            first, second, rest = load_weight(weight, HEAD_SIZE, HALF, BLOCK, PASS_BLOCK, False)
             source = kv + (row * LAYERS + layer) * 2 * WIDTH
             offset = (layer * num_tokens + row) * WIDTH
             norm_rotate_heads(
-                source, k_out + offset, first, second, cos, sin, eps, HEADS, TILE, HALF, BLOCK
-            )
-            copy_heads(source + WIDTH, v_out + offset, HEADS, TILE, 2 * HALF, 2 * HALF, 2 * BLOCK)
+                source, k_out + offset, first, second, rest, cos, sin, eps,
+                HEADS, TILE, HEAD_SIZE, HEAD_SIZE, HALF, BLOCK,
+            )  # fmt: skip
+            source += WIDTH
+            copy_heads(source, v_out + offset, HEADS, TILE, HEAD_SIZE, HEAD_SIZE, HEAD_BLOCK)
 
 
 def norm_rotate_context(
@@ -55,17 +68,17 @@ def norm_rotate_context(
     """Turn (tokens, layers, 2, heads, head_size) into K and V, each with layers first."""
     check_positions(positions, kv, "kv")
     num_tokens, layers, planes, heads, head_size = kv.shape
-    if planes != 2 or k_weights.shape != (layers, head_size) or cos_sin_cache.shape[1] != head_size:
+    rotary_dim = cos_sin_cache.shape[1]
+    if planes != 2 or k_weights.shape != (layers, head_size) or rotary_dim > head_size:
         raise ValueError(
             f"kv {tuple(kv.shape)} does not match weights {tuple(k_weights.shape)} "
-            f"and rotary dimension {cos_sin_cache.shape[1]}"
+            f"and rotary dimension {rotary_dim}"
         )
 
     k, v = (kv.new_empty(layers, num_tokens, heads, head_size) for _ in range(2))
     if num_tokens == 0:
         return k, v
 
-    half = head_size // 2
     context_norm_rotary_kernel[token_grid(num_tokens)](
         positions.contiguous(),
         cos_sin_cache.contiguous(),
@@ -77,8 +90,8 @@ def norm_rotate_context(
         num_tokens,
         LAYERS=layers,
         HEADS=heads,
-        TILE=heads_per_tile(heads, half, QUERY_TILE),
-        HALF=half,
-        BLOCK=triton.next_power_of_2(half),
+        TILE=heads_per_tile(heads, normed_width(head_size, rotary_dim), QUERY_TILE),
+        HEAD_BLOCK=triton.next_power_of_2(head_size),
+        **head_layout(head_size, rotary_dim),
     )
     return k, v

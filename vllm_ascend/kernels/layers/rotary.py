@@ -6,13 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_ascend.kernels.layers.head_math import copy_heads, load_halves
+from vllm_ascend.kernels.layers.head_math import copy_heads, load_angles
 from vllm_ascend.kernels.layers.tiling import (
     KEY_TILE,
     QUERY_TILE,
     check_positions,
     dense_rows,
+    head_layout,
     heads_per_tile,
+    position_arguments,
     token_grid,
 )
 
@@ -64,9 +66,14 @@ def _rotate_heads(
         )
 
 
-@triton.jit(do_not_specialize=["positions", "num_tokens", "query_stride", "key_stride"])
+@triton.jit(
+    do_not_specialize=["positions", "axis_stride", "num_tokens", "query_stride", "key_stride"]
+)
 def rotary_kernel(
     positions,
+    axes,
+    axis_stride,
+    AXES: tl.constexpr,
     cos_sin_cache,
     query,
     key,
@@ -87,7 +94,7 @@ def rotary_kernel(
 ):
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
-        cos, sin = load_halves(cos_sin_cache + tl.load(positions + row) * 2 * HALF, HALF, BLOCK)
+        cos, sin = load_angles(cos_sin_cache, positions + row, axes, axis_stride, AXES, HALF, BLOCK)
         source, target = query + row * query_stride, query_out + row * Q_HEADS * HEAD_SIZE
         _rotate_heads(
             source, target, cos, sin, Q_HEADS, Q_TILE, HEAD_SIZE, HALF, BLOCK, PASS_BLOCK, NEOX
@@ -111,15 +118,19 @@ def rotate(
     cos_sin_cache: torch.Tensor,
     head_size: int,
     is_neox: bool,
+    axes: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Rotate `query` and `key`, each (tokens, heads * head_size), into new tensors."""
+    """Rotate `query` and `key`, each (tokens, heads * head_size), into new tensors.
+
+    M-RoPE's positions have a row for each axis, and `axes` holds each frequency's row, in fp32.
+    """
     rotary_dim = cos_sin_cache.shape[1]
     if not can_rotate(head_size, rotary_dim):
         raise ValueError(f"cannot rotate {rotary_dim} dimensions of a head of size {head_size}")
     for name, rows in (("query", query), ("key", key)):
         if rows is None:
             continue
-        check_positions(positions, rows, name)
+        check_positions(positions, rows, name, axes)
         if rows.dim() != 2 or rows.shape[1] % head_size:
             raise ValueError(
                 f"{name} of shape {tuple(rows.shape)} is not (tokens, heads * {head_size})"
@@ -137,7 +148,7 @@ def rotate(
     key = query if key is None else dense_rows(key)
     width = head_size // 2 if is_neox else head_size
     rotary_kernel[token_grid(num_tokens)](
-        positions.contiguous(),
+        *position_arguments(positions, axes),
         cos_sin_cache.contiguous(),
         query,
         key,
@@ -150,10 +161,7 @@ def rotate(
         K_HEADS=k_heads,
         Q_TILE=heads_per_tile(q_heads, width, QUERY_TILE),
         K_TILE=heads_per_tile(k_heads, width, KEY_TILE),
-        HEAD_SIZE=head_size,
-        HALF=rotary_dim // 2,
-        BLOCK=triton.next_power_of_2(rotary_dim // 2),
-        PASS_BLOCK=triton.next_power_of_2(head_size - rotary_dim),
         NEOX=is_neox,
+        **head_layout(head_size, rotary_dim),
     )
     return query_out, key_out

@@ -1,0 +1,54 @@
+"""The launches of M-RoPE and gated attention, at the sizes of Qwen3-VL and Qwen3.5."""
+
+from types import SimpleNamespace
+
+from torch import bfloat16, float16, float32, int32, int64
+from vllm.v1.worker.gpu.mm.rope import RopeState
+
+from tools.kernel_check.step import REQUESTS, TOKENS, Step, tensor
+from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.rotary import rotate
+
+MODEL_LEN = 262_144
+POSITIONS = tensor(int64, 3, TOKENS + 1)
+
+
+def launch_all() -> None:
+    _positions()
+    _attention_inputs()
+
+
+def _positions() -> None:
+    state = SimpleNamespace(
+        num_dims=3,
+        max_model_len=MODEL_LEN,
+        positions=POSITIONS,
+        prefill_positions=SimpleNamespace(gpu=tensor(int32, 3 * REQUESTS, MODEL_LEN)),
+        prefill_delta=SimpleNamespace(gpu=tensor(int32, REQUESTS)),
+    )
+    step = Step(drafts=0)
+    RopeState.prepare_positions(
+        state, step.idx_mapping, step.query_start_loc, step.prefill_len, step.positions
+    )
+
+
+def _attention_inputs() -> None:
+    # Qwen3-VL at 8B and 235B. Then Qwen3.5 at 27B, whole and split four ways, 35B and 397B.
+    shapes = [(32, 8, 128, 128), (64, 4, 128, 128)]
+    shapes += [(24, 4, 256, 64), (6, 1, 256, 64), (16, 2, 256, 64), (32, 2, 256, 64)]
+    cases = [(shape, bfloat16) for shape in shapes] + [(shapes[2], float16), (shapes[2], float32)]
+    positions = POSITIONS[:, :TOKENS]
+    for (heads, kv_heads, size, rotary_dim), dtype in cases:
+        gated = size == 256
+        table, weight = tensor(dtype, MODEL_LEN, rotary_dim), tensor(dtype, size)
+        qkv = tensor(dtype, TOKENS, ((1 + gated) * heads + 2 * kv_heads) * size)
+        axes = tensor(float32, rotary_dim // 2)
+        for each in (positions, positions[0]):
+            inputs = each, qkv, weight, weight, 1e-6, table, heads, kv_heads, axes
+            query, key, *_ = split_norm_rotate(*inputs, zero_centred=gated, gated=gated)
+        if heads in (24, 64):
+            for is_neox in (True, False):
+                rotate(positions, query, key, table, size, is_neox, axes)
+            context = tensor(dtype, TOKENS, 5, 2, kv_heads, size)
+            norm_rotate_context(positions[0], context, tensor(dtype, 5, size), 1e-6, table)
