@@ -21,7 +21,7 @@ ROUTING_FEATURES = (
 )
 # Fused attention takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
 HEAD_SIZES = (64, 80, 96, 128, 192, 256)
-METHODS = ("dflash", "dspark", "eagle3", "ngram", "ngram_gpu")
+METHODS = ("dflash", "dspark", "eagle3", "mtp", "ngram", "ngram_gpu")
 FORMATS = ("bfloat16", "float16")
 
 

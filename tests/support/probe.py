@@ -83,19 +83,14 @@ def take_steps(worker):
 
 
 def captured_and_planned(worker):
-    """The rows of the graphs that vLLM's managers captured, and of those in the plan."""
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
+    """The rows of the target's and the draft's graphs, as captured and as planned."""
     from vllm_ascend.device.runtime import current_chip
+    from vllm_ascend.plan import report
     from vllm_ascend.plan.config import plan_of
-
-    def rows(owner):
-        managers = [m for m in vars(owner).values() if isinstance(m, CudaGraphManager)]
-        return sorted(
-            d.num_tokens for m in managers for ds in m._capture_descs.values() for d in ds
-        )
+    from vllm_ascend.worker.captured import graphs_of
 
     runner, plan = worker.model_runner, plan_of(worker.vllm_config, current_chip())
-    captured = rows(runner), rows(runner.speculator) if runner.speculator else []
-    planned = plan.target_graphs, plan.draft_graphs
-    return captured, tuple(sorted(graph.rows for graph in graphs) for graphs in planned)
+    captured = [*graphs_of(runner)], [*graphs_of(runner.speculator)]
+    assert [*report.departures(plan, *captured)] == []  # It compares their pieces too.
+    both = captured, (plan.target_graphs, plan.draft_graphs)
+    return [tuple(sorted(graph.rows for graph in graphs) for graphs in each) for each in both]

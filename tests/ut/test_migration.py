@@ -46,11 +46,10 @@ def test_every_other_setting_gets_one_line(configure, deep_target, monkeypatch):
     assert [line.partition(" Use ")[2] for line in lines] == ["--numa-bind.", "", "", "", ""]
 
 
-@pytest.mark.parametrize("method", ["mtp", "deepseek_mtp", "qwen3_5_mtp", "extract_hidden_states"])
-def test_its_other_methods_are_refused_by_name(configure, deep_target, method):
-    named = "mtp" if method.endswith("mtp") else method  # vLLM logs that it renames them.
-    with pytest.raises(ValueError, match=f"method '{named}' is not supported on Ascend"):
-        configure(deep_target, speculative_config={"method": method, "num_speculative_tokens": 1})
+def test_its_other_methods_are_refused_by_name(configure, deep_target):
+    speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
+    with pytest.raises(ValueError, match="'extract_hidden_states' is not supported on Ascend"):
+        configure(deep_target, speculative_config=speculation)
 
 
 def test_the_page_shows_the_tables():

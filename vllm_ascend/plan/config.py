@@ -31,6 +31,8 @@ def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
             draft_block = spec.speculator_config.num_query_tokens
         elif spec.method == "eagle3":
             eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
+        elif spec.method == "mtp":
+            eagle_layers = 1
     return Deployment(
         max_num_seqs=scheduler.max_num_seqs,
         max_active_seqs=scheduler.max_num_active_seqs or scheduler.max_num_seqs,

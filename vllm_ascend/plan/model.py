@@ -32,7 +32,7 @@ class Deployment:
     verify_lens: Mapping[int, int] | None = None
     adaptive: bool = False
     draft_block: int = 0  # A request's rows in a DFlash or DSpark pass.
-    eagle_layers: int = 0
+    eagle_layers: int = 0  # In a pass of EAGLE3 or MTP.
     batched_tokens: int = 0  # Above `token_budget` where --max-num-scheduled-tokens sets that.
 
     def budget_flags(self, needed: int) -> list[str]:
@@ -121,7 +121,8 @@ class Plan:
             lens = {deployment.draft_block: seqs}
             return _uniform_graphs(sizes.decode_requests, lens, sizes.draft_token_cap)
         if deployment.eagle_layers and deployment.verify_len > 2 and sizes.decode_requests:
-            graphs += _uniform_graphs(graph_sizes(seqs), {1: seqs}, sizes.decode_token_cap)
+            one_row = graph_sizes(deployment.admitted)
+            graphs += _uniform_graphs(one_row, {1: seqs}, sizes.decode_token_cap)
         return graphs
 
     def _verifier_graphs(self, layers: int) -> list[Graph]:

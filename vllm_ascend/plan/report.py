@@ -1,9 +1,11 @@
 """A plan in words."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_ascend.device.chips import BLOCK_SIZE
-from vllm_ascend.plan.model import Deployment, Plan
+from vllm_ascend.plan.model import Deployment, Graph, Plan
 from vllm_ascend.plan.streams import ADVICE
 
 
@@ -30,6 +32,22 @@ def summary(plan: Plan) -> str:
         f"({len(plan.target_graphs)} target, {len(plan.draft_graphs)} draft, "
         f"{plan.padding:.1%} padding); {plan.streams} of {deployment.streams.available} streams"
     )
+
+
+def departures(plan: Plan, target: list[Graph], draft: list[Graph]) -> Iterator[str]:
+    """How the graphs that were captured differ from the plan's."""
+    models = ("target", plan.target_graphs, target), ("draft", plan.draft_graphs, draft)
+    for name, planned, captured in models:
+        if Counter(planned) != Counter(captured):
+            yield (
+                f"The {name} captured {_graphs(captured)}, but the plan has {_graphs(planned)}. "
+                "Its counts of streams and padding do not hold."
+            )
+
+
+def _graphs(graphs: list[Graph]) -> str:
+    rows = sorted(graph.rows for graph in graphs)
+    return f"{sum(graph.pieces for graph in graphs)} graphs for {rows} rows"
 
 
 def stream_limit(plan: Plan) -> Limit:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from enum import Enum
 
 from vllm import envs
-from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -17,6 +17,7 @@ from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.refusals import parallel
+from vllm_ascend.spec_decode import MTP_DRAFTS
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -65,9 +66,22 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from _setting_causes(spec, support.DRAFT_SETTINGS, "In --speculative-config, {}")
     if (method := spec.custom_method or spec.method) not in support.METHODS:
         yield _unsupported(f"The speculative method {method!r}", support.METHODS)
+    elif method == "mtp":
+        yield from _mtp_causes(spec)
     elif not method.startswith("ngram"):
         yield from _model_causes(spec.draft_model_config, "The draft")
         yield from drafts.causes(spec)
+
+
+def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
+    draft = spec.draft_model_config
+    if draft.architecture not in MTP_DRAFTS or getattr(draft.hf_config, "n_predict", 1) == 0:
+        yield f"The model {draft.model} has no MTP layer that Ascend serves. Use another method."
+    elif spec.use_multi_module_mtp():
+        yield (
+            f"The model {draft.model} has {spec.num_mtp_modules()} MTP modules, and Ascend runs "
+            "only the first. Set num_speculative_tokens to 1."
+        )
 
 
 def notes(config: VllmConfig) -> Iterator[str]:

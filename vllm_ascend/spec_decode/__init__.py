@@ -1,4 +1,4 @@
-"""DFlash, DSpark and EAGLE3 on Ascend: thin subclasses of vLLM's proposers and draft models."""
+"""Drafts on Ascend: thin subclasses of vLLM's proposers and draft models."""
 
 # Each of these names its proposer, which is how the stock "method" selects ours.
 DRAFTS = {
@@ -8,6 +8,14 @@ DRAFTS = {
     "Eagle3LlamaForCausalLM": "AscendLlamaEagle3Draft",
     "Eagle3Qwen3ForCausalLM": "AscendQwen3Eagle3Draft",
 }
+MTP_DRAFTS = {
+    "Qwen3_5MTP": "mtp:AscendQwen3_5Mtp",
+    "Qwen3_5MoeMTP": "mtp:AscendQwen3_5MoeMtp",
+    "Qwen3NextMTP": "mtp:AscendQwen3NextMtp",
+    "DeepSeekMTPModel": "mtp:AscendDeepSeekMtp",
+    "Glm4MoeMTPModel": "mtp:AscendGlm4MoeMtp",
+    "Glm4MoeLiteMTPModel": "mtp:AscendGlm4MoeLiteMtp",
+}
 
 
 def register_drafts() -> None:
@@ -15,3 +23,5 @@ def register_drafts() -> None:
 
     for architecture, name in DRAFTS.items():
         ModelRegistry.register_model(architecture, f"vllm_ascend.models.drafts:{name}")
+    for architecture, name in MTP_DRAFTS.items():
+        ModelRegistry.register_model(architecture, f"vllm_ascend.models.{name}")

@@ -8,6 +8,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from vllm_ascend.checkpoints.drafts import trained_block_advice
@@ -52,3 +53,7 @@ class AscendDSparkConfig(AscendDraftConfig, DSparkSpeculatorConfig):
 
 class AscendEagle3Config(AscendDraftConfig, Eagle3SpeculatorConfig):
     speculator_class = "vllm_ascend.spec_decode.proposers.AscendEagle3Proposer"
+
+
+class AscendMtpConfig(MTPSpeculatorConfig):
+    speculator_class = "vllm_ascend.spec_decode.proposers.AscendMtpProposer"

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
@@ -19,9 +20,9 @@ class AscendProposer(DraftModelSpeculator):
         super().__init__(vllm_config, device)
         # A target gives each state once, in ascending order, and the last before its final norm.
         config = self.draft_model_config.hf_config
-        states = config.eagle_aux_hidden_state_layer_ids
+        states = getattr(config, "eagle_aux_hidden_state_layer_ids", ())  # MTP reads none.
         index = {state: i for i, state in enumerate(sorted(set(states)))}
-        if config.reads_final_norm:
+        if states and config.reads_final_norm:
             index[vllm_config.model_config.get_total_num_hidden_layers()] = -1
         self._state_order = [index[state] for state in states]
 
@@ -97,3 +98,7 @@ class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.hidden_states = self.hidden_states.to(self.draft_model_config.dtype)
+
+
+class AscendMtpProposer(AscendProposer, MTPSpeculator):
+    pass

@@ -8,8 +8,6 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
-from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import read_lengths_from
@@ -17,6 +15,7 @@ from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.spec_decode import placeholders
+from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
 from vllm_ascend.worker.peak import rehearse_sampling
 
@@ -51,7 +50,7 @@ class AscendModelRunner(GPUModelRunner):
             needed = False
             read_lengths_from(lengths.from_device, self.attn_groups)
         # Any other draft keeps the default, and reads the device.
-        if isinstance(self.speculator, DFlashSpeculator | EagleSpeculator):
+        if isinstance(self.speculator, AscendProposer):
             needed |= read_lengths_from(ledger.draft_lengths, self.speculator.attn_groups)
         self._ledger = ledger if needed else None
 

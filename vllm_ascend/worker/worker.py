@@ -25,6 +25,7 @@ from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
 from vllm_ascend.refusals.config import notes
+from vllm_ascend.worker.captured import graphs_of
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
 from vllm_ascend.worker.runner import AscendModelRunner
 
@@ -136,7 +137,11 @@ class AscendWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         with self._explaining_shortage():
             times = super().compile_or_warm_up_model()
+        chip, runner = current_chip(), self.model_runner
+        plan = plan_of(self.vllm_config, chip)
         if self.rank == 0:
-            chip = current_chip()
-            logger.info("%s plan: %s.", chip.name, report.summary(plan_of(self.vllm_config, chip)))
+            logger.info("%s plan: %s.", chip.name, report.summary(plan))
+        captured = [*graphs_of(runner)], [*graphs_of(runner.speculator)]
+        for sentence in report.departures(plan, *captured):
+            logger.warning_once("%s", sentence)
         return times

@@ -106,6 +106,7 @@ def test_draft_graph_sizes():
     sizes = CompilationConfig(max_cudagraph_capture_size=8, max_decode_cudagraph_capture_tokens=16)
     assert decode_cudagraph_capture_max_tokens(sizes) == 8
     assert list(inspect.signature(draft_graph_sizes.initialize).parameters)[1] == "vllm_config"
+    assert "max_num_active_seqs" not in inspect.getsource(draft_graph_sizes.one_row_sizes)
 
 
 def test_placeholder_metrics():

@@ -40,7 +40,7 @@ class LengthLedger:
         """Call it once sampling has updated the device's lengths."""
         assert self._batch is not None
         if self._target is not None:
-            self._target()  # EAGLE3 reuses these after the step, so they must be fixed by now.
+            self._target()  # EAGLE3 and MTP reuse these after the step, so fix them now.
         computed = self._settled()
         if self._batch.num_draft_tokens_per_req is None:  # Nothing can have been rejected.
             scheduled = self._batch.num_scheduled_tokens.tolist()
@@ -74,7 +74,7 @@ class LengthLedger:
     def draft_lengths(self, common: CommonAttentionMetadata) -> Lengths:
         """For a pass whose rows follow the accepted tokens and the rows of the passes before.
 
-        DFlash and DSpark make one such pass. EAGLE3 makes K - 1, of one row for each request.
+        DFlash and DSpark make one such pass. EAGLE3 and MTP make K - 1, of one row a request.
         """
         if self._batch is None:
             return from_host(common)
