@@ -1,4 +1,4 @@
-"""Fused attention in its paged TND form, and the cache write.
+"""Fused attention in its TND form, with pages or without, and the cache write.
 
 Limits are from op-plugin's documents and ops-transformer's tiling checks. Where those differ,
 this accepts only what all allow, or what the official plugin relies on.
@@ -6,6 +6,7 @@ this accepts only what all allow, or what the official plugin relies on.
 
 import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,18 @@ def attend(
     return mixed.permute(2, 0, 1, 3).flatten(1, 2)
 
 
+def _requests(
+    key: Tensor, value: Tensor, table: Tensor | None, kv_lens: list[int]
+) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor, int]]:
+    """Each one's caches, blocks and length. Without a table, its own rows are its one block."""
+    if table is not None:
+        yield from zip(itertools.repeat((key, value)), table, kv_lens)
+        return
+    for start, end in itertools.pairwise([0, *kv_lens]):
+        only_block = torch.zeros(1, dtype=torch.int32, device="cpu")
+        yield (key[None, start:end], value[None, start:end]), only_block, end - start
+
+
 @dataclass
 class _Call:
     query: Tensor
@@ -89,13 +102,17 @@ class _Call:
     block_size: int = 0
 
     def __post_init__(self) -> None:
-        if self.input_layout != "TND" or self.block_table is None:
-            raise NotImplementedError("The software NPU's attention is paged and TND only.")
-        self._check_tensors(self.block_table)
-        self._check_lengths(self.block_table)
+        if self.input_layout != "TND":
+            raise NotImplementedError("The software NPU's attention is TND only.")
+        self._check_tensors()
+        self._check_lengths()
         self._check_mask()
+        if self.block_table is None:
+            self._check_without_pages()
+        else:
+            self._check_pages(self.block_table)
 
-    def _check_tensors(self, table: Tensor) -> None:
+    def _check_tensors(self) -> None:
         query, key, value = self.query, self.key, self.value
         require(query.dtype == key.dtype == value.dtype, "Q, K and V have one dtype")
         require(query.dtype in attention_dtypes(), "Q, K and V are fp16 or bf16")
@@ -103,22 +120,35 @@ class _Call:
         require(query.dim() == 3 and query.shape[1] == self.num_heads, "the query is (T, N, D)")
         # The paged TND kernel's own limit (fused_infer_attention_score_tiling.cpp).
         require(query.shape[2] <= 256, "the head size is at most 256")
-        kv_heads = self.num_key_value_heads or self.num_heads
-        groups, rest = divmod(self.num_heads, kv_heads)
+        groups, rest = divmod(self.num_heads, self._kv_heads)
         require(self.num_heads <= 256, "there are at most 256 heads")
         require(not rest and groups <= 64, "each KV head serves a whole number of heads, up to 64")
-        require(self.block_size in (128, 256, 384, 512), "the block size is 128, 256, 384 or 512")
-        page = (self.block_size, kv_heads * query.shape[2])
-        require(key.shape == value.shape and key.shape[1:] == page, "caches are (blocks, size, H)")
-        require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
 
-    def _check_lengths(self, table: Tensor) -> None:
+    @property
+    def _kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_heads
+
+    def _check_lengths(self) -> None:
         ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
         require(0 < len(ends) <= 4096, "there are 1 to 4096 query lengths")
         require(ends[0] > 0 and ends == sorted(ends), "query lengths are cumulative, without a 0")
         require(ends[-1] == len(self.query), f"the last query length is T: {ends[-1]} is not")
         require(len(kv_lens) == len(ends), "each request has one KV length")
-        require(len(table) == len(ends), "each request has one row in the block table")
+
+    def _check_without_pages(self) -> None:
+        key, ends, size = self.key, self.actual_seq_lengths_kv or [], self.query.shape[2]
+        require(size in (64, 128, 192), "without pages, the head size is 64, 128 or 192")
+        shape = (ends[-1], self._kv_heads, size)
+        require(key.shape == self.value.shape == shape, "K and V are (the last KV length, N, D)")
+        require(ends[0] > 0 and ends == sorted(ends), "without pages, KV lengths are cumulative")
+
+    def _check_pages(self, table: Tensor) -> None:
+        key, value, kv_lens = self.key, self.value, self.actual_seq_lengths_kv or []
+        require(self.block_size in (128, 256, 384, 512), "the block size is 128, 256, 384 or 512")
+        page = (self.block_size, self._kv_heads * self.query.shape[2])
+        require(key.shape == value.shape and key.shape[1:] == page, "caches are (blocks, size, H)")
+        require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
+        require(len(table) == len(kv_lens), "each request has one row in the block table")
         capacity = table.shape[1] * self.block_size
         require(min(kv_lens) >= 0 and max(kv_lens) <= capacity, "KV lengths fit the block table")
 
@@ -158,12 +188,13 @@ class _Call:
             if rest[0] is not None:
                 require(rest[0][1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
             spans = itertools.pairwise([0, *ends])
-            for (start, end), kv_len, blocks in zip(spans, kv_lens, table, strict=False):
+            sources = _requests(key, value, table, kv_lens)
+            for (start, end), (caches, blocks, kv_len) in zip(spans, sources, strict=False):
                 rows = query[start:end]
                 if kv_len == 0 or start == end:
                     output[start:end] = torch.nan  # No source says what such rows hold.
                 else:
-                    output[start:end] = attend(rows, (key, value), blocks, kv_len, scale, reach)
+                    output[start:end] = attend(rows, caches, blocks, kv_len, scale, reach)
 
         tensors = (self.query, self.key, self.value, self.block_table, self.atten_mask, workspace)
         Operator("fused_infer_attention_score", compute)(output, *tensors)

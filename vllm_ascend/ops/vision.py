@@ -1,0 +1,83 @@
+"""A vision tower's attention and rotary embedding. The rest of it is PyTorch's operators."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+from typing_extensions import override
+from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
+from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_ascend.device.chips import MAX_REQUESTS
+
+# Without pages, fused attention is documented for heads of 128 and 192. The official plugin also
+# gives it heads of 64, and pads those between.
+HEAD_MULTIPLE = 64
+
+
+def attend_within_frames(
+    query: Tensor, key: Tensor, value: Tensor, bounds: list[int], scale: float
+) -> Tensor:
+    """Each is (patches, heads, head size). A patch sees the others between the same two bounds."""
+    size, output = query.shape[-1], query.new_empty(query.shape)
+    for first in range(0, len(bounds) - 1, MAX_REQUESTS):
+        start, *ends = bounds[first : first + MAX_REQUESTS + 1]
+        rows, lengths = slice(start, ends[-1]), [end - start for end in ends]
+        output[rows] = torch_npu.npu_fused_infer_attention_score(
+            *(_padded(each[rows]) for each in (query, key, value)),
+            actual_seq_lengths=lengths,
+            actual_seq_lengths_kv=lengths,
+            num_heads=query.shape[1],
+            num_key_value_heads=key.shape[1],
+            scale=scale,
+            input_layout="TND",
+        )[0][..., :size]
+    return output
+
+
+def _padded(heads: Tensor) -> Tensor:
+    """Zeros change no score, and add columns of zeros to the output."""
+    missing = -heads.shape[-1] % HEAD_MULTIPLE
+    return F.pad(heads, (0, missing)) if missing else heads.contiguous()
+
+
+def rotate_patches(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is (batch, patches, heads, head size), and the angles (patches, half a head)."""
+    cos, sin = (torch.cat([half, half], dim=-1)[None, :, None] for half in (cos, sin))
+    return torch_npu.npu_rotary_mul(x, cos, sin)
+
+
+@MMEncoderAttention.register_oot
+class AscendEncoderAttention(MMEncoderAttention):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.attn_backend = AttentionBackendEnum.CUSTOM  # For the log, which would say SDPA.
+
+    @classmethod
+    @override
+    def maybe_recompute_cu_seqlens(
+        cls, attn_backend: Any, cu_seqlens: np.ndarray, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Fused attention takes them from the host, so they stay there."""
+        return torch.from_numpy(cu_seqlens)
+
+    @override
+    def forward_oot(
+        self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, **unused: Any
+    ) -> Tensor:
+        """Qwen's towers lay all frames end to end, in a batch of one."""
+        query, key, value = (each.squeeze(0) for each in (query, key, value))
+        return attend_within_frames(query, key, value, cu_seqlens.tolist(), self.scale)[None]
+
+
+@ApplyRotaryEmb.register_oot
+class AscendApplyRotaryEmb(ApplyRotaryEmb):
+    @override
+    def forward_oot(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if x.dim() == 4 and cos.dim() == 2 and self.is_neox_style and not self.enable_fp32_compute:
+            return rotate_patches(x, cos, sin)
+        return self.forward_native(x, cos, sin)
