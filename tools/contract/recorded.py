@@ -32,9 +32,10 @@ def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _allocate(tensor: dict[str, Any]) -> torch.Tensor:
     dtype = getattr(torch, tensor["dtype"].removeprefix("torch."))
-    return torch.empty_strided(
+    plain = torch.empty_strided(
         tensor["shape"], tensor["stride"], dtype=dtype, device=tensor["device"]
     )
+    return torch.ops.npu.npu_format_cast(plain, tensor["format"]) if "format" in tensor else plain
 
 
 def _as_on_a_card(tensor: dict[str, Any]) -> dict[str, Any]:

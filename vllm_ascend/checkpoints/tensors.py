@@ -17,9 +17,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.ep_weight_filter import parse_expert_id
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
+from vllm_ascend.checkpoints.description import Weights, needed_tensors
 from vllm_ascend.checkpoints.flow import Flow
-
-Weights = Iterable[tuple[str, torch.Tensor]]
 
 # Tensors that nothing need take: tables and masks that a model computes for itself.
 LEFTOVERS = (
@@ -84,6 +83,8 @@ class _Account:
         # A layerwise reload fills stand-ins, and has replaced them by the time it returns.
         before = self._model.state_dict(keep_vars=True)
         names = [name for name, _ in self._model.named_parameters() if name not in self._ties]
+        if self._config.quantization:
+            weights = needed_tensors(weights, self._config)
         stream = self._labelled(weights, self._spare_parts(names), self._leftovers())
         try:
             with self._flow:
@@ -98,7 +99,7 @@ class _Account:
             "The model has no place for {}.": self._untaken(places),
             "config.json gives a smaller shape to {}.": self._oversized(places),
         }
-        self.causes += [form.format(_listed(names)) for form, names in found.items() if names]
+        self.causes += [form.format(listed(names)) for form, names in found.items() if names]
         return report
 
     def _labelled(self, weights: Weights, spare: list[str], leftovers: list[str]) -> Weights:
@@ -134,7 +135,7 @@ class _Account:
         frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
         held = [frame.get("loaded_weight") for frame in frames]
         if self._current is None and (tensors := list(filter(torch.is_tensor, held))):
-            return _listed(self._flow.contents(tensors[-1]).sources)
+            return listed(self._flow.contents(tensors[-1]).sources)
         return self._current
 
     def _layer_of(self, name: str) -> torch.nn.Module:
@@ -147,7 +148,7 @@ class _Account:
         shared = ["embed_tokens", "mask_embedding"]
         reduced = getattr(self._model, "draft_id_to_target_id", None) is not None
         if not (reduced or getattr(self._config.hf_config, "has_own_lm_head", False)):
-            shared.append("lm_head")
+            shared += ["lm_head", "head"]  # MTP's is `shared_head.head`.
         return self._is_draft and any(part in shared for part in name.split("."))
 
     def _missing(self, parameters: dict[str, torch.Tensor]) -> set[str]:
@@ -194,13 +195,13 @@ def _absent(parameter: str, sources: set[str], full: dict[str, set[str]]) -> set
         for other, theirs in full.items():
             if renumber(other) == parameter and (absent := set(map(renumber, theirs)) - sources):
                 return absent
-    return {f"part of {parameter} (it has {_listed(sources)})" if sources else parameter}
+    return {f"part of {parameter} (it has {listed(sources)})" if sources else parameter}
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def _listed(names: set[str]) -> str:
+def listed(names: set[str]) -> str:
     more = len(names) - MOST_NAMES
     return ", ".join(sorted(names)[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

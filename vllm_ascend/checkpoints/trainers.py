@@ -7,6 +7,7 @@ That form is vLLM's own, with every setting where vLLM looks for it, and with:
 - `reads_final_norm`: whether the last layer's state is taken after the target's final norm.
 - `trained_tokens`: the K that the draft was trained for, if it says.
 - `is_headless_dspark`: whether it was saved as DSpark, but runs as DFlash.
+- `first_layer`: the number that vLLM gives its first layer, after the target's.
 - `saved` and `saved_layer_ids`: its settings under their trainer's names.
 """
 
@@ -59,7 +60,8 @@ def convert_config(config: PreTrainedConfig, method: str | None, target_layers: 
     else:
         return
     dtype = saved.get("dtype", saved.get("torch_dtype"))
-    config.update(form | {"saved": saved, "dtype": dtype and getattr(torch, dtype)})
+    form |= {"saved": saved, "first_layer": target_layers}
+    config.update(form | {"dtype": dtype and getattr(torch, dtype)})
 
 
 def unused_tensors(config: PreTrainedConfig) -> list[str]:

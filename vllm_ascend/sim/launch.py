@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vllm_ascend.sim import streams, trace
+from vllm_ascend.sim.layout import NZ, layout_of
 
 Function = Callable[..., Any]
 # torch_npu's per-operator dtype lists leave these out, or convert them silently.
@@ -118,4 +119,4 @@ def _describe(tensor: torch.Tensor) -> dict[str, Any]:
         "stride": tensor.stride(),
         "dtype": str(tensor.dtype),
         "device": tensor.device.type,
-    }
+    } | ({"format": NZ} if layout_of(tensor) == NZ else {})

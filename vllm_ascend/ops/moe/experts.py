@@ -1,20 +1,23 @@
-"""Unquantised experts."""
+"""Unquantised experts, and the way to and from any experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torch_npu
 from typing_extensions import override
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
 from vllm_ascend.ops.moe.routing import Routes, route_for
 
+GROUPING = {"group_list_type": 1, "split_item": 2, "group_type": 0}
 
-@UnquantizedFusedMoEMethod.register_oot
-class AscendMoEMethod(UnquantizedFusedMoEMethod):
+
+class RoutingMethod(FusedMoEMethodBase):
     _local_ids: torch.Tensor | None = None
 
     @property
@@ -28,6 +31,9 @@ class AscendMoEMethod(UnquantizedFusedMoEMethod):
         if layer.expert_map is not None and self._local_ids is None:
             self._local_ids = number_locally(layer.expert_map, len(layer.w2_weight))
 
+
+@UnquantizedFusedMoEMethod.register_oot
+class AscendMoEMethod(RoutingMethod, UnquantizedFusedMoEMethod):
     @override
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
@@ -49,23 +55,41 @@ def run_experts(
     down: torch.Tensor,
     local_ids: torch.Tensor | None,
 ) -> torch.Tensor:
-    """This rank's share of the sum. No count reaches the host, so it can be captured."""
-    (weights, ids, padding), num_experts = routes, len(down)
+    def compute(rows: torch.Tensor, _: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        (rows,) = torch_npu.npu_grouped_matmul([rows], [gate_up], group_list=counts, **GROUPING)
+        rows = torch_npu.npu_swiglu(rows)
+        return torch_npu.npu_grouped_matmul([rows], [down], group_list=counts, **GROUPING)[0]
+
+    return through_experts(compute, x, routes, len(down), local_ids)
+
+
+def through_experts(
+    compute: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor],
+    x: torch.Tensor,
+    routes: Routes,
+    num_experts: int,
+    local_ids: torch.Tensor | None,
+    quantize: bool = False,
+) -> torch.Tensor:
+    """This rank's share of the sum. No count reaches the host, so it can be captured.
+
+    `compute` gets the rows in their experts' order, their scales if int8, and each expert's count.
+    """
+    weights, ids, padding = routes
     if local_ids is not None:
         ids = local_ids.index_select(0, ids.flatten()).view_as(ids)
-    rows, order, counts, _ = torch_npu.npu_moe_init_routing_v2(
+    rows, order, counts, scales = torch_npu.npu_moe_init_routing_v2(
         x,
         ids,
         active_num=ids.numel(),
         expert_num=num_experts + 1,
         expert_tokens_num_type=1,
         expert_tokens_num_flag=True,
+        quant_mode=1 if quantize else -1,
         active_expert_range=[0, num_experts + 1],
     )
     counts = counts[:num_experts]
-    grouping = {"group_list": counts, "group_list_type": 1, "split_item": 2, "group_type": 0}
-    (rows,) = torch_npu.npu_grouped_matmul([rows], [gate_up], **grouping)
-    (rows,) = torch_npu.npu_grouped_matmul([torch_npu.npu_swiglu(rows)], [down], **grouping)
+    rows = compute(rows, scales, counts)
     # Rows past the last group were never written, and a zero weight would not cancel NaN.
     if local_ids is not None:
         unwritten = torch.arange(len(rows), device=rows.device) >= counts.sum()

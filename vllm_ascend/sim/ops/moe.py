@@ -1,8 +1,10 @@
-"""Expert routing and grouped matmul, unquantised. Limits are from op-plugin's pages for each."""
+"""Expert routing and grouped matmul. Limits are from op-plugin's pages for each."""
 
 import torch
 from torch import Tensor
 
+from vllm_ascend.sim.layout import NZ, layout_of
+from vllm_ascend.sim.ops import int8
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 
@@ -45,6 +47,7 @@ def init_routing(
     expert_num: int = -1,
     expert_tokens_num_type: int = 0,
     expert_tokens_num_flag: bool = False,
+    quant_mode: int = -1,
     active_expert_range: list[int] | None = None,
 ) -> tuple[Tensor, ...]:
     first, end = active_expert_range or (0, expert_num)
@@ -54,11 +57,13 @@ def init_routing(
     require(active_num in (-1, 0, total), "no row is dropped")
     require(expert_tokens_num_flag and expert_tokens_num_type in (0, 1), "counts are asked for")
     require(0 <= first < end <= expert_num, "the active range lies among the experts")
+    require(quant_mode in (-1, 1) and x.dtype in FLOATS, "floats are copied, or quantised by row")
 
     def shapes(x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
         counts = ids.new_empty(end - first, dtype=torch.int64)
         scale = x.new_empty(total, dtype=torch.float32)
-        return x.new_empty(total, x.shape[1]), ids.new_empty(total), counts, scale
+        rows = x.new_empty(total, x.shape[1], dtype=torch.int8 if quant_mode == 1 else x.dtype)
+        return rows, ids.new_empty(total), counts, scale
 
     def compute(x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
         rows, destinations, _, scale = shapes(x, ids)
@@ -66,11 +71,16 @@ def init_routing(
         require(((ids >= 0) & (ids < expert_num)).all(), "expert ids are below expert_num")
         active = ((ids >= first) & (ids < end)).nonzero().flatten()
         order = active[ids[active].argsort(stable=True)]
-        rows.fill_(torch.nan)[: len(order)] = x[order // top_k]
+        picked, valid = x[order // top_k], slice(len(order))
+        scale.fill_(torch.nan)
+        if quant_mode == 1:
+            rows.fill_(127)[valid], scale[valid] = int8.quantize_rows(picked)
+        else:
+            rows.fill_(torch.nan)[valid] = picked
         destinations.fill_(-1)[order] = torch.arange(len(order), dtype=torch.int32)
         counts = (ids[active] - first).bincount(minlength=end - first)
         counts = counts if expert_tokens_num_type else counts.cumsum(0)
-        return rows, destinations, counts, scale.fill_(torch.nan)
+        return rows, destinations, counts, scale
 
     return launch("moe_init_routing_v2", compute, x, expert_idx, shapes=shapes)
 
@@ -81,6 +91,38 @@ def multiply_groups(rows: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
     for start, end, matrix in zip([0, *ends], ends, experts, strict=False):
         result[start:end] = rows[start:end].float() @ matrix.float()
     return result
+
+
+def _multiply_int8_groups(
+    rows: Tensor, row_scales: Tensor, experts: Tensor, scales: Tensor, ends: list[int]
+) -> Tensor:
+    require(ends[-1] <= len(rows), "the groups fit the rows")
+    result = row_scales.new_full((len(rows), experts.shape[2]), torch.nan)
+    for start, end, matrix, scale in zip([0, *ends], ends, experts, scales, strict=False):
+        if end > start:
+            result[start:end] = int8.product(rows[start:end], matrix).float() * scale
+    return result * row_scales[:, None]
+
+
+def _check_groups(rows: Tensor, experts: Tensor, group_list: Tensor) -> None:
+    require(experts.dim() == 3 and experts.shape[1] == rows.shape[1], "weight is (E, K, N)")
+    require(experts.is_contiguous() or experts.mT.is_contiguous(), "weight is plain or transposed")
+    require(len(experts) <= 1024 and max(experts.shape[1:]) < 65536, "E <= 1024, K and N < 65536")
+    require(group_list.dtype == torch.int64, "group_list is int64")
+    require(group_list.shape == experts.shape[:1], "group_list has one entry for each expert")
+
+
+def _check_int8_groups(rows: Tensor, row_scales: Tensor, experts: Tensor, scales: Tensor) -> None:
+    int8.check_weight(experts)
+    require(
+        rows.dtype == torch.int8 and row_scales.dtype == torch.float32, "int8 rows, fp32 scales"
+    )
+    require(row_scales.shape == rows.shape[:1], "each row has one scale")
+    require(scales.shape == experts.shape[::2], "the weight's scale is (E, N)")
+
+
+def _ends(groups: Tensor, are_counts: int) -> list[int]:
+    return (groups.cumsum(0) if are_counts else groups).tolist()
 
 
 @vendor_op(
@@ -96,28 +138,72 @@ def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     *,
+    scale: list[Tensor] | None = None,
+    per_token_scale: list[Tensor] | None = None,
     group_list: Tensor,
     split_item: int = 0,
     group_type: int | None = None,
     group_list_type: int = 0,
+    output_dtype: int = -1,
 ) -> list[Tensor]:
     (rows,), (experts,) = x, weight
     require(split_item == 2 and group_type == 0, "rows are grouped: split_item=2, group_type=0")
-    require(rows.dtype == experts.dtype and rows.dtype in FLOATS, "x and weight are one float")
-    require(experts.dim() == 3 and experts.shape[1] == rows.shape[1], "weight is (E, K, N)")
-    require(experts.is_contiguous() or experts.mT.is_contiguous(), "weight is plain or transposed")
-    require(len(experts) <= 1024 and max(experts.shape[1:]) < 65536, "E <= 1024, K and N < 65536")
-    require(group_list.dtype == torch.int64, "group_list is int64")
-    require(group_list.shape == experts.shape[:1], "group_list has one entry for each expert")
+    _check_groups(rows, experts, group_list)
+    scales = [*(per_token_scale or ()), *(scale or ())]
+    dtype = int8.SCALAR_TYPES.get(output_dtype, rows.dtype)
+    if scales:
+        require(len(scales) == 2, "int8 has a scale and a per_token_scale")
+        _check_int8_groups(rows, scales[0], experts, scales[1])
+        wanted = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}.get(dtype)
+        require(scales[1].dtype == wanted, "bf16 output takes a bf16 scale, and fp16 an fp32 one")
+    else:
+        require(rows.dtype == experts.dtype == dtype in FLOATS, "x and weight are one float")
 
-    def shapes(rows: Tensor, experts: Tensor, groups: Tensor) -> list[Tensor]:
-        return [rows.new_empty(len(rows), experts.shape[2])]
+    def shapes(rows: Tensor, experts: Tensor, *_: Tensor) -> list[Tensor]:
+        return [rows.new_empty(len(rows), experts.shape[2], dtype=dtype)]
 
-    def compute(rows: Tensor, experts: Tensor, groups: Tensor) -> list[Tensor]:
-        ends = (groups.cumsum(0) if group_list_type else groups).tolist()
+    def compute(rows: Tensor, experts: Tensor, groups: Tensor, *scales: Tensor) -> list[Tensor]:
+        ends = _ends(groups, group_list_type)
+        if scales:
+            return [_multiply_int8_groups(rows, scales[0], experts, scales[1], ends).to(dtype)]
         return [multiply_groups(rows, experts, ends)]
 
-    return launch("grouped_matmul", compute, rows, experts, group_list, shapes=shapes)
+    return launch("grouped_matmul", compute, rows, experts, group_list, *scales, shapes=shapes)
+
+
+@vendor_op(
+    "npu_grouped_matmul_swiglu_quant_v2(Tensor x, Tensor[] weight, Tensor[] weight_scale,"
+    " Tensor x_scale, Tensor group_list, *, Tensor? smooth_scale=None,"
+    " Tensor[]? weight_assist_matrix=None, Tensor? bias=None, int? dequant_mode=0,"
+    " int? dequant_dtype=0, int? quant_mode=0, int? quant_dtype=1, int? group_list_type=0,"
+    " int[]? tuning_config=None, int? x_dtype=None, int? weight_dtype=None,"
+    " int? weight_scale_dtype=None, int? x_scale_dtype=None) -> (Tensor, Tensor)"
+)
+def grouped_matmul_swiglu_quant(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    group_list_type: int = 0,
+) -> tuple[Tensor, Tensor]:
+    (experts,), (scales,) = weight, weight_scale
+    _check_groups(x, experts, group_list)
+    _check_int8_groups(x, x_scale, experts, scales)
+    _, depth, width = experts.shape
+    require(layout_of(experts) == NZ and depth % 16 == width % 32 == 0, "weight is whole NZ tiles")
+    require(width <= 10240 and scales.dtype in FLOATS, "N <= 10240, and its scale is float")
+
+    def shapes(x: Tensor, x_scale: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        return x.new_empty(len(x), width // 2), torch.empty_like(x_scale)
+
+    def compute(x: Tensor, x_scale: Tensor, w: Tensor, scales: Tensor, groups: Tensor) -> tuple:
+        gate_up = _multiply_int8_groups(x, x_scale, w, scales, _ends(groups, group_list_type))
+        return int8.quantize_rows(int8.swiglu_of(gate_up))
+
+    inputs = x, x_scale, experts, scales, group_list
+    return launch("grouped_matmul_swiglu_quant", compute, *inputs, shapes=shapes)
 
 
 @vendor_op(

@@ -1,0 +1,99 @@
+"""ModelSlim's description of a checkpoint: the type of each tensor, beside a few settings."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.utils import parse_safetensors_file_metadata
+
+METHOD, FILE = "ascend", "quant_model_description.json"
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+# What each type of layer reads, besides `weight` and `bias`.
+READS = {
+    "W8A8": ("input_scale", "input_offset", "deq_scale", "quant_bias"),
+    "W8A8_DYNAMIC": ("weight_scale",),
+    "W8A8_MIX": ("weight_scale",),
+}
+SETTINGS = {
+    "group_size": "per-group weights",
+    "kv_cache_type": "a quantised KV cache",
+    "fa_quant_type": "quantised attention, with a quantised KV cache",
+    "indexer_quant_type": "a quantised KV cache for its indexer",
+    "reduce_quant_type": "quantised communication",
+}
+EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+def read(model: ModelConfig) -> dict[str, Any]:
+    try:
+        found = get_hf_file_to_dict(FILE, model.model, model.revision)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{model.model}'s {FILE} is damaged ({error}). Fetch it again.") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{model.model} has no {FILE} that ModelSlim wrote. Drop --quantization.")
+    return found
+
+
+def _types(description: dict[str, Any]) -> dict[str, str]:
+    return {name: str(kind) for name, kind in description.items() if "." in name}
+
+
+def unsupported(description: dict[str, Any]) -> Iterator[str]:
+    types = _types(description)
+    for kind in sorted(set(types.values()) - {"FLOAT", *READS}):
+        yield f"the type {kind}"
+    yield from (what for key, what in SETTINGS.items() if description.get(key))
+    if (description.get("metadata") or {}).get("quarot"):
+        yield "online rotations"
+    if any(name.endswith(".div.mul_scale") for name in types):
+        yield "online smoothing"
+    experts = {name: kind for name, kind in types.items() if EXPERT.search(name)}
+    if "W8A8" in experts.values():
+        yield "static experts (W8A8, not W8A8_DYNAMIC)"
+    elif any(kind != types.get(EXPERT.sub("0", name)) for name, kind in experts.items()):
+        yield "experts of several types in one layer"
+
+
+def disagreements(description: dict[str, Any], files: Iterable[Path]) -> Iterator[str]:
+    """With the headers of whichever files are at hand. Loading finds what is missing from all."""
+    types = _types(description)
+    for name, kind in types.items():
+        layer, _, last = name.rpartition(".")
+        if last == "weight" and not layer.endswith(".module"):
+            absent = (part for part in READS.get(kind, ()) if types.get(f"{layer}.{part}") != kind)
+            yield from (f"{name} is {kind}, but {layer}.{part} is not" for part in absent)
+    for file in files:
+        for name, header in parse_safetensors_file_metadata(file).items():
+            kind, last = types.get(name, "not described"), name.rpartition(".")[2]
+            if last == "weight" and ".module." not in name:
+                if (header["dtype"] == "I8") != (kind in READS):
+                    yield f"{name} is {kind}, but holds {header['dtype']}"
+            elif last == "weight_scale" and header["shape"][1:] != [1]:
+                yield f"{name} is by channel, but has the shape {header['shape']}"
+
+
+def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
+    """Leaves out what a quantised checkpoint has to spare, and puts the rest into one form."""
+    types = read(model) if model.quantization == METHOD else {}
+    for name, tensor in weights:
+        layer, _, last = name.rpartition(".")
+        kind = types.get(f"{layer}.weight")
+        if last in ("weight_offset", "weight_zero_point"):
+            if tensor.any():
+                raise ValueError(f"{name} is not zero. Asymmetric weights are not supported.")
+        elif kind in READS and last not in ("weight", "bias", *READS[kind]):
+            continue  # The other type's tensors.
+        elif kind and layer.endswith(".module"):
+            continue  # Older releases save a smoothed norm twice.
+        elif last in ("input_scale", "input_zero_point") and EXPERT.search(name):
+            continue  # Experts scale their inputs by row, which needs no calibration.
+        elif last == "deq_scale" and tensor.dtype == torch.int64:  # For fp16: fp32's bits.
+            yield name, tensor.int().view(torch.float32)
+        else:
+            yield name, tensor

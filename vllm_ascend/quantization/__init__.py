@@ -1,0 +1,50 @@
+"""W8A8: int8 weights and activations, from ModelSlim's checkpoints or compressed-tensors'."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import file_or_path_exists, try_get_local_file
+
+from vllm_ascend import support
+from vllm_ascend.checkpoints import description, tensors
+
+
+def register() -> None:
+    from vllm_ascend.quantization import compressed, modelslim  # noqa: F401
+
+
+def detect(config: VllmConfig) -> None:
+    """ModelSlim leaves no mark in config.json, so vLLM takes its checkpoints for plain ones."""
+    target, spec = config.model_config, config.speculative_config
+    for model in filter(None, (target, spec and spec.draft_model_config)):
+        if not model.quantization and file_or_path_exists(
+            model.model, description.FILE, model.revision
+        ):
+            description.read(model)  # vLLM's own error would name no file.
+            model.quantization = description.METHOD
+            if model is target:
+                config.quant_config = config.get_quantization_config(model, config.load_config)
+
+
+def causes(model: ModelConfig, subject: str) -> Iterator[str]:
+    """Why a model's quantisation cannot be served, in a sentence each."""
+    subject, found, wrong = f"{subject} {model.model}", [], set()
+    if model.quantization == description.METHOD:
+        described = description.read(model)
+        if not (found := list(description.unsupported(described))):
+            local = try_get_local_file(model.model, description.FILE, model.revision)
+            files = sorted(local.parent.glob("*.safetensors")) if isinstance(local, Path) else []
+            tensors.check_files(map(str, files))
+            wrong = set(description.disagreements(described, files))
+    elif model.quantization in support.QUANTIZATIONS:
+        found = list(VllmConfig.get_quantization_config(model, LoadConfig()).unsupported())
+    elif model.quantization:
+        found = [f"the quantization {model.quantization}"]
+    if found:
+        yield (
+            f"{subject} uses {', '.join(dict.fromkeys(found))}, which is not supported on Ascend. "
+            "Use a W8A8 checkpoint of ModelSlim or compressed-tensors, or an unquantised one."
+        )
+    if wrong:
+        yield f"{subject} disagrees with its {description.FILE}: {tensors.listed(wrong)}."
