@@ -12,6 +12,11 @@ FAMILIES = {
     "Glm4ForCausalLM": "GLM-4",
     "Phi3ForCausalLM": "Phi-3",
 }
+# The same, with images and video. Any other multimodal model needs --language-model-only.
+MEDIA_FAMILIES = {
+    "Qwen3VLForConditionalGeneration": "Qwen3-VL",
+    "Qwen3VLMoeForConditionalGeneration": "Qwen3-VL-MoE",
+}
 # The names are those that refusals/ gives to what it finds in a model.
 MODEL_FEATURES = ("text generation",)
 ATTENTION_FEATURES = ("decoder attention", "a sliding window")
@@ -60,6 +65,15 @@ SETTINGS = {
     "--quantization-config": Setting("model_config.quantization_config"),
     "--watermark-config": Setting("watermark_config"),
     "--use-fp64-gumbel": Setting("model_config.use_fp64_gumbel"),
+}
+# The same, for a model that takes images.
+MEDIA_SETTINGS = {
+    "--mm-encoder-only": Setting("model_config.multimodal_config.mm_encoder_only"),
+    "--mm-encoder-attn-backend": Setting("model_config.multimodal_config.mm_encoder_attn_backend"),
+    "--mm-encoder-attn-dtype": Setting("model_config.multimodal_config.mm_encoder_attn_dtype"),
+    "--video-pruning-rate": Setting("model_config.multimodal_config.video_pruning_rate"),
+    "--ec-transfer-config": Setting("ec_transfer_config"),
+    "cudagraph_mm_encoder": Setting("compilation_config.cudagraph_mm_encoder"),
 }
 # The same, for keys of --speculative-config.
 DRAFT_SETTINGS = {

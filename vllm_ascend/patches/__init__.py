@@ -19,6 +19,7 @@ EVERYWHERE = (
 IN_WORKER = (
     "adaptive_confidence",
     "cuda_names",
+    "deepstack_reset",
     "draft_graph_sizes",
     "empty_grid",
     "graph_capture",

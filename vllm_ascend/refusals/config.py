@@ -16,7 +16,7 @@ from vllm_ascend import migration, support
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
-from vllm_ascend.refusals import parallel
+from vllm_ascend.refusals import media, parallel
 from vllm_ascend.spec_decode import MTP_DRAFTS
 
 
@@ -52,6 +52,9 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         name = str(model.dtype).removeprefix("torch.")
         yield _unsupported(f"--dtype {name}", support.FORMATS)
     yield from _setting_causes(config, support.SETTINGS, "{}")
+    if model.supports_multimodal_inputs:
+        yield from media.causes(model)
+        yield from _setting_causes(config, support.MEDIA_SETTINGS, "{}")
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
@@ -87,7 +90,7 @@ def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
 def notes(config: VllmConfig) -> Iterator[str]:
     """What is served, but should not go unsaid."""
     architectures = config.model_config.architectures
-    if not set(architectures) & support.FAMILIES.keys():
+    if not set(architectures) & (support.FAMILIES | support.MEDIA_FAMILIES).keys():
         yield (
             f"{architectures[0]} is unverified on Ascend: it is served if its layers need nothing "
             "unsupported, but it has not been compared with transformers."
@@ -125,7 +128,7 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
         "pooling (--runner pooling)": model.runner_type == "pooling",
         "multi-head latent attention (MLA)": model.use_mla,
         "Mamba or linear-attention layers": model.is_hybrid or not model.get_head_size(),
-        "an encoder or multimodal inputs": model.is_encoder_decoder or model.is_multimodal_model,
+        "an encoder": model.is_encoder_decoder,
         f"the quantization {model.quantization}": model.quantization is not None,
     }
     for feature, used in found.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_ascend.sim.ops import attention, gating, layers, moe, registry, sampling  # noqa: F401
+from vllm_ascend.sim.ops import attention, gating, layers, moe, registry, sampling, vision  # noqa: F401
 
 
 def define(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
