@@ -42,10 +42,12 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_ascend import quantization
         from vllm_ascend.defaults import apply_defaults
         from vllm_ascend.refusals import config, refuse
 
         if vllm_config.model_config is not None:
+            quantization.detect(vllm_config)
             refuse([*config.causes(vllm_config), *migration.causes(vllm_config.additional_config)])
             apply_defaults(vllm_config, runtime.current_chip())
 

@@ -19,9 +19,10 @@ def check_vllm_version(installed: str) -> None:
 
 
 def extend_vllm() -> None:
-    from vllm_ascend import models, spec_decode
+    from vllm_ascend import models, quantization, spec_decode
 
     patches.apply()
+    quantization.register()
     spec_decode.register_drafts()
     models.register_families()
 

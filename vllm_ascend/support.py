@@ -28,6 +28,7 @@ ROUTING_FEATURES = (
 HEAD_SIZES = (64, 80, 96, 128, 192, 256)
 METHODS = ("dflash", "dspark", "eagle3", "mtp", "ngram", "ngram_gpu")
 FORMATS = ("bfloat16", "float16")
+QUANTIZATIONS = ("ascend", "compressed-tensors")  # W8A8 only: quantization/ names the rest.
 
 
 class Setting(NamedTuple):

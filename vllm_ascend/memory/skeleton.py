@@ -107,9 +107,9 @@ def _bytes(owners: Iterable[object], counted: dict[int, torch.UntypedStorage]) -
 def _row_width(layer: torch.nn.Module) -> int:
     """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
     if isinstance(layer, LinearBase):
-        return len(layer.weight) * 3 // 2
+        return sum(layer.output_partition_sizes) * 3 // 2
     if isinstance(layer, MoERunner):
         experts = layer.routed_experts
-        _, gate_up, hidden = experts.w13_weight.shape
+        gate_up, hidden = 2 * experts.intermediate_size_per_partition, experts.hidden_size
         return layer.moe_config.dp_size * (experts.top_k * (hidden + gate_up * 3 // 2) + 2 * hidden)
     return 0

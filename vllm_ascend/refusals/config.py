@@ -12,7 +12,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend import migration, support
+from vllm_ascend import migration, quantization, support
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
@@ -129,8 +129,8 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
         "multi-head latent attention (MLA)": model.use_mla,
         "Mamba or linear-attention layers": model.is_hybrid or not model.get_head_size(),
         "an encoder": model.is_encoder_decoder,
-        f"the quantization {model.quantization}": model.quantization is not None,
     }
+    yield from quantization.causes(model, subject)
     for feature, used in found.items():
         if used and feature not in support.MODEL_FEATURES:
             yield f"{subject} {model.model} uses {feature}, which is not supported on Ascend."

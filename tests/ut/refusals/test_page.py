@@ -31,6 +31,7 @@ def test_features():
         "Head sizes": listed(support.HEAD_SIZES),
         "Experts": listed(support.ROUTING_FEATURES),
         "Formats": listed(support.FORMATS),
+        "W8A8 checkpoints": listed(support.QUANTIZATIONS),
         "Speculative methods": listed(support.METHODS),
     }
 
