@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from vllm_ascend.sim import streams, trace
+from vllm_ascend.sim import hazards, streams, trace
 from vllm_ascend.sim.streams import Clock, Task, device_error
 
 STREAM_LIMIT = 1984  # For each A2 or A3 device.
@@ -129,6 +129,9 @@ class NPUGraph:
         self._release.atexit = False
         if self._group is not None:
             raise device_error(107033, "A task group was still open when the capture ended")
+        if streams.unjoined:
+            streams.unjoined.clear()
+            raise device_error(107025, "A collective's stream had not rejoined the capture")
 
     def replay(self) -> None:
         if self._release is None:
@@ -144,6 +147,7 @@ class NPUGraph:
         self._num_replays += 1
         if self._tasks:
             stream.enqueue(self._tasks)
+            hazards.launched(stream, "a graph", self._inputs)
 
     def reset(self) -> None:
         if self._release is not None:

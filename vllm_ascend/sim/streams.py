@@ -8,13 +8,14 @@ are known to be finished. The host learns of a result only by waiting for a cloc
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from vllm_ascend.sim import trace
+from vllm_ascend.sim import hazards, trace
 
 NUM_STREAMS = 33  # The default stream and torch_npu's pool.
 Clock = list[int]
@@ -39,6 +40,8 @@ class Stream:
         self.clock: Clock = [0] * NUM_STREAMS
         self.finished = 0
         self.stalled: deque[Task] = deque()
+        # HCCL's sends, by their count. They end only once the peer has asked for them.
+        self.sends: deque[tuple[int, Future[object]]] = deque()
         # While a graph or a task update is being recorded, it takes the tasks.
         self.recorder: Callable[[Task], None] | None = None
 
@@ -52,6 +55,14 @@ class Stream:
         else:
             trace.note("launch", task.name)
             self.enqueue([task])
+            self.touched(task.name, task.tensors)
+
+    def touched(self, name: str, tensors: Iterable[torch.Tensor]) -> None:
+        if hazards.watching:
+            hazards.launched(self, name, hazards.storages(tensors))
+
+    def then(self, check: Callable[[], None]) -> None:
+        self.enqueue([Task("check", check)])
 
     def enqueue(self, tasks: list[Task]) -> None:
         self.clock[self.index] += len(tasks)
@@ -70,6 +81,9 @@ class Stream:
         """Whether work submitted now is certain to start after `clock`."""
         return _covers(_merge(self.clock, _host), clock)
 
+    def is_after(self, launches: hazards.Launches) -> bool:
+        return all(max(self.clock[s.index], _host[s.index]) >= n for s, n in launches.items())
+
 
 _streams = [Stream(index) for index in range(NUM_STREAMS)]
 _busy: list[Stream] = []
@@ -77,6 +91,7 @@ _host: Clock = [0] * NUM_STREAMS
 _deliveries: list[tuple[int, int, Callable[[], object]]] = []
 _host_lock = threading.Lock()  # vLLM awaits its outputs on a second thread.
 capturing: set[Stream] = set()
+unjoined: set[object] = set()  # Collectives in the capture that nothing has waited for.
 
 
 def get(index: int) -> Stream:
@@ -118,6 +133,14 @@ def _run_ready_tasks() -> None:
 
 def _is_ready(task: Task) -> bool:
     return task.ready is None or task.ready()
+
+
+def end_with(stream: Stream, sent: Future[object]) -> None:
+    """The host cannot wait past the stream's latest task until `sent` is done."""
+    with _host_lock:
+        while stream.sends and stream.sends[0][1].done():
+            stream.sends.popleft()[1].result()
+        stream.sends.append((stream.clock[stream.index], sent))
 
 
 def deliver_when_awaited(stream: Stream, deliver: Callable[[], object]) -> None:
@@ -178,12 +201,19 @@ def wait_for_current() -> None:
 def _observe(clock: Clock) -> None:
     with _host_lock, torch.inference_mode():
         _host[:] = _merge(_host, clock)
+        for stream in _streams:
+            while stream.sends and stream.sends[0][0] <= _host[stream.index]:
+                stream.sends.popleft()[1].result()
         pending, _deliveries[:] = _deliveries[:], []
         for index, count, deliver in pending:
             if count <= _host[index]:
                 deliver()
             else:
                 _deliveries.append((index, count, deliver))
+
+
+def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
+    hazards.record_stream(tensor, _streams[stream.stream_id], current())
 
 
 def serve_device_guard(library: torch.library.Library) -> None:
