@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_ascend.sim import streams
+from vllm_ascend.sim import hazards, streams
 from vllm_ascend.sim.launch import host_alias
 
 
@@ -41,6 +41,9 @@ def _download(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) ->
     streams.forbid_during_capture("A copy to the host")
     in_flight = torch.empty_like(target)
     _submit("download", in_flight, source)
+    hazards.on_early_reuse(
+        source, streams.current(), lambda: in_flight.fill_(_poison(in_flight.dtype))
+    )
     # Until it is awaited, a card's result may be missing or half there.
     target.fill_(_poison(target.dtype))
     streams.deliver_when_awaited(streams.current(), lambda: host_alias(target).copy_(in_flight))

@@ -28,6 +28,7 @@ class _Use:
     filled: Launches = field(default_factory=dict)  # By collectives.
     sent: Launches = field(default_factory=dict)
     is_unchanged: Callable[[], bool] = bool  # Since it was sent.
+    spoil_download: Callable[[], object] = bool
 
 
 watching = False
@@ -61,6 +62,12 @@ def record_stream(tensor: torch.Tensor, stream: "Stream", current: "Stream") -> 
         use.borrowed.pop(stream, None)
 
 
+def on_early_reuse(source: torch.Tensor, stream: "Stream", spoil: Callable[[], object]) -> None:
+    for storage in storages([source] * watching):
+        if (use := _use_of(storage, stream)).home is not stream:
+            use.spoil_download = spoil
+
+
 def launched(stream: "Stream", name: str, touched: Iterable[StorageWeakRef]) -> None:
     """Judges the latest launch on `stream`."""
     if not watching:
@@ -70,10 +77,12 @@ def launched(stream: "Stream", name: str, touched: Iterable[StorageWeakRef]) -> 
             _lent.remove(use)
         elif use.storage.expired():
             _lent.remove(use)
-            raise _race(
-                f"{name} may get the memory of a tensor that another stream still uses. "
-                "It was freed without record_stream"
-            )
+            if use.borrowed.keys() & use.launches.keys():
+                raise _race(
+                    f"{name} may get the memory of a tensor that another stream still uses. "
+                    "It was freed without record_stream"
+                )
+            use.spoil_download()  # No error: vLLM drops copies that it will never read.
     count = stream.clock[stream.index]
     for storage in touched:
         use = _use_of(storage, stream)
