@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from vllm import envs
-from vllm.distributed import get_dp_group
+from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
 from vllm.forward_context import ForwardContext, get_forward_context
-from vllm.utils.math_utils import round_up
 
 from vllm_ascend.graph.acl_graph import AclGraph
 
@@ -98,9 +97,11 @@ def padding_rows(moe: Any) -> torch.Tensor | None:
 def _of_all_ranks(context: ForwardContext, moe: Any) -> torch.Tensor:
     """vLLM gathers the rows before routing, but not their marks."""
     marks = context.is_padding.view(torch.int8)[:, None]
-    if extra := -len(marks) % moe.sp_size:  # Sequence parallelism splits the rows evenly.
-        marks = F.pad(marks, (0, 0, 0, extra), value=1)
+    if moe.sp_size > 1:  # Sequence parallelism splits the rows evenly among a replica's ranks.
+        marks = F.pad(marks, (0, 0, 0, -len(marks) % moe.sp_size), value=1)
+        marks = marks.chunk(moe.sp_size)[get_tp_group().rank_in_group]
     if moe.dp_size > 1:
-        rows = context.dp_metadata.num_tokens_across_dp_cpu.tolist()
-        marks = get_dp_group().all_gatherv(marks, sizes=[round_up(n, moe.sp_size) for n in rows])
+        # The group that gathers the rows. Any other would cost buffers, and streams in each graph.
+        group = get_ep_group() if moe.sp_size > 1 else get_dp_group()
+        marks = group.all_gatherv(marks, sizes=context.dp_metadata.get_chunk_sizes_across_dp_rank())
     return marks.flatten().view(torch.bool)
