@@ -1,0 +1,46 @@
+"""GLM-4.5 and MiniMax-M2, whose experts are chosen by sigmoid scores and a bias."""
+
+import pytest
+
+from tests.support import probe, quantiles, routed
+from tests.support.engine import Engine, greedy
+from tests.support.reference import random_prompts
+
+EXPERT_PARALLEL = dict(tensor_parallel_size=2, enable_expert_parallel=True)
+GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 3, 8]}
+
+
+def nightly(*values):
+    return pytest.param(*values, marks=pytest.mark.nightly)
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "options"),
+    [
+        ("glm", "mtp", {}),
+        ("minimax", "dflash", dict(tensor_parallel_size=2)),
+        nightly("glm-air", "mtp", EXPERT_PARALLEL | dict(enable_batch_sharded_sampling=True)),
+        nightly("glm", "ngram", dict(tensor_parallel_size=2)),
+        nightly("minimax", "eagle3", {}),
+        nightly("minimax-bare", "dspark", {}),
+        nightly("minimax", "dspark", EXPERT_PARALLEL | dict(tensor_parallel_size=4)),
+    ],
+)
+def test_as_transformers(checkpoints, case, kind, options):
+    target = routed.write(checkpoints, case)
+    speculation, draft = routed.speculation(checkpoints, kind, target)
+    options = options | dict(speculative_config=speculation, compilation_config=GRAPHS)
+    with Engine(target, max_num_batched_tokens=128, **options) as engine:
+        engine.on_workers(probe.watch_dispatch)
+        routed.assert_serves(checkpoints, engine, target, draft)
+        steps = engine.on_workers(probe.take_steps)[0]
+    assert any(mode == "FULL" and real < padded for mode, real, padded, _ in steps)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(("case", "ranks"), [("glm", 1), ("minimax", 1), ("minimax", 2)])
+def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints, case, ranks):
+    target, prompts = routed.write(checkpoints, case), random_prompts(range(5, 85, 10))
+    with Engine(target, dtype="bfloat16", tensor_parallel_size=ranks, enforce_eager=True) as engine:
+        answers = engine.tokens(prompts, greedy(48))
+    quantiles.assert_as_close_as_transformers(checkpoints.models[target], prompts, answers)
