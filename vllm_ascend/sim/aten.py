@@ -18,7 +18,7 @@ def bind(library: torch.library.Library) -> None:
     library.impl("copy_", copies.copy, "PrivateUse1")
     library.impl("_to_copy", copies.convert, "PrivateUse1")
     library.impl("_local_scalar_dense", copies.read_scalar, "PrivateUse1")
-    library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
+    library.impl("record_stream", streams.record_stream, "PrivateUse1")
     # One by one, because a composite kernel would outrank a backend fallback.
     taken = set(torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"))
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):

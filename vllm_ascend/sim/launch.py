@@ -76,7 +76,9 @@ class Operator:
         if stream.runs_now:
             stream.count_finished_launch(self.name)
             results = self.compute(*host_args, **host_kwargs)
-            return map_tensors(_upload, results) if self.shapes else None
+            results = map_tensors(_upload, results) if self.shapes else None
+            stream.touched(self.name, tensors_in((inputs, results)))
+            return results
 
         results = None
         if self.shapes:
