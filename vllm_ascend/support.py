@@ -11,6 +11,8 @@ FAMILIES = {
     "MistralForCausalLM": "Mistral",
     "Glm4ForCausalLM": "GLM-4",
     "Phi3ForCausalLM": "Phi-3",
+    "Glm4MoeForCausalLM": "GLM-4.5, 4.6 and 4.7",
+    "MiniMaxM2ForCausalLM": "MiniMax-M2",
 }
 # The same, with images and video. Any other multimodal model needs --language-model-only.
 MEDIA_FAMILIES = {

@@ -5,6 +5,7 @@ import re
 import pytest
 from transformers import AutoConfig
 
+from tests.support import routed
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
@@ -21,6 +22,8 @@ CASES = {
     "MistralForCausalLM": ("mistral", {"sliding_window": 16}, None),
     "Glm4ForCausalLM": ("glm4", {"pad_token_id": None}, None),
     "Phi3ForCausalLM": ("phi3", {"pad_token_id": None, "hidden_size": 256}, None),
+    "Glm4MoeForCausalLM": (*routed.FAMILIES["glm"], None),
+    "MiniMaxM2ForCausalLM": (*routed.FAMILIES["minimax"], None),
 }
 
 

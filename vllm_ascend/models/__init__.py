@@ -8,6 +8,8 @@ NATIVE = {
     "Phi3ForCausalLM": "vllm_ascend.models.llama_like:AscendPhi3",
     "Glm4ForCausalLM": "vllm_ascend.models.llama_like:AscendGlm4",
     "Qwen3MoeForCausalLM": "vllm_ascend.models.sharded_logits:AscendQwen3Moe",
+    "Glm4MoeForCausalLM": "vllm_ascend.models.sharded_logits:AscendGlm4Moe",
+    "MiniMaxM2ForCausalLM": "vllm_ascend.models.minimax:AscendMiniMaxM2",
 }
 
 

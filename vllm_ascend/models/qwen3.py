@@ -1,6 +1,6 @@
 """Qwen3's QKV split, Q and K norms and rotary embedding in one kernel.
 
-It serves Qwen3's drafts too, Qwen3-VL, and the gated attention of Qwen3-Next and Qwen3.5.
+It serves Qwen3's drafts too, Qwen3-VL, GLM-4.5, and the gated attention of Qwen3-Next and Qwen3.5.
 """
 
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.models.glm4_moe import Glm4MoeAttention
 from vllm.model_executor.models.qwen3 import Qwen3Attention
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Attention
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
@@ -16,7 +17,13 @@ from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 from vllm_ascend.kernels.layers.qkv_norm_rotary import can_fuse, split_norm_rotate
 from vllm_ascend.ops.rotary import AscendMRotaryEmbedding
 
-LAYERS = (Qwen3Attention, Qwen3MoeAttention, DFlashQwen3Attention, Qwen3NextAttention)
+LAYERS = (
+    Qwen3Attention,
+    Qwen3MoeAttention,
+    DFlashQwen3Attention,
+    Qwen3NextAttention,
+    Glm4MoeAttention,
+)
 ROTATIONS = (RotaryEmbedding.forward_native, AscendMRotaryEmbedding.forward_native)
 
 

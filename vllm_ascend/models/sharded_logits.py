@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.model_executor.models.glm4_moe import Glm4MoeForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
 
@@ -14,4 +15,8 @@ class ShardedLogits:
 
 
 class AscendQwen3Moe(Qwen3MoeForCausalLM, ShardedLogits):
+    pass
+
+
+class AscendGlm4Moe(Glm4MoeForCausalLM, ShardedLogits):
     pass
