@@ -1,5 +1,6 @@
 """Huawei's compiler, in a folder of its own: triton-ascend and stock Triton share a name."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -45,3 +46,6 @@ def activate() -> None:
     from vllm_ascend.patches import triton_ascend
 
     triton_ascend.apply()
+    # An autotuned kernel asks the driver for a timer as its module is imported. None is run here.
+    triton = sys.modules["triton"]
+    triton.autotune = functools.partial(triton.autotune, do_bench=NotImplemented)

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, thinking_budget, trace_replay
 from vllm.v1.worker.gpu.spec_decode import (
     acceptance_estimator,
@@ -23,6 +24,7 @@ from vllm_ascend.kernels.runner.mrope_positions import mrope_positions_kernel
 from vllm_ascend.kernels.runner.ngram_scan import ngram_scan_kernel
 from vllm_ascend.kernels.runner.penalties import penalties_kernel
 from vllm_ascend.kernels.runner.slot_mapping import slot_mapping_kernel
+from vllm_ascend.kernels.runner.state_columns import state_columns_kernel
 from vllm_ascend.kernels.runner.thinking_tokens import load_token
 from vllm_ascend.kernels.runner.top_k_top_p import apply_top_k_top_p
 from vllm_ascend.kernels.runner.verification import rejection_sample
@@ -30,10 +32,15 @@ from vllm_ascend.kernels.runner.verification import rejection_sample
 _GPU = "vllm.v1.worker.gpu"
 _SAMPLE = f"{_GPU}.sample"
 _SPEC = f"{_GPU}.spec_decode"
+_STATES = "vllm.v1.worker.mamba_utils"
 
 
 def _logits_grid(args: dict[str, Any]) -> tuple[int]:
     return (triton.cdiv(args["num_logits"], args["BLOCK_SIZE"]),)
+
+
+def _states_grid(args: dict[str, Any]) -> tuple[int, int]:
+    return args["num_reqs"], len(args["state_base_addrs_ptr"])
 
 
 def _respelled(*kernels: triton.JITFunction) -> dict[str, Respelled]:
@@ -88,6 +95,14 @@ OVERRIDES: dict[str, Any] = {
     ),
     f"{_SPEC}.adaptive_verification._assign_draft_token_budget_kernel": Retiled(
         adaptive_verification._assign_draft_token_budget_kernel, BLOCK_REQS=32
+    ),
+    f"{_STATES}.preprocess_mamba_align_fused_kernel": state_columns_kernel,
+    # Nearly all of their programs have nothing to copy, and vLLM launches 16 for each state.
+    f"{_STATES}.precopy_mamba_align_fused_kernel": Retiled(
+        mamba_utils.precopy_mamba_align_fused_kernel, _states_grid, TEMPORAL_TILES=1
+    ),
+    f"{_STATES}.postprocess_mamba_fused_kernel": Retiled(
+        Respelled(mamba_utils.postprocess_mamba_fused_kernel), _states_grid, TEMPORAL_TILES=1
     ),
     # Bound by passes over the vocabulary.
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
