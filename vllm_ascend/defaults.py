@@ -29,8 +29,11 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     compilation.mode = CompilationMode.NONE
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
-    config.cache_config.block_size = BLOCK_SIZE
-    config.cache_config.kv_cache_layout = "LHBNC"  # vLLM's own choice fails for unequal pages.
+    cache, is_hybrid = config.cache_config, config.model_config.is_hybrid
+    # vLLM enlarges a hybrid's blocks until one holds a state.
+    cache.block_size = max(cache.block_size, BLOCK_SIZE) if is_hybrid else BLOCK_SIZE
+    # A state is one piece, and shares its block's memory, so there keys and values must be too.
+    cache.kv_cache_layout = "LBHNC" if is_hybrid else "LHBNC"
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "vllm_ascend.worker.worker.AscendWorker"
     if (spec := config.speculative_config) is not None and spec.attention_backend is None:

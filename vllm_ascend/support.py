@@ -6,6 +6,7 @@ from typing import NamedTuple
 FAMILIES = {
     "Qwen3ForCausalLM": "Qwen3",
     "Qwen3MoeForCausalLM": "Qwen3-MoE",
+    "Qwen3NextForCausalLM": "Qwen3-Next",
     "Qwen2ForCausalLM": "Qwen2",
     "LlamaForCausalLM": "Llama",
     "MistralForCausalLM": "Mistral",
@@ -18,10 +19,12 @@ FAMILIES = {
 MEDIA_FAMILIES = {
     "Qwen3VLForConditionalGeneration": "Qwen3-VL",
     "Qwen3VLMoeForConditionalGeneration": "Qwen3-VL-MoE",
+    "Qwen3_5ForConditionalGeneration": "Qwen3.5",
+    "Qwen3_5MoeForConditionalGeneration": "Qwen3.5-MoE",
 }
 # The names are those that refusals/ gives to what it finds in a model.
 MODEL_FEATURES = ("text generation",)
-ATTENTION_FEATURES = ("decoder attention", "a sliding window")
+ATTENTION_FEATURES = ("decoder attention", "a sliding window", "gated delta nets")
 ROUTING_FEATURES = (
     *("top-k routing", "grouped routing", "softmax scoring", "sigmoid scoring", "a routing bias"),
     *("a routed scaling factor", "silu experts", "shared experts"),
@@ -67,6 +70,8 @@ SETTINGS = {
     "--offload-group-size": Setting("offload_config.prefetch.offload_group_size"),
     "--quantization-config": Setting("model_config.quantization_config"),
     "--watermark-config": Setting("watermark_config"),
+    "--use-replayssm": Setting("cache_config.use_replayssm"),
+    "--enable-mamba-cache-stochastic-rounding": Setting("mamba_config.enable_stochastic_rounding"),
     "--use-fp64-gumbel": Setting("model_config.use_fp64_gumbel"),
 }
 # The same, for a model that takes images.

@@ -59,6 +59,14 @@ def randomize(model, seed):
     return model.eval().requires_grad_(False)
 
 
+def favour(head):
+    first, second, third = FAVOURITES
+    head *= 0.05
+    head[first] *= 60
+    head[second] = -head[first]
+    head[third] *= 20
+
+
 def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
@@ -90,12 +98,7 @@ class Checkpoints:
         options |= EXPERTS if kind == "qwen3_moe" else {}
         config = AutoConfig.for_model(kind, **options | overrides)
         model = randomize(AutoModelForCausalLM.from_config(config), seed)
-        head = model.lm_head.weight
-        first, second, third = FAVOURITES
-        head *= 0.05
-        head[first] *= 60
-        head[second] = -head[first]
-        head[third] *= 20
+        favour(model.lm_head.weight)
         model.save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
         self.models[folder] = model
@@ -194,7 +197,7 @@ def tie_to_target(model, target_model):
         tokens = tokens[torch.randperm(64, generator=torch.Generator().manual_seed(4))]
         model.d2t.copy_(tokens - torch.arange(64))
         model.t2d[tokens] = True
-    model.embed_tokens.weight.copy_(target_model.model.embed_tokens.weight)
+    model.embed_tokens.weight.copy_(target_model.get_input_embeddings().weight)
     model.lm_head.weight.copy_(target_model.lm_head.weight[tokens] * (1.5 if reduced else 1))
     return model
 

@@ -58,7 +58,8 @@ def take_drafts(worker):
 def poison_cache(worker):
     """Makes any read of a key that no request has written show in the output."""
     for cache in worker.model_runner.kv_caches:
-        cache[1:].fill_(torch.nan)  # Block 0 is vLLM's null block, which padding reads.
+        # Block 0 is vLLM's null block, which padding reads. States are raw bytes.
+        cache[1:].fill_(torch.nan if cache.is_floating_point() else -1)
 
 
 def watch_dispatch(worker):

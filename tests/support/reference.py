@@ -67,10 +67,14 @@ def assert_greedy(model, prompts, answers, exact):
         assert median < NEAR_TIE and most < tolerance(exact), (median, most, worst)
 
 
+def _final_norm(target):
+    return getattr(target.model, "language_model", target.model).norm
+
+
 def target_states(target, tokens, states, normed):
     """Side by side. State 0 is the embedding, and transformers gives the last one normed."""
     raw = []
-    with target.model.norm.register_forward_pre_hook(lambda _, inputs: raw.extend(inputs)):
+    with _final_norm(target).register_forward_pre_hook(lambda _, inputs: raw.extend(inputs)):
         *layers, last = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     layers.append(last if normed else raw[0])
     return torch.cat([layers[state] for state in states], dim=-1)

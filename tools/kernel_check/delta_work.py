@@ -33,7 +33,10 @@ def measure(rows: int, cores: int) -> tuple[Counter[str], Counter[str]]:
     """vLLM's and ours, for one request that verifies `rows` rows. They must agree on the states."""
     torch.manual_seed(0)
     query, key = torch.nn.functional.normalize(torch.randn(2, rows, 1, SIZE), dim=-1).bfloat16()
-    value, (a, b) = torch.randn(rows, RATIO, SIZE).bfloat16(), torch.randn(2, rows, RATIO).bfloat16()
+    value, (a, b) = (
+        torch.randn(rows, RATIO, SIZE).bfloat16(),
+        torch.randn(2, rows, RATIO).bfloat16(),
+    )
     pages, table = torch.randn(rows + 1, RATIO, SIZE, SIZE), torch.arange(1, rows + 1).int()[None]
 
     def theirs() -> torch.Tensor:

@@ -31,11 +31,16 @@ def launch_all() -> None:
     _runner()
 
 
-def _layer(keys: int, values: int, interleaved: bool, dtype: torch.dtype, kept: torch.dtype) -> None:
+def _layer(
+    keys: int, values: int, interleaved: bool, dtype: torch.dtype, kept: torch.dtype
+) -> None:
     channels, steps = (2 * keys + values) * SIZE, new_steps(REQUESTS, META)
     counts, table = tensor(int32, REQUESTS + 1), tensor(int32, REQUESTS, 320)
     fill_steps(steps, counts, counts, counts, counts, SLOTS, STATE_BLOCK, table.shape[1])
-    qkvz, states = tensor(dtype, TOKENS, channels + values * SIZE), tensor(kept, 8, values, SIZE, SIZE)
+    qkvz, states = (
+        tensor(dtype, TOKENS, channels + values * SIZE),
+        tensor(kept, 8, values, SIZE, SIZE),
+    )
     inputs = convolve(
         *(qkvz, tensor(dtype, TOKENS, 2 * values), tensor(dtype, TAPS, channels)),
         *(tensor(float32, values), tensor(dtype, values), tensor(dtype, 8, SLOTS + 2, channels)),

@@ -12,6 +12,8 @@ from vllm.v1.core.kv_cache_planning import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
+from vllm_ascend.attention.recurrent.groups import regroup
+
 
 class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
     """vLLM refuses unequal pages in separate key and value planes, since its groups share memory.
@@ -23,6 +25,8 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(
         self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[KVCacheGroup]:
+        if vllm_config.model_config.is_hybrid:
+            return regroup(super().get_kv_cache_groups(vllm_config, layer_configs))
         if len({layer.spec.page_size_bytes for layer in layer_configs.values()}) > 1:
             if not can_share_block_table(layer_configs):
                 # vLLM lets windowed layers keep all their blocks only beside a layer that does.

@@ -9,7 +9,10 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm_ascend import support
 
 # In transformers, the other listed families rotate whole heads whatever the setting says.
-PARTLY_ROTARY = ("Glm4ForCausalLM", "Phi3ForCausalLM", "Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM")
+PARTLY_ROTARY = (
+    *("Glm4ForCausalLM", "Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM"),
+    *("Phi3ForCausalLM", "Qwen3NextForCausalLM"),
+)
 # vLLM's models of these give attention's output no bias, and all layers one window.
 QWEN3 = ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
 

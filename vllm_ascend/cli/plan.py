@@ -70,9 +70,10 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
     from vllm_ascend.checkpoints.drafts import trained_block_advice
     from vllm_ascend.device import runtime
     from vllm_ascend.memory.account import count
+    from vllm_ascend.memory.admission import state_limit
     from vllm_ascend.memory.fit import check_fit
     from vllm_ascend.memory.skeleton import Unbuildable
-    from vllm_ascend.plan import report
+    from vllm_ascend.plan import report, states
     from vllm_ascend.plan.config import plan_of
     from vllm_ascend.refusals.config import notes
 
@@ -88,6 +89,10 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
         account = count(config, int(card_gib * GIB) if card_gib else runtime.card_memory())
         check_fit(account, trust_estimates=True)
         memory = describe_memory(account)
+        if limit := state_limit(account):
+            limits.append(limit)
+            states.admit(config, account.admitted())
+            plan = plan_of(config, chip)
     except Unbuildable as error:
         if not error.needs_values:
             raise

@@ -3,7 +3,7 @@
 import bisect
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm.config import VllmConfig
@@ -16,6 +16,7 @@ from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.memory import estimates
 from vllm_ascend.memory.skeleton import Skeleton, build
+from vllm_ascend.plan import states
 from vllm_ascend.plan.config import plan_of
 
 
@@ -81,6 +82,28 @@ class Account:
         lengths = range(1, self.config.model_config.max_model_len + 1)
         return bisect.bisect_right(lengths, cache_bytes, key=self.request_bytes)
 
+    @property
+    def state_bytes(self) -> int:
+        """What each request of a hybrid holds, whatever its length."""
+        drafts = self.config.num_spec_tokens_for_verification
+        return states.state_blocks(self._groups, drafts) * self._block_bytes
+
+    @property
+    def most_sequences(self) -> int:
+        """No profile could leave the cache room for more, so nothing need be sized for them."""
+        return self._requests_in(self.budget - self.skeleton.weights)
+
+    def admitted(self, draft_tokens: int | None = None) -> int:
+        return self._requests_in(self.room, draft_tokens)
+
+    def _requests_in(self, room: int, drafts: int | None = None) -> int:
+        seqs = self.config.scheduler_config.max_num_seqs
+        if not self.config.model_config.is_hybrid:
+            return seqs
+        blocks = (self.fixed_cache[1] if self.fixed_cache else room) // self._block_bytes
+        drafts = drafts or self.config.num_spec_tokens_for_verification
+        return min(states.requests_in(blocks, self._groups, drafts), seqs)
+
     def cache(self) -> Cache:
         """Call it only for a deployment that fits."""
         config = self._with_len(self.config.model_config.max_model_len)
@@ -109,6 +132,14 @@ class Account:
 
 
 def count(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:
+    account = _count(config, card, tensor_parallel_size)
+    if account.most_sequences < config.scheduler_config.max_num_seqs:  # As the worker will.
+        states.limit_sequences(fewer := copy.deepcopy(config), account.most_sequences)
+        return replace(_count(fewer, card, tensor_parallel_size), config=config)
+    return account
+
+
+def _count(config: VllmConfig, card: int, tensor_parallel_size: int | None) -> Account:
     skeleton = build(config, tensor_parallel_size)
     activations = estimates.activations(config, skeleton)
     graphs = estimates.graphs(plan_of(config, current_chip()), skeleton)

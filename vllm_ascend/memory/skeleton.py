@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import get_model
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode import init_speculator
@@ -16,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hid
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend import patches
+from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.memory.meta import META, on_meta
 from vllm_ascend.refusals.errors import sentence_of
 
@@ -69,7 +71,8 @@ def _build(config: VllmConfig) -> Skeleton:
         if (ids := proposer.model.draft_id_to_target_id) is not None:  # ReducedVocabulary's tables
             draft += (len(ids) + proposer.vocab_size) * ids.itemsize
         layers += parts
-        outputs += len(getattr(target.model, "aux_hidden_state_layers", ()))
+        outputs += max(len(getattr(m, "aux_hidden_state_layers", ())) for m in target.modules())
+    current_platform.update_block_size_for_backend(config)
     return Skeleton(
         config,
         weights,
@@ -108,6 +111,8 @@ def _row_width(layer: torch.nn.Module) -> int:
     """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
     if isinstance(layer, LinearBase):
         return sum(layer.output_partition_sizes) * 3 // 2
+    if isinstance(layer, AscendGatedDeltaNet):
+        return layer.row_width
     if isinstance(layer, MoERunner):
         experts = layer.routed_experts
         gate_up, hidden = 2 * experts.intermediate_size_per_partition, experts.hidden_size

@@ -127,7 +127,7 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
         "text generation": model.runner_type != "pooling",
         "pooling (--runner pooling)": model.runner_type == "pooling",
         "multi-head latent attention (MLA)": model.use_mla,
-        "Mamba or linear-attention layers": model.is_hybrid or not model.get_head_size(),
+        "no attention at all": not model.get_head_size(),
         "an encoder": model.is_encoder_decoder,
     }
     yield from quantization.causes(model, subject)
@@ -143,7 +143,8 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
 
 def _size_causes(config: VllmConfig) -> Iterator[str]:
     cache, scheduler, spec = config.cache_config, config.scheduler_config, config.speculative_config
-    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
+    enlarged = config.model_config.is_hybrid and cache.block_size % BLOCK_SIZE == 0
+    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE and not enlarged:
         yield _unsupported(f"--block-size {cache.block_size}", (BLOCK_SIZE,))
 
     length, rows = config.model_config.max_model_len, config.uniform_decode_query_len

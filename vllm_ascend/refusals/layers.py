@@ -8,7 +8,8 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_ascend import support
-from vllm_ascend.refusals import routing
+from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
+from vllm_ascend.refusals import hybrid, routing
 
 ALLOWED = {*support.ATTENTION_FEATURES, *support.ROUTING_FEATURES}
 # vLLM's names for the options that it hands to a backend.
@@ -26,6 +27,8 @@ def _features(layer: torch.nn.Module) -> Iterator[str]:
         yield f"{getattr(layer.attn_type, 'value', layer.attn_type)} attention"
         yield from ["a sliding window"] * (layer.sliding_window is not None)
         yield from (OPTIONS.get(name, name) for name in layer.impl.other_options)
+    elif isinstance(layer, AscendGatedDeltaNet):
+        yield from hybrid.features(layer)
     elif isinstance(layer, AttentionLayerBase):
         yield type(layer).__name__
     elif isinstance(layer, MoERunner):

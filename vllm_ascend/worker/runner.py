@@ -3,17 +3,22 @@
 from typing import Any
 
 import torch
+from torch.distributed import ReduceOp
 from typing_extensions import override
 from vllm.config import VllmConfig
+from vllm.distributed import get_dp_group
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend.attention import lengths
-from vllm_ascend.attention.lengths import read_lengths_from
+from vllm_ascend.attention.lengths import builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
+from vllm_ascend.attention.recurrent.backend import RecurrentBuilder
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
+from vllm_ascend.plan import states
 from vllm_ascend.spec_decode import placeholders
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
@@ -27,6 +32,7 @@ class AscendModelRunner(GPUModelRunner):
         super().__init__(vllm_config, device)
         self._ledger: LengthLedger | None = None
         self._placeholder_slots: list[int] = []
+        self._state_builders: list[RecurrentBuilder] = []
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -38,8 +44,13 @@ class AscendModelRunner(GPUModelRunner):
             self.rejection_sampler = AscendRejectionSampler(self.sampler, spec, self.device)
 
     @override
-    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        super().initialize_kv_cache(*args, **kwargs)
+    def initialize_kv_cache(
+        self, kv_cache_config: KVCacheConfig, is_profiling: bool = False, **options: Any
+    ) -> None:
+        if kv_cache_config.has_mamba_layers and not is_profiling:
+            self._admit_what_fits(kv_cache_config)
+        super().initialize_kv_cache(kv_cache_config, is_profiling, **options)
+        self._state_builders = builders_of(self.attn_groups, RecurrentBuilder)
         if self.speculative_config is None:
             read_lengths_from(lengths.from_host, self.attn_groups)
             return
@@ -53,6 +64,21 @@ class AscendModelRunner(GPUModelRunner):
         if isinstance(self.speculator, AscendProposer):
             needed |= read_lengths_from(ledger.draft_lengths, self.speculator.attn_groups)
         self._ledger = ledger if needed else None
+
+    def _admit_what_fits(self, cache: KVCacheConfig) -> None:
+        drafts = self.vllm_config.num_spec_tokens_for_verification
+        fitting = states.requests_in(cache.num_blocks, cache.kv_cache_groups, drafts)
+        most = torch.tensor(min(fitting, self.max_num_reqs))
+        if self.dp_size > 1:  # Each rank has its own cache, but all must have the same graphs.
+            torch.distributed.all_reduce(most, ReduceOp.MAX, get_dp_group().cpu_group)
+        states.admit(self.vllm_config, int(most))
+
+    def _begin_step(self, batch: InputBatch | None) -> None:
+        """A dummy step has no batch."""
+        if self._ledger is not None:
+            self._ledger.begin_step(batch)
+        for builder in self._state_builders:
+            builder.logit_starts = batch and batch.cu_num_logits
 
     @torch.inference_mode()
     @override
@@ -70,14 +96,12 @@ class AscendModelRunner(GPUModelRunner):
 
     @override
     def capture_model(self, **options: Any) -> int:
-        if self._ledger is not None:
-            self._ledger.begin_dummy_step()
+        self._begin_step(None)
         return super().capture_model(**options)
 
     @override
     def prepare_dummy_attn(self, *args: Any, **kwargs: Any) -> Any:
-        if self._ledger is not None:
-            self._ledger.begin_dummy_step()
+        self._begin_step(None)
         return super().prepare_dummy_attn(*args, **kwargs)
 
     @override
@@ -95,8 +119,7 @@ class AscendModelRunner(GPUModelRunner):
     @override
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
-        if self._ledger is not None:
-            self._ledger.begin_step(batch)
+        self._begin_step(batch)
         while self._placeholder_slots:
             placeholders.leave_uncounted(self._placeholder_slots.pop(), self.req_states)
         return batch

@@ -20,10 +20,12 @@ from vllm.v1.worker.utils import request_memory
 from vllm_ascend import patches
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.memory.account import Account, count
+from vllm_ascend.memory.admission import state_limit
 from vllm_ascend.memory.fit import check_fit
 from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
+from vllm_ascend.plan.states import limit_sequences
 from vllm_ascend.refusals.config import notes
 from vllm_ascend.worker.captured import graphs_of
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
@@ -66,6 +68,7 @@ class AscendWorker(Worker):
         freeze_gc_heap()  # Start-up collects garbage many times.
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        self._plan_memory()
         self._init_workspace_and_model_runner()
         if self.profiler_config.profiler:  # vLLM makes its own only if it finds none.
             self.profiler = NpuProfiler(self.profiler_config, self.local_rank)
@@ -78,22 +81,28 @@ class AscendWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
         return nullcontext()  # Pools serve sleep mode, which is refused.
 
-    @override
-    def load_model(self, **options: Any) -> None:
+    def _plan_memory(self) -> None:
         """Refuses what `plan` is sure of, before any weights are downloaded."""
         self._account: Account | None = None
-        doubt = None
+        self._doubt: Unbuildable | None = None
         try:
             self._account = count(self.vllm_config, self.init_snapshot.total_memory)
             check_fit(self._account, trust_estimates=False)
         except Unbuildable as error:
-            doubt = error
+            self._doubt = error
+            return
+        if self.rank == 0 and (limit := state_limit(self._account)):
+            logger.warning("%s", limit)
+        limit_sequences(self.vllm_config, self._account.most_sequences)
+
+    @override
+    def load_model(self, **options: Any) -> None:
         try:
             with self._explaining_shortage():
                 super().load_model(**options)
         except Exception as error:
-            if doubt and type(error) is type(doubt.__cause__):
-                raise ValueError(str(doubt)) from error
+            if self._doubt and type(error) is type(self._doubt.__cause__):
+                raise ValueError(str(self._doubt)) from error
             raise
 
     @contextmanager

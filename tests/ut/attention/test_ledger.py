@@ -74,7 +74,7 @@ def test_the_targets_lengths_do_not_move_when_they_are_first_asked_for_late(ledg
 
 def test_a_dummy_batch_is_not_taken_for_the_last_real_one(ledger):
     step = Step(ledger, [0], [4], verifying=True)
-    ledger.begin_dummy_step()
+    ledger.begin_step(None)
     assert ledger.target_lengths(step.common([4]))()[1] == [BOUND]
     assert step.draft(3) == [BOUND]
 

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.kernels.layers.paired_cache import write_pairs
 from vllm_ascend.support import HEAD_SIZES
 
 
@@ -54,7 +55,7 @@ class AscendBackend(AttentionBackend):
     @classmethod
     @override
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LHBNC,)
+        return (KVCacheLayout.LHBNC, KVCacheLayout.LBHNC)
 
 
 class AscendAttention(AttentionImpl):
@@ -93,7 +94,11 @@ class AscendAttention(AttentionImpl):
 
     def planes(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
-        keys, values = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size)).unbind(1)
+        heads = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size))
+        if kv_cache.is_contiguous():  # A hybrid's: block b is entry 2b of two overlapping views.
+            halves = heads.flatten(0, 1)
+            return halves[:-1], halves[1:]
+        keys, values = heads.unbind(1)
         return keys, values
 
     @override
@@ -132,8 +137,11 @@ class AscendAttention(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        # Padding has slot -1, which the operator skips (scatter_pa_kv_cache_normal.h).
         rows = min(len(key), len(slot_mapping))
+        if kv_cache.is_contiguous():  # The operator would need other slots, in every layer.
+            write_pairs(key, value, kv_cache, slot_mapping[:rows])
+            return
+        # Padding has slot -1, which the operator skips (scatter_pa_kv_cache_normal.h).
         torch_npu.npu_scatter_pa_kv_cache(
             key[:rows].contiguous(),
             value[:rows].contiguous(),

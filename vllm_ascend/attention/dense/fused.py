@@ -67,6 +67,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.latest: FusedMetadata
         self._roomy_table: torch.Tensor | None = None
+        self._doubled: torch.Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
         spec, mode = vllm_config.speculative_config, vllm_config.compilation_config.cudagraph_mode
         adaptive = spec is not None and spec.enable_adaptive_verification
@@ -100,7 +101,13 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
 
     def _table_of(self, common: CommonAttentionMetadata) -> torch.Tensor:
         """The block table as the operator reads it. A graph keeps its address."""
-        return common.block_table_tensor
+        table = common.block_table_tensor
+        if not self.vllm_config.model_config.is_hybrid:
+            return table
+        if self._doubled is None:  # See AscendAttention.planes.
+            most = self.vllm_config.scheduler_config.max_num_seqs
+            self._doubled = table.new_zeros(most, table.shape[1])
+        return torch.mul(table, 2, out=self._doubled[: len(table)])
 
     def _with_room_for_fillers(
         self, table: torch.Tensor, common: CommonAttentionMetadata

@@ -93,16 +93,14 @@ class NeedsHostLengths:
     length_source: LengthSource = staticmethod(from_device)
 
 
+def builders_of(attn_groups: list[list[Any]], kind: type) -> list[Any]:
+    every = (b for groups in attn_groups for group in groups for b in group.metadata_builders)
+    return [builder for builder in every if isinstance(builder, kind)]
+
+
 def read_lengths_from(source: LengthSource, attn_groups: list[list[Any]]) -> bool:
     """Returns whether any of the groups needs host lengths at all."""
-    shared = _OncePerPass(source)
-    builders = [
-        builder
-        for groups in attn_groups
-        for group in groups
-        for builder in group.metadata_builders
-        if isinstance(builder, NeedsHostLengths)
-    ]
+    shared, builders = _OncePerPass(source), builders_of(attn_groups, NeedsHostLengths)
     for builder in builders:
         builder.length_source = shared
     return bool(builders)

@@ -29,12 +29,11 @@ class LengthLedger:
         self._computed[slot] = num_computed_tokens
         self._in_flight.discard(slot)  # The pending read is about the slot's last occupant.
 
-    def begin_step(self, batch: InputBatch) -> None:
-        self._batch, self._slots = batch, batch.idx_mapping_np.tolist()
-        self._target, self._drafted_rows = None, 0
-
-    def begin_dummy_step(self) -> None:
-        self._batch = None
+    def begin_step(self, batch: InputBatch | None) -> None:
+        """A dummy step has no batch."""
+        self._batch = batch
+        if batch is not None:
+            self._slots, self._target, self._drafted_rows = batch.idx_mapping_np.tolist(), None, 0
 
     def end_step(self, computed_on_device: torch.Tensor) -> None:
         """Call it once sampling has updated the device's lengths."""

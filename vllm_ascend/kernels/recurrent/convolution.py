@@ -105,7 +105,7 @@ def convolution_kernel(
             oldest = _input(first - 3, inputs, INPUT_STRIDE, history, resume, mask, CHANNELS)
             older = _input(first - 2, inputs, INPUT_STRIDE, history, resume, mask, CHANNELS)
             old = _input(first - 1, inputs, INPUT_STRIDE, history, resume, mask, CHANNELS)
-            # Only the first span reads the history, so it also writes it: each entry after its read.
+            # Only the first span reads the history, so it writes it too, each entry once read.
             if (span == 0) & (page > 0):  # Block 0 is the null block, which attention reads too.
                 for row in range(scored - 2, rows):
                     kept = _input(row, inputs, INPUT_STRIDE, history, resume, mask, CHANNELS)

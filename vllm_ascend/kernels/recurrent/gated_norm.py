@@ -1,4 +1,4 @@
-"""The norm and gate after the delta rule. It also clears padding rows, which nothing has written."""
+"""The norm and gate after the delta rule. It also clears padding rows, which nothing wrote."""
 
 # mypy: allow-untyped-defs
 

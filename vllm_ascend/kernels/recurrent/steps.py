@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 FIELDS = tl.constexpr(8)  # Five are used. A core writes 32 bytes at a time.
-RESUME, COLUMN = 3, 4
 FRESH = tl.constexpr(-1)
 
 
@@ -21,7 +20,13 @@ def load_step(steps, request, table, table_stride):
     """First row, rows, first scored row, the slot to resume from or FRESH, and the slots."""
     step = steps + request * FIELDS
     slots = table + request * table_stride + tl.load(step + 4)
-    return tl.load(step).to(tl.int64), tl.load(step + 1), tl.load(step + 2), tl.load(step + 3), slots
+    return (
+        tl.load(step).to(tl.int64),
+        tl.load(step + 1),
+        tl.load(step + 2),
+        tl.load(step + 3),
+        slots,
+    )
 
 
 @triton.jit(do_not_specialize=["starts", "seq_lens", "logit_starts", "accepted", "num_requests"])

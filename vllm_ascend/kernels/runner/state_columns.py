@@ -1,4 +1,4 @@
-"""Where each request's states move to under prefix caching. vLLM's kernel runs 2,048 scalar steps."""
+"""Where each request's states move under prefix caching. vLLM's kernel takes 2,048 scalar steps."""
 
 # mypy: allow-untyped-defs
 

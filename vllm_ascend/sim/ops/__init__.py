@@ -5,7 +5,16 @@ from typing import Any
 
 import torch
 
-from vllm_ascend.sim.ops import attention, gating, layers, moe, registry, sampling, vision  # noqa: F401
+from vllm_ascend.sim.ops import (  # noqa: F401
+    attention,
+    gating,
+    layers,
+    moe,
+    recurrent,
+    registry,
+    sampling,
+    vision,
+)
 
 
 def define(library: torch.library.Library) -> dict[str, Callable[..., Any]]:

@@ -1,0 +1,78 @@
+"""Qwen's gated delta layer: vLLM's weights and states, around three kernels of ours."""
+
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+
+from vllm_ascend.attention.recurrent import prefill
+from vllm_ascend.attention.recurrent.backend import LONG, RecurrentBackend, RecurrentMetadata
+from vllm_ascend.kernels.recurrent.convolution import convolve
+from vllm_ascend.kernels.recurrent.delta_rule import recur
+from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
+from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
+
+
+@QwenGatedDeltaNetAttention.register_oot
+class AscendGatedDeltaNet(QwenGatedDeltaNetAttention):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.key_heads, self.value_heads = self.num_k_heads // self.tp_size, len(self.A_log)
+        # The same shape, with each tap's channels side by side.
+        weight = self.conv1d.weight
+        weight.data = weight.new_empty(weight.shape[::-1]).permute(2, 1, 0)
+
+    @property
+    def row_width(self) -> int:
+        """Values held at once for each row: projections, inputs, two outputs and two states."""
+        values = self.value_heads * self.head_v_dim
+        return 2 * len(self.conv1d.weight) + 3 * values + 2 * values * self.head_k_dim // LONG
+
+    @override
+    def get_attn_backend(self) -> type[RecurrentBackend]:
+        return RecurrentBackend
+
+    @override
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        qkvz, ba = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
+        output = qkvz.new_empty(len(qkvz), self.value_heads, self.head_v_dim)
+        self._attend(qkvz, ba, output)
+        return self.out_proj(output.flatten(1))[0]
+
+    @eager_break_during_capture
+    def _attend(self, qkvz: torch.Tensor, ba: torch.Tensor, output: torch.Tensor) -> None:
+        if (layers := get_forward_context().attn_metadata) is None:
+            metadata, (history, states) = self._rehearsal(qkvz)
+        else:
+            metadata, (history, states) = layers[self.prefix], self.kv_cache
+        steps, table, interleaved = metadata.steps, metadata.table, self.gqa_interleaved_layout
+        inputs = convolve(
+            *(qkvz, ba, self.conv1d.weight[:, 0].T, self.A_log, self.dt_bias),
+            *(history, steps, table, metadata.longest, interleaved),
+        )
+        short, sizes = steps, (self.key_heads, self.value_heads, self.head_v_dim, qkvz.dtype)
+        if metadata.long_requests and prefill.has_operator(*sizes):
+            prefill.prefill(inputs, states, metadata, output)
+            short = steps[: metadata.long_requests.start]
+        if len(short):
+            recur(inputs, states, short, table, output)
+
+        groups, width = self.key_heads if interleaved else 1, output[0].numel()
+        gate = qkvz.unflatten(1, (groups, -1))[..., -width // groups :]
+        gate = gate if interleaved else gate.view_as(output)
+        silu = self.norm.activation == "silu"
+        norm_and_gate(output, gate, self.norm.weight, self.norm.eps, silu, steps)
+
+    def _rehearsal(self, qkvz: torch.Tensor) -> tuple[RecurrentMetadata, list[torch.Tensor]]:
+        """While memory is profiled there is no cache. Many long prefills take the most."""
+        rows, device = len(qkvz), qkvz.device
+        requests = min(max(rows // LONG, 1), self.vllm_config.scheduler_config.max_num_seqs)
+        starts = (torch.arange(requests + 1, dtype=torch.int32) * rows // requests).to(device)
+        steps, table = new_steps(requests, device), starts.new_zeros(requests, 1)
+        fill_steps(steps, starts, table, starts, table, slots=1, block_size=1, table_width=1)
+        pages = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
+        null_block = [qkvz.new_zeros(1, *shape, dtype=dtype) for shape, dtype in pages]
+        return RecurrentMetadata(steps, table, rows, slice(0, requests), slice(0, rows)), null_block

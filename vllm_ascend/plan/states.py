@@ -1,0 +1,34 @@
+"""A hybrid's requests each hold their states whatever their length, so these limit admission."""
+
+from collections.abc import Sequence
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_utils import is_mamba_group
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+
+def state_blocks(groups: Sequence[KVCacheGroup], draft_tokens: int) -> int:
+    return sum(map(is_mamba_group, groups)) * (1 + draft_tokens)
+
+
+def requests_in(blocks: int, groups: Sequence[KVCacheGroup], draft_tokens: int) -> int:
+    """No more can run at once, however short they are. One block is vLLM's null block."""
+    others = sum(not is_mamba_group(group) for group in groups)
+    return max((blocks - 1) // (state_blocks(groups, draft_tokens) + others), 1)
+
+
+def limit_sequences(config: VllmConfig, requests: int) -> None:
+    """Before a runner is built, so that its buffers and its profile are for no more."""
+    if requests < config.scheduler_config.max_num_seqs:
+        config.scheduler_config.max_num_seqs = requests
+        admit(config, requests)
+
+
+def admit(config: VllmConfig, requests: int) -> None:
+    """Drops the decode graphs of larger batches."""
+    scheduler, options = config.scheduler_config, config.compilation_config
+    scheduler.max_num_active_seqs = min(scheduler.max_num_active_seqs or requests, requests)
+    if sizes := options.decode_cudagraph_capture_request_sizes:
+        sizes = sorted({min(size, requests) for size in sizes})
+        options.decode_cudagraph_capture_request_sizes = sizes
+        options.max_decode_cudagraph_capture_requests = sizes[-1]
