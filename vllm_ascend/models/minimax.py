@@ -7,6 +7,7 @@ import torch
 import torch_npu
 from vllm.config import VllmConfig
 from vllm.model_executor.models.minimax_m2 import MiniMaxM2Attention, MiniMaxM2ForCausalLM
+from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_ascend.models.sharded_logits import ShardedLogits
 
@@ -17,6 +18,9 @@ class AscendMiniMaxM2(MiniMaxM2ForCausalLM, ShardedLogits):
         config = vllm_config.model_config.hf_config
         usual = {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": config.head_dim}
         config.update({key: getattr(config, key, value) for key, value in usual.items()})
+        if vllm_config.quant_config is not None:  # The experts ask it under this other name.
+            renamed = WeightsMapper(orig_to_new_substr={".block_sparse_moe.": ".mlp."})
+            vllm_config.quant_config.apply_vllm_mapper(renamed)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         for layer in self.modules():
             # Across ranks vLLM has two kernels for the norms, but alone it has 18 operators.
