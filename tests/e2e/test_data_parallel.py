@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import probe
+from tests.support import probe, routed
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 
@@ -79,26 +79,13 @@ def test_one_rank_at_the_length_limit_keeps_in_step(checkpoints, engine):
     assert_greedy(checkpoints.models[checkpoints.target("qwen3_moe")], prompts, answers, EXACT)
 
 
-def count_expert_rows(worker):
-    """The software NPU runs a graph's operators through this function too."""
-    from vllm_ascend.sim.ops import moe
-
-    multiply, worker.expert_rows = moe.multiply_groups, []
-
-    def counting(rows, experts, ends):
-        worker.expert_rows.append(ends[-1])
-        return multiply(rows, experts, ends)
-
-    moe.multiply_groups = counting
-
-
 @pytest.mark.software_npu
 def test_padding_rows_reach_no_expert(engine):
     """Two requests run in the graph for three, beside a rank that has only dummy rows."""
     engine.on_workers(probe.take_steps)
-    engine.on_workers(count_expert_rows)
+    engine.on_workers(routed.count_expert_rows)
     engine.tokens(random_prompts([6, 3], seed=10), ranks=[0, 0])
     steps = engine.on_workers(probe.take_steps)[0]
-    routed = sum(engine.on_workers(lambda worker: sum(worker.expert_rows)))
+    reached = sum(engine.on_workers(lambda worker: sum(worker.expert_rows)))
     layers, experts_per_row, products = 3, 2, 2
-    assert routed == sum(real for _, real, _, _ in steps) * layers * experts_per_row * products
+    assert reached == sum(real for _, real, _, _ in steps) * layers * experts_per_row * products

@@ -1,10 +1,11 @@
 """GLM-4.5 and MiniMax-M2, whose experts are chosen by sigmoid scores and a bias."""
 
+import numpy as np
 import pytest
 
-from tests.support import probe, quantiles, routed
+from tests.support import probe, quantiles, quantised, routed
 from tests.support.engine import Engine, greedy
-from tests.support.reference import random_prompts
+from tests.support.reference import random_prompts, worst_draft_error
 
 EXPERT_PARALLEL = dict(tensor_parallel_size=2, enable_expert_parallel=True)
 GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 3, 8]}
@@ -44,3 +45,30 @@ def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints, case,
     with Engine(target, dtype="bfloat16", tensor_parallel_size=ranks, enforce_eager=True) as engine:
         answers = engine.tokens(prompts, greedy(48))
     quantiles.assert_as_close_as_transformers(checkpoints.models[target], prompts, answers)
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "recipe", "options"),
+    [
+        ("minimax", "eagle3", routed.RECIPES["minimax"], {}),
+        nightly("minimax", "dflash", routed.RECIPES["minimax"], EXPERT_PARALLEL),
+        nightly("glm", "mtp", routed.RECIPES["glm"], {}),
+        nightly("glm", "mtp", {r"self_attn|mlp.*_proj": quantised.DYNAMIC}, EXPERT_PARALLEL),
+    ],
+)
+def test_w8a8(checkpoints, case, kind, recipe, options):
+    source, prompts = routed.write(checkpoints, case), random_prompts(range(5, 85, 10))
+    target = quantised.modelslim(checkpoints, source, recipe)
+    speculation, draft = routed.speculation(checkpoints, kind, source)
+    options = options | dict(speculative_config=speculation, compilation_config=GRAPHS)
+    with Engine(target, dtype="float16", **options) as engine:
+        engine.watch()
+        answers, drafts = engine.tokens(prompts, greedy(16)), engine.drafts()
+    rounded, exact = (
+        quantised.logprob_errors(checkpoints.models[model], prompts, answers)
+        for model in (target, source)
+    )
+    model = checkpoints.models[target]
+    of_drafts = np.median([worst_draft_error(draft, model, dict([d])) for d in drafts.items()])
+    print(f"From the rounding reference {rounded}, the float one {exact}; drafts {of_drafts}")
+    assert rounded[0] < exact[0] and rounded[0] < 0.25 and of_drafts < 1

@@ -34,6 +34,11 @@ FAMILIES = {
     ),
     "minimax-bare": ("minimax_m2", MINIMAX),  # As transformers writes a new one.
 }
+# What ModelSlim's recipes quantise (lab_practice/glm4_moe and minimax_m2). GLM's MTP stays float.
+RECIPES = {
+    "glm": {r"layers\.3\.": "FLOAT", r"self_attn|mlp\.experts": "W8A8_DYNAMIC"},
+    "minimax": {r"self_attn|block_sparse_moe\.experts": "W8A8_DYNAMIC"},
+}
 
 
 @functools.cache
@@ -89,3 +94,16 @@ def assert_serves(checkpoints, engine, target, draft):
     if draft:
         drafts = engine.drafts()
         assert worst_draft_error(draft, checkpoints.models[target], drafts) < tolerance(EXACT)
+
+
+def count_expert_rows(worker):
+    """The software NPU runs a graph's operators through this function too."""
+    from vllm_ascend.sim.ops import moe
+
+    multiply, worker.expert_rows = moe.multiply_groups, []
+
+    def counting(rows, experts, ends):
+        worker.expert_rows.append(ends[-1])
+        return multiply(rows, experts, ends)
+
+    moe.multiply_groups = counting
