@@ -47,8 +47,11 @@ class Server:
         accepted = metrics["vllm:spec_decode_num_accepted_tokens_total"]
         return 1 + accepted / max(metrics["vllm:spec_decode_num_drafts_total"], 1)
 
-    def ask(self, question: str, max_tokens: int) -> dict[str, Any]:
-        """The choice of a greedy chat completion, with its log-probabilities."""
+    def ask(self, question: str | list[dict[str, Any]], max_tokens: int) -> dict[str, Any]:
+        """The choice of a greedy chat completion, with its log-probabilities.
+
+        A question is text, or the parts of a message.
+        """
         body = {
             "messages": [{"role": "user", "content": question}],
             "temperature": 0,

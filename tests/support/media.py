@@ -10,9 +10,10 @@ import cv2
 import numpy as np
 import transformers
 from PIL import Image
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from tests.support.checkpoints import EXPERTS, FAVOURITES, SHAPE, byte_tokenizer, randomize
+from tests.support.checkpoints import EXPERTS, SHAPE, byte_tokenizer, favour, randomize
 
 TOKEN_IDS = dict(
     vision_start_token_id=300, vision_end_token_id=301, image_token_id=302, video_token_id=303
@@ -63,26 +64,26 @@ def save_processor(folder, patch_size=TOWER["patch_size"], most_tokens=(MOST_TOK
 
 
 @functools.cache
-def write(checkpoints, kind="qwen3_vl"):
-    """`kind` is qwen3_vl or qwen3_vl_moe."""
-    folder = str(checkpoints.root / kind)
+def write(checkpoints, kind="qwen3_vl", most_tokens=MOST_TOKENS, published=False, **tower):
+    """`kind` is qwen3_vl or qwen3_vl_moe, whose experts Qwen `published` transposed."""
+    folder = str(checkpoints.root / f"target-{len(checkpoints.models)}")
     text = SHAPE | dict(num_hidden_layers=3, rope_parameters=dict(MROPE))
     config = transformers.AutoConfig.for_model(
         kind,
-        text_config=text | (EXPERTS if kind.endswith("moe") else {}),
-        vision_config=TOWER | dict(deepstack_visual_indexes=[0, 1]),
+        text_config=text | (EXPERTS | dict(moe_intermediate_size=96) if "moe" in kind else {}),
+        vision_config=TOWER | dict(deepstack_visual_indexes=[0, 1]) | tower,
         tie_word_embeddings=False,
         **TOKEN_IDS,
     )
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config), seed=1)
     model.model.visual.patch_embed.proj.weight /= 8
-    head, (first, second, third) = model.lm_head.weight, FAVOURITES
-    head *= 0.05
-    head[first] *= 60
-    head[second] = -head[first]
-    head[third] *= 20
+    favour(model.lm_head.weight)
     model.save_pretrained(folder)
-    save_processor(folder)
+    if published:
+        weights = model.state_dict().items()
+        turned = {name: w.mT.contiguous() if ".experts." in name else w for name, w in weights}
+        save_file(turned, f"{folder}/model.safetensors")
+    save_processor(folder, config.vision_config.patch_size, (most_tokens, most_tokens))
     checkpoints.models[folder] = model
     return folder
 

@@ -1,5 +1,6 @@
 """A vision tower's attention and rotary embedding. The rest of it is PyTorch's operators."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,29 @@ from vllm_ascend.device.chips import MAX_REQUESTS
 # Without pages, fused attention is documented for heads of 128 and 192. The official plugin also
 # gives it heads of 64, and pads those between.
 HEAD_MULTIPLE = 64
+# Patches times heads in one call. It fills every core, and keeps the padded copies to 64 MiB.
+CALL_SIZE = 65_536
+
+
+def heads_per_call(patches: int) -> int:
+    return max(CALL_SIZE // patches, 1)
 
 
 def attend_within_frames(
     query: Tensor, key: Tensor, value: Tensor, bounds: list[int], scale: float
 ) -> Tensor:
     """Each is (patches, heads, head size). A patch sees the others between the same two bounds."""
-    size, output = query.shape[-1], query.new_empty(query.shape)
-    for first in range(0, len(bounds) - 1, MAX_REQUESTS):
-        start, *ends = bounds[first : first + MAX_REQUESTS + 1]
-        rows, lengths = slice(start, ends[-1]), [end - start for end in ends]
-        output[rows] = torch_npu.npu_fused_infer_attention_score(
-            *(_padded(each[rows]) for each in (query, key, value)),
+    (patches, heads, size), output = query.shape, query.new_empty(query.shape)
+    group = heads_per_call(patches)
+    for frame, head in product(range(0, len(bounds) - 1, MAX_REQUESTS), range(0, heads, group)):
+        start, *ends = bounds[frame : frame + MAX_REQUESTS + 1]
+        part = slice(start, ends[-1]), slice(head, head + group)
+        lengths = [end - start for end in ends]
+        output[part] = torch_npu.npu_fused_infer_attention_score(
+            *(_padded(each[part]) for each in (query, key, value)),
             actual_seq_lengths=lengths,
             actual_seq_lengths_kv=lengths,
-            num_heads=query.shape[1],
-            num_key_value_heads=key.shape[1],
+            num_heads=min(group, heads - head),
             scale=scale,
             input_layout="TND",
         )[0][..., :size]
