@@ -1,36 +1,26 @@
-"""The launches of M-RoPE and gated attention, at the sizes of Qwen3-VL and Qwen3.5."""
-
-from types import SimpleNamespace
+"""The launches of M-RoPE, gated attention and the tower, at the sizes of Qwen3-VL and Qwen3.5."""
 
 from torch import bfloat16, float16, float32, int32, int64
-from vllm.v1.worker.gpu.mm.rope import RopeState
+from vllm.model_executor.models.qwen3_vl import triton_pos_embed_interpolate
 
 from tools.kernel_check.step import REQUESTS, TOKENS, Step, tensor
 from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
 from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
+from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 
 MODEL_LEN = 262_144
 POSITIONS = tensor(int64, 3, TOKENS + 1)
 
 
 def launch_all() -> None:
-    _positions()
-    _attention_inputs()
-
-
-def _positions() -> None:
-    state = SimpleNamespace(
-        num_dims=3,
-        max_model_len=MODEL_LEN,
-        positions=POSITIONS,
-        prefill_positions=SimpleNamespace(gpu=tensor(int32, 3 * REQUESTS, MODEL_LEN)),
-        prefill_delta=SimpleNamespace(gpu=tensor(int32, REQUESTS)),
-    )
     step = Step(drafts=0)
-    RopeState.prepare_positions(
-        state, step.idx_mapping, step.query_start_loc, step.prefill_len, step.positions
-    )
+    offsets = tensor(int32, REQUESTS)
+    offset_positions(POSITIONS, step.positions, offsets, step.idx_mapping, step.query_start_loc)
+    _attention_inputs()
+    # The towers' learned positions, for the largest picture.
+    for width, dtype in ((1152, bfloat16), (1024, bfloat16), (1152, float16), (1152, float32)):
+        triton_pos_embed_interpolate(tensor(dtype, 48 * 48, width), 1, 256, 256, 48, 2, dtype)
 
 
 def _attention_inputs() -> None:

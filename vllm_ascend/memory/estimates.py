@@ -10,6 +10,7 @@ from vllm.utils.mem_constants import MiB_bytes
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
+from vllm_ascend.memory import media
 from vllm_ascend.memory.skeleton import Skeleton
 from vllm_ascend.plan.model import Plan
 
@@ -27,8 +28,10 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     outputs = tokens * (skeleton.output_width + model.get_hidden_size()) * model.dtype.itemsize
     held = outputs + max(_sampling(skeleton.config), _attention_workspace(skeleton.config))
     floor = current_platform.kv_cache_transient_reserve_bytes(config)
-    peak = max(_forward(skeleton, tokens), held, floor)
-    return _kept(skeleton.config) + skeleton.draft_buffers + peak
+    images = media.count(skeleton.config)
+    tower = images.tower + _attention_workspace(skeleton.config)
+    peak = max(images.cache + max(_forward(skeleton, tokens), held), tower, floor)
+    return _kept(skeleton.config) + images.kept + skeleton.draft_buffers + peak
 
 
 def graphs(plan: Plan, skeleton: Skeleton) -> int:

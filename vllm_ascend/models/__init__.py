@@ -10,6 +10,8 @@ NATIVE = {
     "Qwen3MoeForCausalLM": "vllm_ascend.models.sharded_logits:AscendQwen3Moe",
     "Glm4MoeForCausalLM": "vllm_ascend.models.sharded_logits:AscendGlm4Moe",
     "MiniMaxM2ForCausalLM": "vllm_ascend.models.minimax:AscendMiniMaxM2",
+    "Qwen3VLForConditionalGeneration": "vllm_ascend.models.qwen3_vl:AscendQwen3VL",
+    "Qwen3VLMoeForConditionalGeneration": "vllm_ascend.models.qwen3_vl:AscendQwen3VLMoe",
 }
 
 

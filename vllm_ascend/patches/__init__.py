@@ -19,7 +19,6 @@ EVERYWHERE = (
 IN_WORKER = (
     "adaptive_confidence",
     "cuda_names",
-    "deepstack_reset",
     "delta_warm_up",
     "draft_graph_sizes",
     "empty_grid",

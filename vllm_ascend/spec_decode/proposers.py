@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
 
 
@@ -100,5 +101,5 @@ class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
         self.hidden_states = self.hidden_states.to(self.draft_model_config.dtype)
 
 
-class AscendMtpProposer(AscendProposer, MTPSpeculator):
+class AscendMtpProposer(AscendProposer, MTPSpeculator, FollowsMRope):
     pass

@@ -20,9 +20,11 @@ from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.plan import states
 from vllm_ascend.spec_decode import placeholders
+from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
 from vllm_ascend.worker.peak import rehearse_sampling
+from vllm_ascend.worker.positions import HostRopeState
 
 
 class AscendModelRunner(GPUModelRunner):
@@ -31,6 +33,7 @@ class AscendModelRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self._ledger: LengthLedger | None = None
+        self._rope: HostRopeState | None = None
         self._placeholder_slots: list[int] = []
         self._state_builders: list[RecurrentBuilder] = []
 
@@ -39,6 +42,10 @@ class AscendModelRunner(GPUModelRunner):
         super().load_model(*args, **kwargs)
         for model in filter(None, (self.get_model(), self.get_draft_model())):
             fuse_attention_inputs(model)
+        if self.model_config.uses_mrope:
+            self._rope = self.model_state.rope_state = HostRopeState(self.model_state.rope_state)
+            if self.supports_mm_inputs and isinstance(self.speculator, FollowsMRope):
+                self.speculator.follow(self._rope.positions)
         if self.rejection_sampler is not None:
             spec = self.speculative_config
             self.rejection_sampler = AscendRejectionSampler(self.sampler, spec, self.device)
@@ -120,6 +127,8 @@ class AscendModelRunner(GPUModelRunner):
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
         self._begin_step(batch)
+        if self._rope is not None:
+            self._rope.begin_step(batch)
         while self._placeholder_slots:
             placeholders.leave_uncounted(self._placeholder_slots.pop(), self.req_states)
         return batch

@@ -4,16 +4,11 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
-from vllm.v1.worker.gpu.mm.rope import RopeState
 
-from vllm_ascend import patches
 from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
-from vllm_ascend.kernels.runner import overrides
 
 LIMIT, ROWS = 512, 53
 QWEN3_5 = dict(mrope_section=[11, 11, 10], mrope_interleaved=True, partial_rotary_factor=0.25)
@@ -21,8 +16,6 @@ QWEN3_5 = dict(mrope_section=[11, 11, 10], mrope_interleaved=True, partial_rotar
 
 @pytest.fixture(scope="module", autouse=True)
 def as_in_a_worker(configure, target):
-    overrides.register()
-    patches.apply_in_worker()
     with set_current_vllm_config(configure(target)):
         yield
 
@@ -85,33 +78,3 @@ def test_axes_are_needed_for_positions_with_axes():
     weight = rows[0, :256]
     with pytest.raises(ValueError, match="2-D under M-RoPE"):
         split_norm_rotate(spread_positions(), rows, weight, weight, 1e-6, rope.cos_sin_cache, 1, 1)
-
-
-# For each request: its prompt's length, its first scheduled token, and its rows.
-requests = st.tuples(st.integers(1, 700), st.integers(0, 750), st.integers(0, 600))
-
-
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
-@given(st.lists(requests, min_size=1, max_size=4))
-def test_positions_follow_the_prompt_and_then_its_last_offset(batch):
-    state = RopeState(3, 4, 2400, 700, torch.device("npu"))
-    prompts, slots = torch.randint(700, (4, 3, 700)), torch.randperm(4)[: len(batch)]
-    state.prefill_positions.gpu.copy_(prompts.flatten(0, 1))
-    lengths = torch.zeros(4, dtype=torch.int32)
-    for slot, (length, _, _) in zip(slots.tolist(), batch, strict=True):
-        lengths[slot], state.prefill_delta.np[slot] = length, -(length // 2)
-    state.apply_staged_writes()
-    indices = [torch.arange(first, first + rows) for _, first, rows in batch]
-    starts = torch.tensor([0, *map(len, indices)]).cumsum(0).int()
-
-    inputs = slots, starts, lengths, torch.cat([*indices, torch.zeros(1, dtype=torch.int64)])
-    state.prepare_positions(*(each.to("npu") for each in inputs))
-
-    found = state.positions.cpu()
-    assert found.min() >= 0 and not found[:, starts[-1] :].any()
-    for slot, (length, first, _), own, start in zip(slots, batch, indices, starts, strict=False):
-        if first < length:  # Rows past a prompt's end are placeholders.
-            expected = prompts[slot][:, own[own < length]]
-        else:
-            expected = (own - length // 2).expand(3, -1)
-        assert torch.equal(found[:, start : start + expected.shape[1]], expected)

@@ -9,6 +9,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     layers,
     routing,
     sampling,
+    vision,
 )
 from vllm_ascend.check.probes.base import PROBES, Unavailable, device_recovered, run
 

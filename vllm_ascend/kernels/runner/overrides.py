@@ -20,7 +20,6 @@ from vllm_ascend.kernels.runner.adapters import Respelled, Retiled
 from vllm_ascend.kernels.runner.dflash_inputs import dflash_inputs_kernel
 from vllm_ascend.kernels.runner.grammar_mask import grammar_mask_kernel
 from vllm_ascend.kernels.runner.greedy_tokens import greedy_tokens
-from vllm_ascend.kernels.runner.mrope_positions import mrope_positions_kernel
 from vllm_ascend.kernels.runner.ngram_scan import ngram_scan_kernel
 from vllm_ascend.kernels.runner.penalties import penalties_kernel
 from vllm_ascend.kernels.runner.slot_mapping import slot_mapping_kernel
@@ -88,7 +87,6 @@ OVERRIDES: dict[str, Any] = {
     ),
     # Bound by scalar loops in a decode step. These run over a whole tile, however little is live.
     f"{_GPU}.block_table._compute_slot_mappings_kernel": slot_mapping_kernel,
-    f"{_GPU}.mm.rope._prepare_rope_positions_kernel": mrope_positions_kernel,
     f"{_SPEC}.ngram.speculator._ngram_scan_kernel": ngram_scan_kernel,
     f"{_SPEC}.rejection_sampler._gather_draft_sampled_kernel": Retiled(
         rejection_sampler._gather_draft_sampled_kernel, _logits_grid, BLOCK_SIZE=16

@@ -1,0 +1,37 @@
+"""Qwen3-VL: vLLM's, mended for graphs and for the checkpoints that transformers saves."""
+
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
+from vllm.model_executor.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGeneration
+
+from vllm_ascend.checkpoints.tensors import Weights
+
+
+class AscendQwen3VL(Qwen3VLForConditionalGeneration):
+    @override
+    def embed_input_ids(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Clears the features that the tower left for the first layers of the step before.
+
+        vLLM does so in `forward`, behind a condition that a graph freezes as false. Once a graph
+        had served part of an image, every later step would add those features to its own rows.
+        """
+        self._clear_deepstack_input_embeds(getattr(self, "deepstack_input_embeds_num_tokens", 0))
+        return super().embed_input_ids(*args, **kwargs)
+
+
+class AscendQwen3VLMoe(AscendQwen3VL, Qwen3VLMoeForConditionalGeneration):
+    @override
+    def load_weights(self, weights: Weights) -> set[str]:
+        return super().load_weights(self._as_published(weights))
+
+    def _as_published(self, weights: Weights) -> Weights:
+        """transformers saves the experts transposed, and tells the two forms by their shapes."""
+        text = self.config.text_config
+        outer, inner = text.hidden_size, text.moe_intermediate_size
+        resaved = {"gate_up_proj": (2 * inner, outer), "down_proj": (outer, inner)}
+        for name, tensor in weights:
+            is_resaved = tensor.shape[1:] == resaved.get(name.rpartition(".experts.")[2])
+            yield name, tensor.mT if is_resaved else tensor
