@@ -1,8 +1,9 @@
 """Attention on torch_npu's fused operator, which takes its lengths as host lists."""
 
 import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch_npu
@@ -26,13 +27,15 @@ NO_MASK, CAUSAL, BAND = 0, 3, 4  # The operator's sparse_mode.
 
 
 @functools.cache
-def _mask_template(device: int) -> torch.Tensor:
+def mask_template(device: int) -> torch.Tensor:
     """The operator stretches this one mask over any length. 1 hides a key."""
     return torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1).to(f"npu:{device}")
 
 
 @dataclass
 class FusedMetadata:
+    NAMES: ClassVar = ("actual_seq_lengths", "actual_seq_lengths_kv", "block_table")
+
     builder: "FusedMetadataBuilder"
     block_table: torch.Tensor
     lengths: lengths.Lengths
@@ -46,12 +49,31 @@ class FusedMetadata:
             table_rows, width = self.block_table.shape
             ends, kv_lens = fit_to_rows(*self.lengths(), num_rows, table_rows, width * BLOCK_SIZE)
             table = self.block_table if len(ends) == table_rows else self.block_table[: len(ends)]
-            self._arguments[num_rows] = {
-                "actual_seq_lengths": ends,
-                "actual_seq_lengths_kv": kv_lens,
-                "block_table": table,
-            }
+            self._arguments[num_rows] = dict(zip(self.NAMES, (ends, kv_lens, table), strict=True))
         return self._arguments[num_rows]
+
+    def capture(
+        self,
+        graph: AclGraph,
+        variant: Hashable,
+        operator: Callable[..., object],
+        max_workspace: Callable[..., torch.Tensor],
+        inputs: tuple[torch.Tensor, ...],
+        options: dict[str, Any],
+        out: list[torch.Tensor],
+    ) -> None:
+        """Adds a task that takes the lengths of whatever batch was built last before a replay."""
+        (query, *caches), builder = inputs, self.builder
+        rows = len(query)
+        workspace = graph.shared_scratch(
+            (builder, variant), lambda: max_workspace(*inputs, **options, **self.arguments(rows))
+        )
+        options = options | {"out": [weak_ref(out[0]), out[1]], "workspace": workspace}
+        graph.add_task(
+            functools.partial(operator, weak_ref(query), *caches, **options),
+            lambda: builder.latest.arguments(rows),
+            source=builder,
+        )
 
 
 class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[FusedMetadata]):
@@ -66,6 +88,8 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.latest: FusedMetadata
+        self._make_metadata: Callable[..., FusedMetadata] = FusedMetadata
+        self._filler_rows: int | None = None  # For an operator that limits a request's rows.
         self._roomy_table: torch.Tensor | None = None
         self._doubled: torch.Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
@@ -94,7 +118,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         self, common: CommonAttentionMetadata, source: lengths.LengthSource
     ) -> FusedMetadata:
         table = self._with_room_for_fillers(self._table_of(common), common)
-        self.latest = FusedMetadata(
+        self.latest = self._make_metadata(
             self, table, source(common), bool(common.causal), common.max_query_len == 1
         )
         return self.latest
@@ -116,7 +140,8 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         requests = common.num_reqs
         if not self._has_row_keyed_graphs:
             return table
-        offsets, capacity = common.query_start_loc_cpu.numpy(), table.shape[1] * BLOCK_SIZE
+        offsets = common.query_start_loc_cpu.numpy()
+        capacity = self._filler_rows or table.shape[1] * BLOCK_SIZE
         real = int(offsets.searchsorted(offsets[-1]))
         needed = real + cdiv(common.num_actual_tokens - int(offsets[-1]), capacity)
         if needed <= requests:
@@ -132,7 +157,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
 class FusedAttention(AscendAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._mask = _mask_template(torch.npu.current_device())
+        self._mask = mask_template(torch.npu.current_device())
 
     def _options(self, causal: bool, one_row_each: bool) -> dict[str, Any]:
         options = {
@@ -182,19 +207,9 @@ class FusedAttention(AscendAttention):
                 output[real:].zero_()
             return
 
-        rows, builder = len(query), metadata.builder
-        workspace = graph.shared_scratch(
-            (builder, self.window, self.causal),
-            lambda: torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-                query, *caches, **options, **metadata.arguments(rows)
-            ),
-        )
-        options.update(out=[weak_ref(output), lse], workspace=workspace)
-        graph.add_task(
-            functools.partial(operator, weak_ref(query), *caches, **options),
-            lambda: builder.latest.arguments(rows),
-            source=builder,
-        )
+        calls = operator, torch_npu._npu_fused_infer_attention_score_get_max_workspace
+        variant = self.window, self.causal
+        metadata.capture(graph, variant, *calls, (query, *caches), options, [output, lse])
 
 
 class FusedAttentionBackend(AscendBackend):

@@ -1,0 +1,1 @@
+"""Multi-head latent attention (MLA), over every key or over those that an indexer picks."""

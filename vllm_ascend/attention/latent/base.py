@@ -1,0 +1,106 @@
+"""What dense and sparse latent attention share: the cache's layout and the absorbed products."""
+
+from typing import Any
+
+import torch
+import torch_npu
+from typing_extensions import override
+from vllm.utils.math_utils import next_power_of_2
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionImplBase,
+    AttentionMetadataBuilder,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from vllm_ascend.attention.dense.base import AscendBackend
+from vllm_ascend.attention.latent.limits import LATENT_SIZE, ROPE_SIZE
+
+
+def per_head(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """(rows, heads, K) by (heads, K, N) to a contiguous (rows, heads, N)."""
+    rows = rows[:, : len(weights)]
+    if rows.shape[1] * rows.shape[2] < 65536:  # The operator's limit for transposing by itself.
+        return torch_npu.npu_transpose_batchmatmul(
+            rows, weights, perm_x1=(1, 0, 2), perm_y=(1, 0, 2)
+        )
+    return torch_npu.npu_transpose_batchmatmul(rows.transpose(0, 1), weights, perm_y=(1, 0, 2))
+
+
+class LatentAttention(AttentionImplBase):
+    """layer.py calls `attend(layer, plain, rope, metadata, ...)` for (rows, heads, value size)."""
+
+    def __init__(
+        self, num_heads: int, scale: float, qk_nope_head_dim: int, v_head_dim: int, **rest: Any
+    ) -> None:
+        self.num_heads, self.padded_heads = num_heads, next_power_of_2(num_heads)
+        self.scale, self.plain_size, self.value_size = scale, qk_nope_head_dim, v_head_dim
+        self.topk_indices_buffer = rest.get("topk_indices_buffer")
+        # For refusals/layers.py. Our layer replaces it with what its own shape needs.
+        self.other_options = ["latent attention in a layer of the model's own"]
+
+    def row_width(self) -> int:
+        """The most values that a call holds for each row of the token budget."""
+        query = self.plain_size + ROPE_SIZE
+        return self.padded_heads * (2 * query + 3 * LATENT_SIZE + self.value_size)
+
+
+class NoMetadata(AttentionMetadataBuilder[None]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+
+    @override
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+class PlaneBackend(AscendBackend):
+    """A cache of one contiguous (blocks, block size, width), and no attention of its own."""
+
+    @staticmethod
+    @override
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    @override
+    def get_impl_cls() -> type[LatentAttention]:
+        return LatentAttention
+
+    @staticmethod
+    @override
+    def get_builder_cls() -> type[AttentionMetadataBuilder]:
+        return NoMetadata
+
+    @classmethod
+    @override
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    @override
+    def get_supported_head_sizes(cls) -> list[int]:
+        return []  # refusals/latent.py names the sizes.
+
+    @classmethod
+    @override
+    def supports_non_causal(cls) -> bool:
+        return False
+
+    @classmethod
+    @override
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        return spec
+
+
+class NoPrefillBackend:
+    """vLLM's MLAAttention always builds one, for the forward pass that ours replaces."""
+
+    def __init__(self, **_: Any) -> None:
+        pass
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"

@@ -1,0 +1,167 @@
+"""The latent attention layer. Importing this registers it in place of vLLM's."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from typing_extensions import override
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import CUDAGraphMode, VllmConfig, get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
+
+from vllm_ascend.attention.latent.base import PlaneBackend
+from vllm_ascend.attention.latent.limits import WORKSPACE_BYTES
+from vllm_ascend.attention.latent.sparse import select_keys
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
+from vllm_ascend.kernels.layers.rotary import rotate
+from vllm_ascend.refusals import latent
+
+
+class Plane(torch.nn.Module, AttentionLayerBase):
+    """The operators want each part of a token's entry contiguous, so each is a cache to vLLM.
+
+    Their pages differ, so attention/cache.py gives them all one block table.
+    """
+
+    def __init__(self, name: str, width: int) -> None:
+        super().__init__()
+        self.width, self.dtype, self.kv_cache = width, torch.get_default_dtype(), torch.tensor([])
+        get_current_vllm_config().compilation_config.static_forward_context[name] = self
+
+    @override
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        self.kv_cache = kv_cache.squeeze(1)
+
+    @override
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return PlaneBackend
+
+    @override
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        shape = dict(block_size=BLOCK_SIZE, num_kv_heads=1, max_tp_shards=1, head_size=self.width)
+        return FullAttentionManager.layer_config(MLAAttentionSpec(**shape, dtype=self.dtype))
+
+
+@SparseAttnIndexer.register_oot
+class NoFp8Indexer(SparseAttnIndexer):
+    """vLLM's would have its CUDA kernels compiled at warm-up."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        torch.nn.Module.__init__(self)
+
+
+@MultiHeadLatentAttentionWrapper.register_oot
+class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
+    """vLLM's inner layer remains for its cache, its backend and the halves of `kv_b_proj`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._impl, indexer = self.mla_attn.impl, self.indexer
+        self._impl.other_options = list(latent.other_options(self))
+        self.mla_attn.head_size = self.kv_lora_rank
+        self.rope_cache = Plane(f"{self.prefix}.rope_cache", self.qk_rope_head_dim)
+        self._caches = [self.mla_attn, self.rope_cache]
+        if indexer is not None:  # It takes the name of vLLM's, which holds FP8.
+            indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
+            self._caches.append(indexer.k_cache)
+        self.topk_indices_buffer = self._impl.topk_indices_buffer  # vLLM's needs an indexer.
+        self._shares_choice = latent.shares_choices(get_current_vllm_config().model_config)
+
+    @property
+    def planes(self) -> list[torch.Tensor]:
+        return [cache.kv_cache for cache in self._caches]
+
+    def process_weights_after_loading(self) -> None:
+        """vLLM's halves are strided, and the operator would copy them at every call."""
+        spare_heads = self._impl.padded_heads - self.num_heads
+        key_up = F.pad(self.mla_attn.W_UK_T, (0, 0, 0, 0, 0, spare_heads))
+        for name, weight in (("key_up", key_up), ("value_up", self.mla_attn.W_UV)):
+            if not hasattr(self, name):
+                setattr(self, name, weight.new_empty(weight.shape))
+            getattr(self, name).copy_(weight.detach())  # A graph outlives a reload.
+
+    @property
+    def row_width(self) -> int:
+        """The most values that the layer holds for each row of the token budget."""
+        if (indexer := self.indexer) is None:
+            return self._impl.row_width()
+        return self._impl.row_width() + 2 * (indexer.n_head * indexer.head_dim + self.topk_tokens)
+
+    @override
+    def forward(
+        self,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        llama_4_scaling: torch.Tensor | None = None,
+        skip_o_proj: bool = False,
+    ) -> torch.Tensor:
+        query, kv, narrow = self._project(hidden_states)
+        if llama_4_scaling is not None:
+            query *= llama_4_scaling
+        index_key, scoring = None, []
+        if self.indexer is not None and not self.skip_topk:
+            index_key, *scoring = self._index(positions, hidden_states, narrow)
+        shape = len(query), self.num_heads * self.v_head_dim
+        if (slots := get_attention_context(self.mla_attn.layer_name)[3]) is None:
+            # Memory profiling, before there is a cache: take what attention would.
+            held = query.numel() + sum(tensor.numel() for tensor in scoring)
+            query.new_empty(shape[0] * self.row_width - held + WORKSPACE_BYTES // query.itemsize)
+            output = query.new_zeros(shape)
+        else:
+            table, norm = self.rotary_emb._match_cos_sin_cache_dtype(query), self.kv_a_layernorm
+            weights = norm.weight, norm.variance_epsilon
+            parts = store_and_rotate(
+                positions, table, query, kv, *weights, slots, self.planes, index_key
+            )
+            if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+                self._attend_between_graphs(output := query.new_empty(shape), *parts, *scoring)
+            else:
+                output = self._attend(*parts, *scoring)
+        return output if skip_o_proj else self.o_proj(output)[0]
+
+    def _project(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
+        """Only linear layers read a norm's result here, which lets int8 ones fuse with it."""
+        if self.q_lora_rank is None:
+            query, kv, narrow = self.q_proj(hidden)[0], self.kv_a_proj_with_mqa(hidden)[0], None
+        else:
+            narrow, kv = self.fused_qkv_a_proj(hidden)[0].tensor_split([self.q_lora_rank], dim=1)
+            query = self.q_b_proj(narrow := self.q_a_layernorm(narrow))[0]
+        return query.unflatten(1, (self.num_heads, -1)), kv, narrow
+
+    def _index(self, positions: torch.Tensor, hidden: torch.Tensor, narrow: torch.Tensor) -> Any:
+        """The model's scales are left out: they are positive, and only the order counts."""
+        indexer, rope, size = self.indexer, self.indexer_rope_emb, self.indexer.head_dim
+        key, weights = indexer.wk_weights_proj(hidden)[0].tensor_split([size], dim=1)
+        query, key = indexer.wq_b(narrow)[0], indexer.k_norm(key)
+        table = rope._match_cos_sin_cache_dtype(query)
+        query, key = rotate(positions, query, key, table, size, rope.is_neox_style)
+        return key, query.unflatten(1, (-1, size)), weights.contiguous()
+
+    def _attend(self, plain: torch.Tensor, rope: torch.Tensor, *scoring: Any) -> torch.Tensor:
+        metadata = get_attention_context(self.mla_attn.layer_name)[0]
+        if metadata is None:  # vLLM captures the pieces around attention without any.
+            return plain.new_zeros(len(plain), self.num_heads * self.v_head_dim)
+        selected = [self._selected(metadata, len(plain), *scoring)] if self.is_sparse else []
+        return self._impl.attend(self, plain, rope, metadata, *selected).flatten(1)
+
+    def _selected(self, metadata: Any, rows: int, *scoring: torch.Tensor) -> torch.Tensor:
+        """A layer that scores nothing repeats the last choice, from the model's buffer."""
+        if not scoring:
+            return self.topk_indices_buffer[:rows, None]
+        query, weights = scoring
+        selected = select_keys(query, weights, self.planes[2], metadata, self.topk_tokens)
+        if self._shares_choice:
+            self.topk_indices_buffer[:rows, None] = selected
+        return selected
+
+    @eager_break_during_capture
+    def _attend_between_graphs(self, output: torch.Tensor, *inputs: torch.Tensor) -> None:
+        output.copy_(self._attend(*inputs))

@@ -1,0 +1,245 @@
+"""The second fused attention operator in its two latent forms, and the product by head.
+
+Limits are from the wheel's documents and op-plugin's pages. Where those differ, this accepts
+only what both allow.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend.sim.launch import Operator, scratch
+from vllm_ascend.sim.ops.attention import CAUSAL, NO_MASK, attention_dtypes
+from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
+
+LATENT, ROPE = 512, 64
+HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, Tensor? key_rope=None,"
+    " Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None,"
+    " SymInt[]? actual_seq_kvlen=None, Tensor? block_table=None, Tensor? dequant_scale_query=None,"
+    " Tensor? dequant_scale_key=None, Tensor? dequant_offset_key=None,"
+    " Tensor? dequant_scale_value=None, Tensor? dequant_offset_value=None,"
+    " Tensor? dequant_scale_key_rope=None, Tensor? quant_scale_out=None,"
+    " Tensor? quant_offset_out=None, Tensor? quant_scale_p=None, Tensor? learnable_sink=None,"
+    " int num_query_heads=1, int num_key_value_heads=0, float softmax_scale=1.0,"
+    ' int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH",'
+    " int sparse_mode=0, int block_size=0, int query_quant_mode=0, int key_quant_mode=0,"
+    " int value_quant_mode=0, int inner_precise=0, bool return_softmax_lse=False,"
+    " int? query_dtype=None, int? key_dtype=None, int? value_dtype=None,"
+    " int? query_rope_dtype=None, int? key_rope_dtype=None, int? key_shared_prefix_dtype=None,"
+    " int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None,"
+    " int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None,"
+    " int? dequant_scale_key_rope_dtype=None, int? out_dtype=None"
+)
+
+
+def cube_cores() -> int:
+    return torch.npu.get_device_properties().vector_core_num // 2
+
+
+def paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
+    """A request's first `length` entries, of a cache with one head."""
+    pages = cache.view(len(cache), -1, cache.shape[-1])
+    require(length <= len(blocks) * pages.shape[1], "KV lengths fit the block table")
+    ids = blocks.tolist()[: -(-length // pages.shape[1])]
+    require(all(0 <= block < len(cache) for block in ids), "block ids are inside the cache")
+    return pages[ids].flatten(0, 1)[:length].float()
+
+
+def hidden_keys(rows: int, keys: int) -> Tensor:
+    """Causality, aligned on the last row and the last key."""
+    return torch.arange(keys) > torch.arange(keys - rows, keys)[:, None]
+
+
+def mix(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """One request, in (rows or keys, heads, size). Returns its output and log-sum-exp."""
+    scores = query.float().transpose(0, 1) @ key.float().permute(1, 2, 0) * scale
+    if causal:
+        scores.masked_fill_(hidden_keys(len(query), len(key)), -torch.inf)
+    output = scores.softmax(-1) @ value.float().transpose(0, 1)
+    return output.transpose(0, 1), scores.logsumexp(-1).T[..., None]
+
+
+@dataclass
+class _Call:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+    atten_mask: Tensor | None = None
+    block_table: Tensor | None = None
+    actual_seq_qlen: list[int] | None = None
+    actual_seq_kvlen: list[int] | None = None
+    num_query_heads: int = 1
+    num_key_value_heads: int = 0
+    softmax_scale: float = 1.0
+    input_layout: str = "BSH"
+    sparse_mode: int = 0
+    block_size: int = 0
+    return_softmax_lse: bool = False
+
+    def __post_init__(self) -> None:
+        if self.input_layout != "TND" or (self.block_table is None) != (self.query_rope is None):
+            raise NotImplementedError("The software NPU's second attention is latent and TND only.")
+        query, mask = self.query, self.atten_mask
+        given = [
+            t
+            for t in (query, self.key, self.value, self.query_rope, self.key_rope)
+            if t is not None
+        ]
+        require({t.dtype for t in given} == {query.dtype}, "Q, K, V and their ropes have one dtype")
+        require(query.dtype in attention_dtypes(), "Q, K and V are fp16 or bf16")
+        require(all(t.is_contiguous() for t in given), "Q, K, V and their ropes are contiguous")
+        require(query.dim() == 3 and query.shape[1] == self.num_query_heads, "Q is (T, N, D)")
+        self.ends, self.kv_lens = self.actual_seq_qlen or [], self.actual_seq_kvlen or []
+        require(0 < len(self.ends) <= 4096, "there are 1 to 4096 query lengths")
+        require(len(self.kv_lens) == len(self.ends), "each request has one KV length")
+        self.rows = [end - start for start, end in itertools.pairwise([0, *self.ends])]
+        require(min(self.rows) > 0 and self.ends[-1] == len(query), "query lengths add up to T")
+        require(self.sparse_mode in (NO_MASK, CAUSAL), "sparse_mode is 0 or 3")
+        require((mask is None) == (self.sparse_mode == NO_MASK), "mode 3 alone takes a mask")
+        require(mask is None or mask.shape == (2048, 2048), "the mask is the (2048, 2048) template")
+        if self.block_table is None:
+            self._check_expanded()
+        else:
+            self._check_absorbed(self.block_table)
+
+    def _check_absorbed(self, table: Tensor) -> None:
+        query, key, size = self.query, self.key, self.block_size
+        require(query.shape[2] == LATENT, "with ropes and pages, the head size is 512")
+        require(self.num_query_heads in HEAD_COUNTS, "the heads are a power of two, up to 128")
+        require(self.num_key_value_heads == 1, "there is one KV head")
+        require(size % 16 == 0 and 0 < size <= 1024, "the block size is a multiple of 16, to 1024")
+        require(key.shape[1:] == (1, size, LATENT), "the cache is (blocks, 1, block size, 512)")
+        require(key.data_ptr() == self.value.data_ptr(), "the value is the key")
+        for rope, whole in ((self.query_rope, query), (self.key_rope, key)):
+            require(rope is not None and rope.shape == (*whole.shape[:-1], ROPE), "ropes are 64")
+        require(max(self.rows) <= 16, "a request has 1 to 16 rows")
+        require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
+        require(len(table) == len(self.ends), "each request has one row in the block table")
+        require(max(self.kv_lens) <= table.shape[1] * size, "KV lengths fit the block table")
+
+    def _check_expanded(self) -> None:
+        heads, keys = self.num_query_heads, len(self.key)
+        require(self.query.dtype != torch.float16, "without pages, TND takes bf16")
+        require(self.num_key_value_heads in (0, heads), "each head has its own keys")
+        require(
+            self.query.shape[2] == 192 and self.key.shape[1:] == (heads, 192), "Q and K are 192"
+        )
+        require(self.value.shape == (keys, heads, 128), "V is 128")
+        spans = itertools.pairwise([0, *self.kv_lens])
+        require(all(a < b for a, b in spans) and self.kv_lens[-1] == keys, "KV lengths add up to T")
+
+    def workspace_bytes(self, any_lengths: bool = False) -> int:
+        """fia_tiling_nonquant_mla.cpp: each core's tiles, and the results of split keys."""
+        splits = any_lengths or max(self.kv_lens) >= 1024
+        return cube_cores() * 2 * 128 * (512 * 14 + 8 + splits * (512 + 16) * 4)
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        rows = self.query.shape[:2]
+        lse = self.query.new_empty(
+            (*rows, 1) if self.return_softmax_lse else 0, dtype=torch.float32
+        )
+        return self.query.new_empty(*rows, self.value.shape[-1]), lse
+
+    def launch(self, output: Tensor, lse: Tensor, workspace: Tensor | None) -> None:
+        workspace = scratch(self.workspace_bytes()) if workspace is None else workspace
+        require(workspace.nbytes >= self.workspace_bytes(), "the workspace suits these lengths")
+        # The task must not keep the device tensors in `self` alive.
+        ends, kv_lens, scale = self.ends, self.kv_lens, self.softmax_scale
+
+        def compute(output: Tensor, lse: Tensor, query: Tensor, *rest: Any) -> None:
+            key, value, query_rope, key_rope, table, mask, _ = rest
+            if mask is not None:
+                require(mask[1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
+            if table is not None:
+                query = torch.cat([query, query_rope], dim=-1)
+            for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+                if table is None:
+                    span = slice(kv_lens[index - 1] if index else 0, kv_lens[index])
+                    keys, values = key[span], value[span]
+                else:
+                    parts = [
+                        paged(t, table[index], kv_lens[index])[:, None] for t in (key, key_rope)
+                    ]
+                    keys, values = torch.cat(parts, dim=-1), parts[0]
+                output[start:end], sums = mix(
+                    query[start:end], keys, values, scale, mask is not None
+                )
+                if not len(keys):
+                    output[start:end] = torch.nan  # No source says what such rows hold.
+                if lse.numel():
+                    lse[start:end] = sums
+
+        Operator("fused_infer_attention_score_v2", compute)(
+            *(output, lse, self.query, self.key, self.value, self.query_rope, self.key_rope),
+            *(self.block_table, self.atten_mask, workspace),
+        )
+
+
+@vendor_op(f"npu_fused_infer_attention_score_v2({_ARGUMENTS}) -> (Tensor, Tensor)")
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
+    call = _Call(query, key, value, **options)
+    call.launch(*(outputs := call.outputs()), None)
+    return outputs
+
+
+@vendor_op(
+    f"npu_fused_infer_attention_score_v2.out({_ARGUMENTS}, Tensor? workspace=None, Tensor[] out)"
+    " -> (Tensor, Tensor)"
+)
+def fused_attention_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    out: list[Tensor],
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    output, lse = out
+    require(output.shape == query.shape and output.dtype == query.dtype, "out is like the query")
+    _Call(query, key, value, **options).launch(output, lse, workspace)
+    return output, lse
+
+
+@vendor_op(f"_npu_fused_infer_attention_score_v2_get_max_workspace({_ARGUMENTS}) -> Tensor")
+def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
+    return scratch(size).view(query.dtype)
+
+
+@vendor_op(
+    "npu_transpose_batchmatmul(Tensor input, Tensor weight, *, Tensor? bias=None,"
+    " Tensor? scale=None, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None,"
+    " int? batch_split_factor=1) -> Tensor"
+)
+def transpose_batchmatmul(
+    input: Tensor, weight: Tensor, *, perm_x1: Any = (0, 1, 2), perm_y: Any = (1, 0, 2)
+) -> Tensor:
+    require(input.dim() == weight.dim() == 3, "both operands are 3-D")
+    require(input.dtype == weight.dtype and input.dtype in FLOATS, "both have one float dtype")
+    require(tuple(perm_x1) in ((0, 1, 2), (1, 0, 2)), "perm_x1 swaps the first two axes or none")
+    require(tuple(perm_y) == (1, 0, 2), "perm_y is (1, 0, 2)")
+    batch, depth, width = weight.shape
+    require(input.permute(perm_x1).shape[::2] == (batch, depth), "B and K agree")
+    require(depth % 16 == width % 16 == 0, "16 divides K and N")
+    require(
+        depth * (batch if perm_x1[0] else 1) < 65536, "K, times B if transposed, is below 65536"
+    )
+
+    def compute(input: Tensor, weight: Tensor) -> Tensor:
+        product = input.permute(perm_x1).float() @ weight.float()
+        return product.transpose(0, 1).to(input.dtype).contiguous()
+
+    return launch("transpose_batchmatmul", compute, input, weight)
