@@ -88,11 +88,11 @@ def test_the_comparison_catches_a_broken_draft_that_the_text_hides(checkpoints, 
 
 
 @torch.no_grad()
-def dflash2_tokens(draft, target, context):
+def dflash2_tokens(draft, target, context, count=3):
     layers = target(torch.tensor([context[:-1]]), output_hidden_states=True).hidden_states
-    block = torch.tensor([[context[-1], MASK, MASK, MASK]])
+    block = torch.tensor([[context[-1], *[MASK] * count]])
     hidden = draft(
-        position_ids=torch.arange(len(context) + 3)[None],
+        position_ids=torch.arange(len(context) + count)[None],
         noise_embedding=target.get_input_embeddings()(block),
         target_hidden=torch.cat([layers[layer + 1] for layer in TARGET_LAYERS], dim=-1),
     )

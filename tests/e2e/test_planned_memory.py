@@ -1,11 +1,12 @@
 """`vllm-ascend plan` against what engines allocate and measure."""
 
+import functools
 import re
 
 import pytest
 from transformers import AutoConfig
 
-from tests.support import routed
+from tests.support import hybrids, routed
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
@@ -17,6 +18,7 @@ NIGHTLY = pytest.mark.nightly
 CASES = {
     "Qwen3ForCausalLM": ("qwen3", {}, "dflash-window"),
     "Qwen3MoeForCausalLM": ("qwen3_moe", {}, None),
+    "Qwen3NextForCausalLM": ("qwen3_next", {}, "dflash-window"),
     "Qwen2ForCausalLM": ("qwen2", {"tie_word_embeddings": True}, None),
     "LlamaForCausalLM": ("llama", {}, "eagle3-reduced"),
     "MistralForCausalLM": ("mistral", {"sliding_window": 16}, None),
@@ -59,8 +61,11 @@ def compare(deployment):
 @pytest.mark.parametrize("family", support.FAMILIES)
 def test_weights_and_cache_of_each_family(checkpoints, family):
     kind, shape, draft = CASES[family]
+    write = (
+        functools.partial(hybrids.write, checkpoints) if "Next" in family else checkpoints.target
+    )
     # A short rotary table, which would otherwise be most of the weights.
-    target = checkpoints.target(kind, **shape, max_position_embeddings=512)
+    target = write(kind, **shape, max_position_embeddings=512)
     speculation = draft and checkpoints.speculation(draft, target)
     ratios = compare(Deployment(target, speculative_config=speculation, enforce_eager=True))
     for name in ("models", "kv_cache", "tokens"):

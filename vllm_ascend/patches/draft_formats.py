@@ -44,7 +44,7 @@ def _draft_hf_overrides(cls: type, spec: Any) -> Callable[..., Any]:
 
 def _resolve_class(spec: Any, configured: type) -> type:
     config = spec.draft_model_config.hf_config
-    if spec.custom_method or not hasattr(config, "saved"):
+    if spec.custom_method or not (hasattr(config, "saved") or spec.method == "mtp"):
         return resolve_class(spec, configured)
     if spec.method == "dspark" and getattr(config, "is_headless_dspark", False):
         spec.method = "dflash"

@@ -62,7 +62,9 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield _unsupported("VLLM_BATCH_INVARIANT")
     backends = filter(None, (config.attention_config.backend, spec and spec.attention_backend))
     wants_flash = any(backend.name == "FLASH_ATTN" for backend in backends)
-    if wants_flash and not importlib.util.find_spec("flash_attn_npu_3"):
+    if wants_flash and model.is_hybrid:
+        yield _unsupported("--attention-backend FLASH_ATTN for a hybrid model")
+    elif wants_flash and not importlib.util.find_spec("flash_attn_npu_3"):
         yield "--attention-backend FLASH_ATTN needs the flash-attn-npu package. Install it."
     if spec is None:
         return
@@ -78,7 +80,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
 
 def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
     draft = spec.draft_model_config
-    if draft.architecture not in MTP_DRAFTS or getattr(draft.hf_config, "n_predict", 1) == 0:
+    if draft.architecture not in MTP_DRAFTS:
         yield f"The model {draft.model} has no MTP layer that Ascend serves. Use another method."
     elif spec.use_multi_module_mtp():
         yield (

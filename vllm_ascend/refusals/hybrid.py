@@ -11,8 +11,7 @@ HEAD_SIZES = [(size, size) for size in (16, 32, 64, 128)]
 
 
 def features(layer: AscendGatedDeltaNet) -> Iterator[str]:
-    sizes, config = (layer.head_k_dim, layer.head_v_dim), layer.vllm_config
-    backend = config.attention_config.backend
+    sizes = layer.head_k_dim, layer.head_v_dim
     found = {
         "gated delta nets": True,
         f"delta heads of {sizes[0]} by {sizes[1]}": sizes not in HEAD_SIZES,
@@ -20,6 +19,5 @@ def features(layer: AscendGatedDeltaNet) -> Iterator[str]:
         f"{layer.activation} after a convolution": layer.activation not in ("silu", "swish"),
         "linear_allow_neg_eigval": layer.beta_scale != 1,
         "VLLM_SSM_CONV_STATE_LAYOUT=DS": is_conv_state_dim_first(),
-        "states beside --attention-backend FLASH_ATTN": backend and backend.name == "FLASH_ATTN",
     }
     return (feature for feature, used in found.items() if used)

@@ -6,7 +6,7 @@ import torch
 from vllm_ascend.check import probes
 from vllm_ascend.kernels.runner import overrides
 from vllm_ascend.sim import graphs
-from vllm_ascend.sim.ops import attention, layers, moe
+from vllm_ascend.sim.ops import attention, layers, moe, recurrent
 
 pytestmark = pytest.mark.software_npu
 
@@ -59,7 +59,19 @@ def blocks_read(call):
     return sum(-(-length // 128) for length in call.actual_seq_lengths_kv)
 
 
+def clamp_decay(real, name, compute, *args, **options):
+    return real(name, compute, *args[:5], args[5].clamp(min=-1), args[6], **options)
+
+
+def overlapping(call):
+    return 0 < call.value.data_ptr() - call.key.data_ptr() < call.key.nbytes
+
+
 FAULTS = {
+    "Chunk operator: decay far stronger than its page allows": wrapped(
+        recurrent, "launch", clamp_decay
+    ),
+    "Attention: keys and values in overlapping views, head size 256": refusing(overlapping),
     "Attention: window, causal": reach(lambda before, after: (before - 1, after)),
     "Attention: window, not causal": reach(lambda before, after: (before, after + 1)),
     "Attention: a draft's block, not causal": reach(lambda before, after: (before, 0)),

@@ -21,6 +21,7 @@ from vllm_ascend import patches
 from vllm_ascend.patches import (
     batch_defaults,
     cuda_names,
+    delta_warm_up,
     draft_formats,
     draft_graph_sizes,
     empty_grid,
@@ -96,6 +97,10 @@ def test_draft_formats(configure, checkpoints, target):
     spec = configure(target, speculative_config=speculation).speculative_config
     assert draft_formats.resolve_class(spec, DFlashSpeculatorConfig) is DFlashSpeculatorConfig
     assert type(spec.speculator_config) is not DFlashSpeculatorConfig
+
+
+def test_delta_warm_up():
+    assert "_warm_causal_conv1d_fwd_kernel" in inspect.getsource(delta_warm_up.upstream)
 
 
 def test_draft_graph_sizes():

@@ -7,6 +7,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     flash,
     graphs,
     layers,
+    recurrent,
     routing,
     sampling,
     vision,

@@ -24,7 +24,7 @@ def paired_cache_kernel(
 ):
     lanes = tl.arange(0, TILE)
     for token in range(tl.program_id(0), num_rows, tl.num_programs(0)):
-        row = token.to(tl.int64)
+        row = tl.cast(token, tl.int64)
         slot = tl.load(slots + row).to(tl.int64)
         if slot >= 0:
             place = cache + (2 * slot - slot % BLOCK_SIZE) * WIDTH + lanes

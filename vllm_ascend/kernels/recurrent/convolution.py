@@ -118,7 +118,7 @@ def convolution_kernel(
             oldest, older, old = oldest.to(tl.float32), older.to(tl.float32), old.to(tl.float32)
             outputs = qkv + (num_rows.to(tl.int64) * kind + start * shared) * KEYS + within
             for row in range(first, tl.minimum(first + length, rows)):
-                wide = row.to(tl.int64)
+                wide = tl.cast(row, tl.int64)
                 new = tl.load(inputs + wide * INPUT_STRIDE, mask=mask, other=0.0).to(tl.float32)
                 mixed = oldest * tap0 + older * tap1 + old * tap2 + new * tap3
                 mixed = mixed / (1.0 + tl.exp(-mixed))

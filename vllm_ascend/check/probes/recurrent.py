@@ -1,0 +1,173 @@
+"""What a hybrid model adds: the gated delta kernels, the chunk operator, and its cache layout."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from vllm_ascend.attention.recurrent import prefill
+from vllm_ascend.check.probes.attention import MIXED, PagedLayer
+from vllm_ascend.check.probes.base import Pairs, Unavailable, noise, npu, probe
+from vllm_ascend.kernels.recurrent.convolution import TAPS, DeltaInputs, convolve
+from vllm_ascend.kernels.recurrent.delta_rule import recur
+from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
+from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
+
+
+def delta_rule(inputs: DeltaInputs, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """One request, in a plain loop."""
+    query, key, value, (log_decay, _, beta) = (each.float() for each in inputs)
+    query, key = (x.repeat_interleave(len(state) // x.shape[1], 1) for x in (query, key))
+    outputs = []
+    for q, k, v, g, b in zip(query, key, value, log_decay, beta, strict=True):
+        state = state * g.exp()[:, None, None]
+        change = (v - torch.einsum("hvk,hk->hv", state, k)) * b[:, None]
+        state = state + change[:, :, None] * k[:, None]
+        outputs.append(torch.einsum("hvk,hk->hv", state, q) * k.shape[-1] ** -0.5)
+    return torch.stack(outputs), state
+
+
+class Turn(NamedTuple):
+    request: int
+    rows: int
+    scored: int = 1
+    accepted: int = 1
+
+
+@dataclass(eq=False)
+class DeltaLayer:
+    """A layer with random weights. Its reference recomputes each request from its first token."""
+
+    key_heads: int = 16
+    ratio: int = 3
+    size: int = 128
+    slots: int = 16
+    interleaved: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    requests: int = 3
+
+    def __post_init__(self) -> None:
+        self.heads = self.key_heads * self.ratio
+        self.widths = [self.key_heads * self.size] * 2 + [self.heads * self.size] * 2
+        channels, pages = sum(self.widths[:3]), 1 + self.requests * self.slots
+        self.taps, self.bias, self.weight = (
+            noise(*shape, dtype=self.dtype)
+            for shape in [(TAPS, channels), [self.heads], [self.size]]
+        )
+        self.a_log = torch.linspace(-5, 1, self.heads)
+        self.history = npu(
+            torch.full((pages, TAPS - 2 + self.slots, channels), torch.nan), self.dtype
+        )
+        self.states = npu(torch.full((pages, self.heads, self.size, self.size), torch.nan))
+        self.table = 1 + torch.randperm(pages - 1).int().view(self.requests, -1)
+        self.kept: dict[int, list[torch.Tensor]] = defaultdict(list)  # Each request's inputs.
+        self.accepted = [1] * self.requests
+
+    def step(self, turns: list[Turn], padding: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """The kernels' output and the reference's, with `padding` empty requests and spare rows."""
+        sizes = [turn.rows for turn in turns] + [0] * padding
+        rows = noise(sum(sizes) + padding, sum(self.widths) + 2 * self.heads, dtype=self.dtype)
+        rows[sum(sizes) :] = torch.nan
+        counts = (
+            [0, *itertools.accumulate(sizes)],
+            [len(self.kept[turn.request]) + turn.rows for turn in turns] + [0] * padding,
+            [0, *itertools.accumulate(turn.scored for turn in turns)],
+            [self.accepted[turn.request] for turn in turns] + [1] * padding,
+        )
+        table = F.pad(self.table[[turn.request for turn in turns]], (0, 0, 0, padding))
+        result = self._run(
+            rows, [npu(each, torch.int32) for each in counts], npu(table), max(sizes)
+        )
+        expected = []
+        for turn, own in zip(turns, rows.split([*sizes[: len(turns)], padding]), strict=False):
+            kept = self.kept[turn.request]
+            expected.append(self._reference(torch.stack([*kept, *own]).float())[-turn.rows :])
+            kept += own[: turn.rows - turn.scored + turn.accepted]
+            self.accepted[turn.request] = turn.accepted
+        return result, F.pad(torch.cat(expected), (0, 0, 0, 0, 0, padding))
+
+    def _run(
+        self, rows: torch.Tensor, counts: list[torch.Tensor], table: torch.Tensor, longest: int
+    ) -> torch.Tensor:
+        groups = self.key_heads if self.interleaved else 1
+        parts = [
+            p.unflatten(1, (groups, -1)) for p in rows.split([*self.widths, *[self.heads] * 2], 1)
+        ]
+        qkvz, ba = npu(torch.cat(parts[:4], -1)), npu(torch.cat(parts[4:], -1).flatten(1))
+        starts, lengths, logit_starts, accepted = counts
+        steps = new_steps(len(table), table.device)
+        fill_steps(steps, starts, lengths, logit_starts, accepted, self.slots, 1 << 20, self.slots)
+        inputs = convolve(
+            *(qkvz.flatten(1), ba, npu(self.taps), npu(self.a_log), npu(self.bias)),
+            *(self.history, steps, table, longest, self.interleaved),
+        )
+        output, gate = torch.empty_like(inputs.value), qkvz[..., -parts[3].shape[-1] :]
+        recur(inputs, self.states, steps, table, output)
+        gate = gate if self.interleaved else gate.view_as(output)
+        norm_and_gate(output, gate, npu(self.weight), 1e-6, True, steps)
+        return output
+
+    def _reference(self, rows: torch.Tensor) -> torch.Tensor:
+        qkv, z, b, a = rows.split([sum(self.widths[:3]), self.widths[3], *[self.heads] * 2], 1)
+        windows = F.pad(qkv, (0, 0, TAPS - 1, 0)).unfold(0, TAPS, 1)
+        mixed = F.silu((windows * self.taps.T).sum(-1)).split(self.widths[:3], 1)
+        query, key, value = (part.unflatten(1, (-1, self.size)) for part in mixed)
+        query, key = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (query, key))
+        log_decay = -self.a_log.exp() * F.softplus(a + self.bias)
+        gates = torch.stack([log_decay, log_decay.exp(), b.sigmoid()])
+        inputs = DeltaInputs(*(x.to(self.dtype) for x in (query, key, value)), gates)
+        output, _ = delta_rule(inputs, torch.zeros(self.heads, self.size, self.size))
+        return F.rms_norm(output, [self.size], self.weight.float(), 1e-6) * F.silu(
+            z.view_as(output)
+        )
+
+
+@probe("Gated delta: Qwen3-Next's interleaved heads", ratio=2, interleaved=True)
+@probe("Gated delta: prompts, 15 drafts, rejection and padding")
+def gated_delta(ratio: int = 3, interleaved: bool = False) -> Pairs:
+    layer = DeltaLayer(ratio=ratio, interleaved=interleaved, requests=2)
+    yield layer.step([Turn(0, 16, 16, 1), Turn(1, 5)], padding=1)
+    yield layer.step([Turn(1, 16, 16, 9), Turn(0, 4, 4, 4)])
+    yield layer.step([Turn(0, 1), Turn(1, 2, 2, 1)], padding=2)
+
+
+@probe("Chunk operator: decay far stronger than its page allows", strongest=80.0)
+@probe("Chunk operator: prompts of 65 and 200 tokens")
+def chunk_operator(strongest: float = 1.0) -> Pairs:
+    (key_heads, heads, size), lengths = (4, 12, 128), [65, 200]
+    if not prefill.has_operator(key_heads, heads, size, torch.bfloat16):
+        raise Unavailable("This CANN lacks it, so long prompts run row by row.")
+    query, key = F.normalize(noise(2, sum(lengths), key_heads, size).float(), dim=-1).bfloat16()
+    value, initial = noise(sum(lengths), heads, size), noise(len(lengths), heads, size, size) / 8
+    gates = torch.rand(3, sum(lengths), heads)
+    gates[0] *= -strongest * torch.logspace(-3, 0, heads)
+    inputs = DeltaInputs(*map(npu, (query, key, value, gates)))
+    results = prefill.run_chunks(inputs, slice(None), npu(lengths, torch.int32), npu(initial))
+    requests = zip(
+        *(x.split(lengths) for x in (query, key, value)), gates.split(lengths, 1), strict=True
+    )
+    outputs, states = zip(
+        *(
+            delta_rule(DeltaInputs(*each), state)
+            for each, state in zip(requests, initial, strict=True)
+        ),
+        strict=True,
+    )
+    yield from zip(results, (torch.cat(outputs), torch.stack(states)), strict=True)
+
+
+@probe("Attention: keys and values in overlapping views, head size 256")
+def overlapping_views() -> Pairs:
+    layer = PagedLayer(heads=12, head_size=256)
+    key, value = npu(layer.planes).flatten(1, 2).unflatten(-1, (layer.kv_heads, -1))
+    layer.cache, layer.device_table = (
+        torch.zeros_like(layer.cache.contiguous()),
+        npu(2 * layer.table),
+    )
+    layer.impl.do_kv_cache_update(None, key, value, layer.cache, npu(torch.arange(len(key))))
+    query = layer.queries(sum(rows for rows, _ in MIXED))
+    layer.schedule(MIXED)
+    yield layer.attend(npu(query)), layer.reference(query, MIXED)
