@@ -55,7 +55,7 @@ def dense(checkpoints):
     """Qwen3.5 with MTP, and states for four requests but too few blocks for all to grow."""
     target = hybrids.write(checkpoints)
     speculation, reference = routed.speculation(checkpoints, "mtp", target)
-    with start(target, speculation, max_num_seqs=8, num_gpu_blocks_override=60) as engine:
+    with start(target, speculation, max_num_seqs=8, num_gpu_blocks_override=58) as engine:
         yield checkpoints.models[target], reference, engine
 
 
@@ -80,9 +80,10 @@ def test_no_graph_is_beyond_what_the_states_admit(dense):
 
 def test_preemption_and_prefix_hits(dense):
     model, reference, engine = dense
-    shared, *tails = random_prompts([256, 120, 118, 122, 121], seed=2)
+    shared, *others = random_prompts([256, 110, 112, 114, 116, 9], seed=2)
     engine.drafts()
-    _, cached = assert_joining(model, engine, [shared + tail for tail in tails], tokens=24)
+    prompts = [*others[:4], shared + others[0], shared + others[4]]
+    _, cached = assert_joining(model, engine, prompts, tokens=32)
     assert_drafts(reference, model, engine, every=8)
     assert cached and engine.counter("vllm:num_preemptions") > 0
 
@@ -271,7 +272,6 @@ def test_w8a8_with_its_quantised_mtp_layer(checkpoints, family):
         quantised.logprob_errors(checkpoints.models[each], prompts, answers)
         for each in (target, source)
     )
-    print(ours, unrounded)
     assert ours[0] < NEAR_TIE and (ours < unrounded).all()
     errors = [worst_draft_error(reference, checkpoints.models[target], dict([d])) for d in drafts]
     assert np.median(errors) < tolerance(exact=False)

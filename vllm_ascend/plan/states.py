@@ -19,16 +19,18 @@ def requests_in(blocks: int, groups: Sequence[KVCacheGroup], draft_tokens: int) 
 
 def limit_sequences(config: VllmConfig, requests: int) -> None:
     """Before a runner is built, so that its buffers and its profile are for no more."""
-    if requests < config.scheduler_config.max_num_seqs:
-        config.scheduler_config.max_num_seqs = requests
-        admit(config, requests)
+    admit(config, requests)
+    config.scheduler_config.max_num_seqs = min(config.scheduler_config.max_num_seqs, requests)
 
 
 def admit(config: VllmConfig, requests: int) -> None:
     """Drops the decode graphs of larger batches."""
     scheduler, options = config.scheduler_config, config.compilation_config
-    scheduler.max_num_active_seqs = min(scheduler.max_num_active_seqs or requests, requests)
+    if requests >= (scheduler.max_num_active_seqs or scheduler.max_num_seqs):
+        return
+    scheduler.max_num_active_seqs = requests
     if sizes := options.decode_cudagraph_capture_request_sizes:
-        sizes = sorted({min(size, requests) for size in sizes})
-        options.decode_cudagraph_capture_request_sizes = sizes
-        options.max_decode_cudagraph_capture_requests = sizes[-1]
+        options.decode_cudagraph_capture_request_sizes = sorted({min(n, requests) for n in sizes})
+        # vLLM derives these two, and refuses to copy a configuration in which they are stale.
+        options.cudagraph_capture_sizes = options.max_cudagraph_capture_size = None
+        config._set_cudagraph_sizes()
