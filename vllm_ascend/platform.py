@@ -19,6 +19,10 @@ BACKENDS = {
     "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
     "FLASH_ATTN": "vllm_ascend.attention.dense.flash.FlashAttentionBackend",
 }
+LATENT_BACKENDS = {  # By whether an indexer picks the keys.
+    False: "vllm_ascend.attention.latent.fused.FusedLatentBackend",
+    True: "vllm_ascend.attention.latent.sparse.SparseLatentBackend",
+}
 
 
 class AscendPlatform(Platform):
@@ -144,14 +148,23 @@ class AscendPlatform(Platform):
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
         name = "CUSTOM" if selected_backend is None else selected_backend.name
-        reasons = resolve_obj_by_qualname(BACKENDS[name]).validate_configuration(
+        layer = attn_selector_config
+        path = LATENT_BACKENDS[layer.use_sparse] if layer.use_mla else BACKENDS[name]
+        reasons = resolve_obj_by_qualname(path).validate_configuration(
             # Sinks are refused once the whole model is built, with any other causes.
             device_capability=None,
             **attn_selector_config._asdict() | {"has_sink": False},
         )
         if reasons:
             raise ValueError(f"Ascend's attention cannot serve this model: {'; '.join(reasons)}.")
-        return BACKENDS[name]
+        return path
+
+    @classmethod
+    @override
+    def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
+        from vllm_ascend.attention.latent.base import NoPrefillBackend
+
+        return NoPrefillBackend
 
     @classmethod
     @override

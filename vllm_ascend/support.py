@@ -14,6 +14,11 @@ FAMILIES = {
     "Phi3ForCausalLM": "Phi-3",
     "Glm4MoeForCausalLM": "GLM-4.5, 4.6 and 4.7",
     "MiniMaxM2ForCausalLM": "MiniMax-M2",
+    "DeepseekV2ForCausalLM": "DeepSeek-V2",
+    "DeepseekV3ForCausalLM": "DeepSeek-V3, R1, Kimi-K2",
+    "DeepseekV32ForCausalLM": "DeepSeek-V3.2",
+    "Glm4MoeLiteForCausalLM": "GLM-4.7-Flash",
+    "GlmMoeDsaForCausalLM": "GLM-5",
 }
 # The same, with images and video. Any other multimodal model needs --language-model-only.
 MEDIA_FAMILIES = {
@@ -24,7 +29,13 @@ MEDIA_FAMILIES = {
 }
 # The names are those that refusals/ gives to what it finds in a model.
 MODEL_FEATURES = ("text generation",)
-ATTENTION_FEATURES = ("decoder attention", "a sliding window", "gated delta nets")
+ATTENTION_FEATURES = (
+    "decoder attention",
+    "a sliding window",
+    "gated delta nets",
+    "latent attention",
+    "an indexer",
+)
 ROUTING_FEATURES = (
     *("top-k routing", "grouped routing", "softmax scoring", "sigmoid scoring", "a routing bias"),
     *("a routed scaling factor", "silu experts", "shared experts"),

@@ -6,7 +6,7 @@ import re
 import pytest
 from transformers import AutoConfig
 
-from tests.support import hybrids, routed
+from tests.support import hybrids, latent, routed
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
@@ -58,7 +58,7 @@ def compare(deployment):
     return ratios | {"tokens": memory["kv_cache_tokens"] / tokens}
 
 
-@pytest.mark.parametrize("family", support.FAMILIES)
+@pytest.mark.parametrize("family", [f for f in support.FAMILIES if f not in latent.ARCHITECTURES])
 def test_weights_and_cache_of_each_family(checkpoints, family):
     kind, shape, draft = CASES[family]
     write = (

@@ -24,6 +24,8 @@ def add_mtp_layer(folder, target):
     mtp = MtpModel(target, 1).eval()
     target.load_state_dict(shared)  # MtpModel may initialise the embedding and head again.
     layer = randomize_routing_bias(randomize(mtp.layers[0], seed=7), seed=7)
+    # GLM-5's block also returns its indexer's choice, which MtpModel does not expect.
+    layer.mtp_block.register_forward_hook(lambda _, __, y: y[0] if isinstance(y, tuple) else y)
     own = {
         "enorm": layer.enorm,
         "hnorm": layer.hnorm,

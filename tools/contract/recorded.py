@@ -39,13 +39,13 @@ def _allocate(tensor: dict[str, Any]) -> torch.Tensor:
 
 
 def _as_on_a_card(tensor: dict[str, Any]) -> dict[str, Any]:
-    """Undoes the tests' fp32 attention. The empty log-sum-exp is fp32 on a card too."""
-    relaxed = tensor["dtype"] == "torch.float32" and tensor["shape"] != [0]
+    """Undoes the tests' fp32 attention. A log-sum-exp is fp32 on a card too."""
+    relaxed = tensor["dtype"] == "torch.float32" and tensor["shape"][-1] > 1
     return tensor | {"dtype": "torch.bfloat16"} if relaxed else tensor
 
 
 def _fault_in(call: dict[str, Any]) -> str | None:
-    if "fused_infer_attention" in call["op"]:
+    if any(name in call["op"] for name in ("fused_infer", "lightning_indexer", "sparse_flash")):
         call = _map_tensors(_as_on_a_card, call)
     args, kwargs = _map_tensors(_allocate, (call["args"], call["kwargs"]))
     vendor.take_cann_calls()

@@ -34,7 +34,7 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
-from tools.kernel_check import hybrids, images, parallel
+from tools.kernel_check import hybrids, images, latent, parallel
 from tools.kernel_check.launches import Launch, intercepted
 from tools.kernel_check.sharded import sample_in_shards
 from tools.kernel_check.step import (
@@ -63,6 +63,7 @@ VECTOR_CORES = 40
 def launches() -> list[Launch]:
     with intercepted() as made, mock.patch.object(tiling, "vector_cores", lambda: VECTOR_CORES):
         _rotary()
+        latent.latent_inputs()
         images.launch_all()
         parallel.launch_all()
         hybrids.launch_all()

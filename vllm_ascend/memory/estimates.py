@@ -10,6 +10,7 @@ from vllm.utils.mem_constants import MiB_bytes
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
+from vllm_ascend.attention.latent import limits
 from vllm_ascend.memory import media
 from vllm_ascend.memory.skeleton import Skeleton
 from vllm_ascend.plan.model import Plan
@@ -81,6 +82,8 @@ def _forward(skeleton: Skeleton, rows: int) -> int:
 def _attention_workspace(config: VllmConfig) -> int:
     """Each core's tiles and partial results (flash_attention_infer_tiling.h)."""
     model = config.model_config
+    if model.use_mla:
+        return limits.WORKSPACE_BYTES
     heads = model.get_num_attention_heads(config.parallel_config)
     return CUBE_CORES * 128 * (512 * 14 * 3 + 2 * heads * (model.get_head_size() + 1) * 4)
 

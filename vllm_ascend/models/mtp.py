@@ -2,8 +2,6 @@
 
 import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
-from vllm.model_executor.models.glm4_moe_lite_mtp import Glm4MoeLiteMTP
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 from vllm.model_executor.models.qwen3_5_mtp import Qwen3_5MoeMTP, Qwen3_5MTP
 from vllm.model_executor.models.qwen3_next_mtp import Qwen3NextMTP
@@ -36,13 +34,5 @@ class AscendQwen3NextMtp(AscendMtp, Qwen3NextMTP):
     pass
 
 
-class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
-    pass
-
-
 class AscendGlm4MoeMtp(AscendMtp, Glm4MoeMTP):
-    pass
-
-
-class AscendGlm4MoeLiteMtp(AscendMtp, Glm4MoeLiteMTP):
     pass

@@ -39,6 +39,11 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
             wrong = set(description.disagreements(described, files))
     elif model.quantization in support.QUANTIZATIONS:
         found = list(VllmConfig.get_quantization_config(model, LoadConfig()).unsupported())
+    elif model.quantization == "fp8":  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
+        yield (
+            f"{subject} uses the quantization fp8, and A2 and A3 have no FP8. Use its W8A8 "
+            "conversion by ModelSlim (`msmodelslim quant --quant_type w8a8`)."
+        )
     elif model.quantization:
         found = [f"the quantization {model.quantization}"]
     if found:

@@ -16,7 +16,7 @@ from vllm_ascend import migration, quantization, support
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
-from vllm_ascend.refusals import media, parallel
+from vllm_ascend.refusals import latent, media, parallel
 from vllm_ascend.spec_decode import MTP_DRAFTS
 
 
@@ -58,6 +58,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
+    yield from latent.causes(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
     backends = filter(None, (config.attention_config.backend, spec and spec.attention_backend))
@@ -128,7 +129,6 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
     found = {
         "text generation": model.runner_type != "pooling",
         "pooling (--runner pooling)": model.runner_type == "pooling",
-        "multi-head latent attention (MLA)": model.use_mla,
         "no attention at all": not model.get_head_size(),
         "an encoder": model.is_encoder_decoder,
     }

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 import torch
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_ascend import support
+from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.refusals import hybrid, routing
 
@@ -29,7 +30,10 @@ def _features(layer: torch.nn.Module) -> Iterator[str]:
         yield from (OPTIONS.get(name, name) for name in layer.impl.other_options)
     elif isinstance(layer, AscendGatedDeltaNet):
         yield from hybrid.features(layer)
-    elif isinstance(layer, AttentionLayerBase):
+    elif type(layer) is MLAAttention:
+        yield from ["latent attention", *["an indexer"] * layer.use_sparse]
+        yield from layer.impl.other_options
+    elif isinstance(layer, AttentionLayerBase) and type(layer) is not Plane:
         yield type(layer).__name__
     elif isinstance(layer, MoERunner):
         yield from (feature for feature, used in routing.features(layer).items() if used)

@@ -12,9 +12,10 @@ MTP_DRAFTS = {
     "Qwen3_5MTP": "mtp:AscendQwen3_5Mtp",
     "Qwen3_5MoeMTP": "mtp:AscendQwen3_5MoeMtp",
     "Qwen3NextMTP": "mtp:AscendQwen3NextMtp",
-    "DeepSeekMTPModel": "mtp:AscendDeepSeekMtp",
+    "DeepSeekMTPModel": "latent_mtp:AscendDeepSeekMtp",
+    "DeepseekV32MTPModel": "latent_mtp:AscendDeepSeekMtp",
     "Glm4MoeMTPModel": "mtp:AscendGlm4MoeMtp",
-    "Glm4MoeLiteMTPModel": "mtp:AscendGlm4MoeLiteMtp",
+    "Glm4MoeLiteMTPModel": "latent_mtp:AscendGlm4MoeLiteMtp",
 }
 
 

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from vllm_ascend.checkpoints.drafts import trained_block_advice
+from vllm_ascend.refusals.latent import most_draft_tokens
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -34,7 +35,9 @@ class AscendDraftConfig(DraftModelSpeculatorConfig):
     @override
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
-            spec.num_speculative_tokens = spec.draft_model_config.hf_config.trained_tokens
+            trained = spec.draft_model_config.hf_config.trained_tokens
+            most = most_draft_tokens(spec.target_model_config)
+            spec.num_speculative_tokens = trained and min(trained, most or trained)
         elif advice := trained_block_advice(spec):
             logger.warning_once("%s", advice)
 

@@ -48,7 +48,7 @@ def test_a_quantized_checkpoint(configure, target, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "architecture", "named"),
-    [("deepseek_v2", "DeepseekV2ForCausalLM", "MLA"), ("mamba", "MambaForCausalLM", "Mamba")],
+    [("mamba", "MambaForCausalLM", "Mamba")],
 )
 def test_architectures(configure, tmp_path, kind, architecture, named):
     AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)

@@ -6,6 +6,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     collectives,
     flash,
     graphs,
+    latent,
     layers,
     recurrent,
     routing,

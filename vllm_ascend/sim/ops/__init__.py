@@ -8,11 +8,13 @@ import torch
 from vllm_ascend.sim.ops import (  # noqa: F401
     attention,
     gating,
+    latent,
     layers,
     moe,
     recurrent,
     registry,
     sampling,
+    sparse,
     vision,
 )
 
