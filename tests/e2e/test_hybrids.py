@@ -95,6 +95,21 @@ def test_a_step_reads_once_and_updates_only_attention(dense):
     assert (step["blocking_reads"], step["task_updates"]) == (1, attention_layers + mtp_passes)
 
 
+@pytest.mark.parametrize("mode", ["direct", pytest.param("layerwise", marks=NIGHTLY)])
+def test_default_graphs_beside_a_profiled_cache_and_after_a_reload(checkpoints, mode):
+    """The norms' factors and the convolution's taps are kept in forms of our own."""
+    target, prompts = hybrids.write(checkpoints, "qwen3_next", **WIDE), random_prompts([5, 70, 1])
+    options = dict(gpu_memory_utilization=0.1, kv_cache_memory_bytes=None, max_num_seqs=256)
+    env = {"VLLM_RELOAD_MODE": mode} if mode == "layerwise" else {}
+    with Engine(target, env, load_format="dummy", max_num_batched_tokens=256, **options) as engine:
+        ((captured, _),) = engine.on_workers(probe.captured_and_planned)
+        (blocks,) = engine.on_workers(lambda worker: worker.model_runner.kv_cache_config.num_blocks)
+        assert captured[0][-1] == (blocks - 1) // len(hybrids.TEXT["layer_types"]) < 256
+        engine.on_workers(lambda worker: setattr(worker.load_config, "load_format", "auto"))
+        engine.on_workers(lambda worker: worker.reload_weights(weights_path=target))
+        assert_greedy(checkpoints.models[target], prompts, engine.tokens(prompts), EXACT)
+
+
 def test_qwen3_next_with_fifteen_tokens_of_dflash2(checkpoints):
     target = hybrids.write(checkpoints, "qwen3_next", **WIDE)
     speculation = checkpoints.speculation("dflash2", target, 15, draft_sample_method="greedy")

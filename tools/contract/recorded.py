@@ -12,6 +12,8 @@ from torchgen.model import FunctionSchema
 from tools.contract import vendor
 from tools.contract.interface import Verdicts
 
+ATTENTION = ("fused_infer", "lightning_indexer", "sparse_flash", "chunk_gated")
+
 
 def read(trace: Path, topic: str) -> list[dict[str, Any]]:
     files = trace.glob(f"{topic}-*.jsonl")
@@ -45,7 +47,7 @@ def _as_on_a_card(tensor: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fault_in(call: dict[str, Any]) -> str | None:
-    if any(name in call["op"] for name in ("fused_infer", "lightning_indexer", "sparse_flash")):
+    if any(name in call["op"] for name in ATTENTION):
         call = _map_tensors(_as_on_a_card, call)
     args, kwargs = _map_tensors(_allocate, (call["args"], call["kwargs"]))
     vendor.take_cann_calls()

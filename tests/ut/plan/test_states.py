@@ -39,7 +39,6 @@ def plan(tmp_path_factory):
 
 def test_states_limit_admission_and_graphs_and_the_advice_holds(plan):
     facts = plan(15)
-    print(facts["memory"], facts["limits"])
     admitted, (limit,) = facts["admitted_requests"], facts["limits"]
     each = float(re.search(r"holds (\S+) GiB of recurrent states", limit["binds"])[1])
     # Pages are padded to whole blocks of keys, but the draft's five layers waste little more.

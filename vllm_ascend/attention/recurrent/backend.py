@@ -36,15 +36,15 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
     """vLLM passes accepted counts only to subclasses of its builder. Nothing else is inherited."""
 
     _cudagraph_support = AttentionCGSupport.ALWAYS
-    # Set by the runner for a real step. vLLM's own flag takes a padded one-token prompt for a
-    # prefill, whose state would then keep the placeholders.
-    logit_starts: torch.Tensor | None = None
 
     def __init__(self, kv_cache_spec: Any, layer_names: Any, vllm_config: Any, device: Any) -> None:
         super(GDNAttentionMetadataBuilder, self).__init__(
             kv_cache_spec, layer_names, vllm_config, device
         )
         self.supports_update_block_table = True  # So the first group's steps serve them all.
+        # Set by the runner for a real step. vLLM's own flag takes a padded one-token prompt for a
+        # prefill, whose state would then keep the placeholders.
+        self.logit_starts: torch.Tensor | None = None
         self._slots = 1 + vllm_config.num_spec_tokens_for_verification
         self._steps = state_steps.new_steps(vllm_config.scheduler_config.max_num_seqs, device)
         self._ones = self._steps.new_ones(len(self._steps))
