@@ -216,7 +216,8 @@ def test_two_data_parallel_ranks_of_which_one_idles(checkpoints, kind, options):
         for prompts, ranks in [([cached], [0]), (others, [1, 1, 1]), ([cached, others[0]], [0, 1])]:
             assert_greedy(model, prompts, engine.tokens(prompts, greedy(12), ranks), EXACT)
         assert_drafts(reference, model, engine)
-        assert engine.generate([cached], ranks=[0])[0].num_cached_tokens > 0
+        # This DFlash draft has fewer keys, so its blocks are longer than the prompt.
+        assert (engine.generate([cached], ranks=[0])[0].num_cached_tokens > 0) == (kind == "mtp")
 
 
 @pytest.mark.parametrize("kind", ["dspark", pytest.param("mtp", marks=NIGHTLY)])

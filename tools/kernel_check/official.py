@@ -132,6 +132,9 @@ def main() -> None:
         for kernel, tokens in (("RoPE", 4096), ("Fused", 4096), ("Fused", 16)):
             print("\n".join(compare(*rotary, kernel, tokens)))
         compare_verification(verify)
+        from tools.kernel_check import delta_work
+
+        delta_work.compare(CORES)
 
 
 if __name__ == "__main__":
