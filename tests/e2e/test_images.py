@@ -94,25 +94,36 @@ def mtp_logits(mtp, scene, context, drafted):
 )
 def test_qwen3_5(checkpoints, kind, draft, options):
     target = hybrids.write(checkpoints, kind)
-    speculation, reference = routed.speculation(checkpoints, draft, target)
     if draft == "mtp":
-        reference = functools.partial(mtp_logits, reference.__self__)
+        speculation, text_only = routed.speculation(checkpoints, draft, target)
+        reference = functools.partial(mtp_logits, text_only.__self__)
+    else:  # With smaller pages than the target's, its blocks would outgrow these prompts.
+        folder = checkpoints.draft(draft, target, head_dim=256)
+        speculation, reference = drafted(checkpoints, draft, target, model=folder)
     # A chunk must hold a block of the cache.
     assert_serves(
         checkpoints, target, speculation, reference, max_num_batched_tokens=144, **options
     )
 
 
-def tower_reads(worker):
-    """How often the host waits for the device while the tower runs."""
+def waits_in_embedding(llm, request):
+    """How often the host waits for the device while a prompt's first rows are embedded."""
+    from tools.bench.workload import runner_of
     from vllm_ascend.sim import trace
 
-    tower = worker.model_runner.model.visual
-    pixels = torch.zeros(2 * 16, 96, dtype=torch.uint8, device="npu")
-    with torch.inference_mode(), trace.record() as events:
-        tower(pixels, [[2, 4, 4]])
-    attended = [event.name for event in events].count("fused_infer_attention_score")
-    return sum(event.kind == "wait" for event in events), attended
+    state, steps = runner_of(llm).model_state, []
+    embed = state.prepare_inputs_embeds
+
+    def watched(*args):
+        with trace.record() as events:
+            steps.append(events)
+            return embed(*args)
+
+    state.prepare_inputs_embeds = watched
+    llm.generate(request, greedy(1), use_tqdm=False)
+    del state.prepare_inputs_embeds
+    attended = [event.name for event in steps[0]].count("fused_infer_attention_score")
+    return sum(event.kind == "wait" for event in steps[0]), attended
 
 
 def without_the_reset(worker):
@@ -132,7 +143,8 @@ def test_a_graph_that_serves_a_pictures_last_token_leaves_nothing_behind(checkpo
         assert engine.on_workers(probe.take_steps)[0][1][0] == "FULL"
         assert_sees(engine, scenes_for(checkpoints, target))
         if EXACT:
-            assert engine.on_workers(tower_reads) == [(0, media.TOWER["depth"])]
+            unseen = Scene(checkpoints, target, VIDEO, videos=[clip(4, 16, 16, seed=9)])
+            assert engine.call(waits_in_embedding, unseen.request) == (0, media.TOWER["depth"])
         engine.on_workers(without_the_reset)
         with pytest.raises(AssertionError):
             assert_sees(engine, [scene])

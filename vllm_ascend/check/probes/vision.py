@@ -54,6 +54,8 @@ def learned_positions() -> Pairs:
 
 @probe("Tower: pixels, layer norm, GELU, and the merge into a prompt")
 def plain_operators() -> Pairs:
+    from vllm_ascend.kernels.runner.merge import merge_embeddings
+
     pixels, scale = torch.randint(256, (ROWS, 3, 512), dtype=torch.uint8), torch.rand(1, 3, 1)
     yield npu(pixels) * npu(scale), pixels * scale
     x, (weight, bias) = noise(ROWS, WIDTH), noise(2, WIDTH)
@@ -61,8 +63,8 @@ def plain_operators() -> Pairs:
     yield F.layer_norm(npu(x), [WIDTH], npu(weight), npu(bias)), expected
     for form in ("tanh", "none"):
         yield F.gelu(npu(x), approximate=form), F.gelu(x.float(), approximate=form)
-    chosen, merged = torch.arange(ROWS) % 3 == 1, npu(x)
-    merged[chosen] = npu(-x[chosen])  # vLLM leaves the mask on the host.
+    chosen = torch.arange(ROWS) % 3 == 1
+    merged = merge_embeddings(npu(x), npu(-x[chosen]).split(9), chosen)
     yield merged, torch.where(chosen[:, None], -x, x)
 
 

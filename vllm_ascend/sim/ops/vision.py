@@ -7,7 +7,7 @@ from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 
 @vendor_op(
-    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
+    "npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half',"
     " Tensor? rotate=None) -> Tensor"
 )
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
