@@ -1,9 +1,18 @@
 """DeepSeek, Kimi-K2 and GLM on latent and sparse attention, against transformers."""
 
-import pytest
+import copy
+import json
+from pathlib import Path
 
-from tests.support import latent, probe
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.e2e import test_adaptive, test_endurance, test_planned_memory
+from tests.support import latent, probe, quantised
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.planning import Deployment
+from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import (
     Answer,
     assert_greedy,
@@ -12,6 +21,7 @@ from tests.support.reference import (
     worst_draft_error,
 )
 from tests.support.routed import speculation
+from tools.bench.steps import measure
 
 nightly = pytest.mark.nightly
 LONG, *SHORT = random_prompts([740, 5, 40, 1, 17], seed=3)
@@ -47,21 +57,32 @@ def join_one_by_one(llm, prompts, params):
     return [*map(Answer.of_output, ordered)], sum(output.num_cached_tokens for output in ordered)
 
 
+def cached_values(worker):
+    """For one token, over all layers."""
+    return sum(cache[0].numel() for cache in worker.model_runner.kv_caches) // 128
+
+
+def assert_one_key_fewer_would_show(model, prompts, answers):
+    poorer = copy.deepcopy(model)
+    for indexer in (m for m in poorer.modules() if hasattr(m, "index_topk")):
+        indexer.index_topk -= 1
+    with pytest.raises(AssertionError):
+        assert_greedy(poorer, prompts, answers, exact=True)
+
+
 @pytest.mark.parametrize(
     ("case", "draft", "mode"),
     [
         ("v3", "mtp", "FULL_DECODE_ONLY"),
-        ("v2-lite", "eagle3", "FULL_AND_PIECEWISE"),
-        ("glm-flash", "mtp", "FULL_DECODE_ONLY"),
         ("v3.2", "mtp", "FULL_AND_PIECEWISE"),
-        ("glm-5", "mtp", "FULL"),
+        ("glm-flash", "mtp", "FULL_DECODE_ONLY"),
+        pytest.param("v2-lite", "eagle3", "FULL_AND_PIECEWISE", marks=nightly),
+        pytest.param("glm-5", "mtp", "FULL", marks=nightly),
         pytest.param("v2", "dspark", "NONE", marks=nightly),
-        pytest.param("kimi", "dflash", "FULL_DECODE_ONLY", marks=nightly),
-        pytest.param("v3", "dflash-window", "PIECEWISE", marks=nightly),
-        pytest.param("v3", "ngram", "FULL_DECODE_ONLY", marks=nightly),
+        pytest.param("kimi", "dflash-window", "FULL_DECODE_ONLY", marks=nightly),
+        pytest.param("v3", "ngram", "PIECEWISE", marks=nightly),
         pytest.param("v3.2", "dflash", "FULL_DECODE_ONLY", marks=nightly),
-        pytest.param("v3.2", "eagle3", "NONE", marks=nightly),
-        pytest.param("glm-5-shared", "dspark", "FULL_AND_PIECEWISE", marks=nightly),
+        pytest.param("glm-5-shared", "eagle3", "FULL_AND_PIECEWISE", marks=nightly),
     ],
 )
 def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft, mode):
@@ -73,9 +94,184 @@ def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft,
         answers, cached = engine.call(join_one_by_one, prompts, greedy(6))
         drafts, steps = engine.drafts(), engine.on_workers(probe.take_steps)[0]
         captured, planned = engine.on_workers(probe.captured_and_planned)[0]
+        (values,), costs = engine.on_workers(cached_values), EXACT and engine.call(measure, 2)
     model = checkpoints.models[target]
     assert_greedy(model, prompts, answers, EXACT)
     assert cached >= 128 and captured == planned
     assert {step[0] for step in steps} - {"NONE"} == {m for m in ("FULL", "PIECEWISE") if m in mode}
     if reference is not None:
         assert worst_draft_error(reference, model, drafts) < tolerance(EXACT)
+
+    is_sparse = hasattr(model.config, "index_topk")
+    if draft == "mtp":
+        assert values == 4 * (576 + 128 * is_sparse)
+    if EXACT and is_sparse:
+        assert_one_key_fewer_would_show(model, prompts, answers)
+    if EXACT and "FULL" in mode:
+        on_the_device = is_sparse and draft == "mtp"  # Other drafts have ordinary attention.
+        assert costs["blocking_reads"] == (not on_the_device)
+        assert (costs["task_updates"] == 0) == on_the_device
+
+
+@nightly
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("v3", dict(data_parallel_size=2, enable_expert_parallel=True)),
+        ("v3.2", dict(data_parallel_size=2, enable_expert_parallel=True)),
+        ("v3", dict(tensor_parallel_size=2, enable_batch_sharded_sampling=True)),
+    ],
+    ids=["v3-dp2", "v3.2-dp2", "v3-tp2"],
+)
+def test_two_ranks_of_which_one_may_idle(checkpoints, case, options):
+    target = latent.write(checkpoints, case)
+    config, reference = speculation(checkpoints, "mtp", target, tokens=2)
+    with Engine(
+        target, speculative_config=config, **graphs("FULL_DECODE_ONLY"), **options
+    ) as engine:
+        engine.watch()
+        answers = engine.tokens(PROMPTS[:2], greedy(6), ranks=[0, 0])
+        answers += engine.tokens(PROMPTS[2:5], greedy(6), ranks=[1, 0, 1])
+        drafts = engine.drafts()
+    assert_greedy(checkpoints.models[target], PROMPTS[:5], answers, EXACT)
+    assert worst_draft_error(reference, checkpoints.models[target], drafts) < tolerance(EXACT)
+
+
+@nightly
+@pytest.mark.parametrize("case", ["v3", "v3.2"])
+def test_adaptive_verification(checkpoints, case):
+    target, prompts = latent.write(checkpoints, case), random_prompts([5, 40, 1, 60, 17, 4])
+    with test_adaptive.start(checkpoints, target) as engine:
+        assert_greedy(
+            checkpoints.models[target], prompts, engine.tokens(prompts, greedy(12)), EXACT
+        )
+        assert any(
+            np.ptp(budget) > 1 for budget in engine.on_workers(test_adaptive.take_budgets)[0]
+        )
+
+
+@nightly
+@pytest.mark.parametrize("case", ["v2-lite", "v3", "glm-flash", "v3.2", "glm-5"])
+def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints, case):
+    target, prompts = latent.write(checkpoints, case), random_prompts([*range(5, 75, 10), 200])
+    with Engine(target, dtype="bfloat16", enforce_eager=True, max_num_batched_tokens=512) as engine:
+        answers = engine.tokens(prompts, greedy(32))
+    assert_as_close_as_transformers(checkpoints.models[target], prompts, answers)
+
+
+def median_draft_error(reference, model, drafts):
+    return np.median([worst_draft_error(reference, model, dict([d])) for d in drafts.items()])
+
+
+@nightly
+@pytest.mark.parametrize("draft", ["mtp", "dflash"])
+def test_drafts_in_fp16_where_vllm_shrinks_the_residual(checkpoints, draft):
+    target, prompts = latent.write(checkpoints, "v3"), random_prompts([5, 40, 17])
+    config, reference = speculation(checkpoints, draft, target)
+    with Engine(target, dtype="float16", speculative_config=config, enforce_eager=True) as engine:
+        engine.watch()
+        answers, drafts = engine.tokens(prompts, greedy(8)), engine.drafts()
+    assert_greedy(checkpoints.models[target], prompts, answers, exact=False)
+    print(error := median_draft_error(reference, checkpoints.models[target], drafts))
+    assert error < 0.1
+
+
+def fold_final_norms(folder):
+    """What ModelSlim's rotation does to GLM-5's heads and states, with no turn besides."""
+    path, described = (
+        Path(folder, "quant_model_weights.safetensors"),
+        Path(folder, quantised.DESCRIPTION),
+    )
+    saved = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    saved["rot.weight"] = saved["model.norm.weight"].diag()
+    mtp = "model.layers.3.shared_head"
+    for norm, head in (("model.norm", "lm_head"), (f"{mtp}.norm", f"{mtp}.head")):
+        saved[f"{head}.weight"] *= saved[f"{norm}.weight"]
+        saved[f"{norm}.weight"].fill_(1)
+    save_file(saved, path)
+    described.write_text(json.dumps(json.loads(described.read_text()) | {"is_rot_used": True}))
+
+
+@pytest.mark.parametrize(
+    ("case", "recipe", "options"),
+    [
+        ("v3", latent.RECIPE, {}),
+        pytest.param("glm-5", latent.GLM_RECIPE, {}, marks=nightly),
+        pytest.param(
+            "v3.2",
+            latent.RECIPE,
+            dict(tensor_parallel_size=2, enable_expert_parallel=True),
+            marks=nightly,
+        ),
+        pytest.param("glm-flash", {r"self_attn|mlp.*_proj": quantised.DYNAMIC}, {}, marks=nightly),
+    ],
+    ids=["v3", "glm-5-folded", "v3.2-ep2", "glm-flash"],
+)
+def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, options):
+    # An indexer that keeps every key: int8 noise would otherwise swap some, which shows more.
+    whole = {"index_topk": 128} if case in ("glm-5", "v3.2") else {}
+    source, prompts = latent.write(checkpoints, case, **whole), random_prompts(range(5, 65, 10))
+    target = quantised.modelslim(checkpoints, source, recipe)
+    if case == "glm-5":
+        fold_final_norms(target)
+    config, reference = speculation(checkpoints, "mtp", source, tokens=1)
+    options = options | graphs("FULL_DECODE_ONLY") | dict(speculative_config=config)
+    with Engine(target, dtype="float16", **options) as engine:
+        engine.watch()
+        answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
+    rounded, exact = (
+        quantised.logprob_errors(checkpoints.models[model], prompts, answers)
+        for model in (target, source)
+    )
+    of_drafts = median_draft_error(reference, checkpoints.models[target], drafts)
+    print(f"From the rounding reference {rounded}, the float one {exact}; drafts {of_drafts}")
+    assert rounded[0] < exact[0] and rounded[0] < 0.25 and of_drafts < 1
+
+
+@nightly
+def test_a_reload_reaches_the_absorbed_weights_in_a_graph(checkpoints):
+    first, second = latent.write(checkpoints, "v3.2"), latent.write(checkpoints, "v3.2", seed=2)
+    with Engine(first, **graphs("FULL_DECODE_ONLY")) as engine:
+        engine.on_workers(lambda worker: worker.reload_weights(weights_path=second))
+        assert_greedy(checkpoints.models[second], SHORT, engine.tokens(SHORT, greedy(6)), EXACT)
+
+
+@nightly
+@pytest.mark.parametrize("case", latent.ARCHITECTURES.values())
+def test_the_plan_counts_what_an_engine_takes(checkpoints, case):
+    """With many heads and rows, so that attention decides the activations."""
+    target = latent.write(checkpoints, case, num_attention_heads=16, num_key_value_heads=16)
+    config = speculation(checkpoints, "mtp", target)[0] if case in latent.WITH_MTP else None
+    deployment = Deployment(
+        target,
+        speculative_config=config,
+        max_num_batched_tokens=2048,
+        compilation_config={"decode_cudagraph_capture_request_sizes": [8]},
+    )
+    ratios = test_planned_memory.compare(deployment)
+    assert ratios["models"] == pytest.approx(1, rel=0.01)
+    assert 0.95 < ratios["activations"] < 1.1 and 0.95 < ratios["graphs"] < 2
+
+
+@nightly
+@pytest.mark.parametrize("case", ["v3", "v3.2"])
+def test_soak(checkpoints, case):
+    target, (prompt,) = latent.write(checkpoints, case), random_prompts([30], seed=99)
+    config, reference = speculation(checkpoints, "mtp", target)
+    model, usage, outcomes = checkpoints.models[target], [], []
+    options = dict(num_gpu_blocks_override=10, max_num_batched_tokens=256)
+    with Engine(target, speculative_config=config, **options) as engine:
+        engine.watch()
+        for seed in range(4):
+            *counts, survivors = engine.call(test_endurance.churn, seed, 50)
+            outcomes.append(counts)
+            assert_greedy(model, *zip(*survivors, strict=True), EXACT)
+            engine.drafts()
+            engine.tokens([prompt], greedy(6))
+            assert worst_draft_error(reference, model, engine.drafts()) < tolerance(EXACT)
+            usage += engine.on_workers(test_endurance.memory)
+        assert engine.counter("vllm:num_preemptions") > 0
+    finished, aborted = map(sum, zip(*outcomes, strict=True))
+    assert finished + aborted == 200 and aborted > 0
+    (device_early, host_early), (device_late, host_late) = usage[1], usage[-1]
+    assert device_late - device_early < 1 << 20 and host_late - host_early < 64 << 20

@@ -64,6 +64,9 @@ ARCHITECTURES = {  # test_latent.py holds `plan` to these.
     "Glm4MoeLiteForCausalLM": "glm-flash",
     "GlmMoeDsaForCausalLM": "glm-5",
 }
+# ModelSlim's lab_practice: the recipe of V3.2 and Kimi-K2. GLM-5's adds the indexer's query.
+RECIPE = {r"kv_b_proj|indexer|mlp\.gate$": "FLOAT", "self_attn": "W8A8", "mlp": "W8A8_DYNAMIC"}
+GLM_RECIPE = {"wq_b": "W8A8"} | RECIPE
 WITH_MTP = ("v3", "glm-flash", "v3.2", "glm-5")
 
 

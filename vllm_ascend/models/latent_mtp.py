@@ -24,6 +24,9 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for part in self.model.layers.values():
+            # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
+            part.mtp_block.layer_idx = 0
         model = vllm_config.model_config
         saved = description.read(model) if model.quantization == description.METHOD else {}
         layer, width = self.config.num_hidden_layers, self.config.hidden_size
