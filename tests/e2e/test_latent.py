@@ -1,5 +1,6 @@
 """DeepSeek, Kimi-K2 and GLM on latent and sparse attention, against transformers."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
@@ -176,6 +177,21 @@ def test_drafts_in_fp16_where_vllm_shrinks_the_residual(checkpoints, draft):
     assert error < 0.1
 
 
+@torch.no_grad()
+def scored_with_fp16_results(model, prompts, answers):
+    """One rounding moves an int8 code, and that an expert: no fp16 run can come closer than this."""
+    layers = [m for m in model.modules() if hasattr(m, "weight") and not hasattr(m, "top_k")]
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, y: y.half().float()))
+        scored = []
+        for prompt, answer in zip(prompts, answers, strict=True):
+            logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+            steps = zip(logits.log_softmax(-1).tolist(), answer.logprobs, strict=True)
+            scored.append(Answer(answer, [{t: row[t] for t in top} for row, top in steps]))
+    return scored
+
+
 def fold_final_norms(folder):
     """What ModelSlim's rotation does to GLM-5's heads and states, with no turn besides."""
     path, described = (
@@ -219,13 +235,14 @@ def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, options):
     with Engine(target, dtype="float16", **options) as engine:
         engine.watch()
         answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
-    rounded, exact = (
-        quantised.logprob_errors(checkpoints.models[model], prompts, answers)
-        for model in (target, source)
+    model = checkpoints.models[target]
+    ours, floor = (
+        quantised.logprob_errors(model, prompts, each)
+        for each in (answers, scored_with_fp16_results(model, prompts, answers))
     )
-    of_drafts = median_draft_error(reference, checkpoints.models[target], drafts)
-    print(f"From the rounding reference {rounded}, the float one {exact}; drafts {of_drafts}")
-    assert rounded[0] < exact[0] and rounded[0] < 0.25 and of_drafts < 1
+    of_drafts = median_draft_error(reference, model, drafts)
+    print(f"From the rounding reference: ours {ours}, its own {floor}; drafts {of_drafts}")
+    assert (ours <= 2 * floor).all() and of_drafts < 1
 
 
 @nightly

@@ -87,7 +87,7 @@ class Rig:
         seqs = config.scheduler_config.max_num_seqs
         tokens = config.scheduler_config.max_num_batched_tokens
         with set_current_vllm_config(config):
-            Attention(1, 64, 1.0, prefix="layers.0.attn")
+            self.add_layer("layers.0.attn")
             group = KVCacheGroup.from_layers(get_kv_cache_layer_configs(config))
             self.cache = KVCacheConfig(BLOCKS, [], [group])
             self.groups, _, block_sizes = init_attn_backend(self.cache, config, device)
@@ -112,6 +112,12 @@ class Rig:
         read_lengths_from(from_host, self.groups)
         for manager in (self.manager, *self.draft_managers):
             manager._graphs_captured = True
+
+    def add_layer(self, name):
+        Attention(1, 64, 1.0, prefix=name)
+
+    def query_ends(self, metadata, graph):
+        return metadata.arguments(graph.num_tokens)["actual_seq_lengths"]
 
     def check_plan(self):
         for managers, planned in (
@@ -160,7 +166,7 @@ class Rig:
 
         requests = graph.num_reqs or count
         dummy = self.dummy(requests, graph.num_tokens)
-        dummy_ends = self.metadata(dummy, graph).arguments(graph.num_tokens)["actual_seq_lengths"]
+        dummy_ends = self.query_ends(self.metadata(dummy, graph), graph)
         batch = replace(
             dummy,
             num_reqs=count,
@@ -219,6 +225,17 @@ class Rig:
         return ends
 
 
+def join_the_other_rank(rank, store):
+    patches.apply_in_worker()
+    torch.set_default_dtype(torch.bfloat16)
+    torch.npu.set_device(rank)
+    world = VllmConfig()
+    with set_current_vllm_config(world):
+        init_distributed_environment(2, rank, store, rank, "hccl")
+        world.parallel_config.data_parallel_size = 2
+        initialize_model_parallel()
+
+
 def test_ten_thousand_combinations(configure, checkpoints, target):
     options = dict(max_model_len=MAX_LEN)
     model = configure(target, **options).model_config
@@ -232,14 +249,7 @@ def test_ten_thousand_combinations(configure, checkpoints, target):
     ]
 
     def rank_main(rank, store):
-        patches.apply_in_worker()
-        torch.set_default_dtype(torch.bfloat16)
-        torch.npu.set_device(rank)
-        world = VllmConfig()
-        with set_current_vllm_config(world):
-            init_distributed_environment(2, rank, store, rank, "hccl")
-            world.parallel_config.data_parallel_size = 2
-            initialize_model_parallel()
+        join_the_other_rank(rank, store)
         keys, seen = torch.randn(BLOCKS, 128, 64).to("npu"), Counter()
         queries = torch.randn(8192, 1, 64).to("npu")
         for seed in range(CONFIGURATIONS):
