@@ -60,7 +60,6 @@ SETTINGS = {
     "--all2all-backend": Setting(
         "parallel_config.all2all_backend", ("auto", "allgather_reducescatter")
     ),
-    "--pipeline-parallel-size": Setting("parallel_config.pipeline_parallel_size", (1,)),
     "--prefill-context-parallel-size": Setting(
         "parallel_config.prefill_context_parallel_size", (1,)
     ),

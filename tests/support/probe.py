@@ -85,12 +85,16 @@ def take_steps(worker):
 
 def captured_and_planned(worker):
     """The rows of the target's and the draft's graphs, as captured and as planned."""
+    from vllm.distributed import get_pp_group
+
     from vllm_ascend.device.runtime import current_chip
     from vllm_ascend.plan import report
     from vllm_ascend.plan.config import plan_of
+    from vllm_ascend.plan.stages import stages_of
     from vllm_ascend.worker.captured import graphs_of
 
-    runner, plan = worker.model_runner, plan_of(worker.vllm_config, current_chip())
+    stage = stages_of(worker.vllm_config)[get_pp_group().rank_in_group]
+    runner, plan = worker.model_runner, plan_of(worker.vllm_config, current_chip(), stage)
     captured = [*graphs_of(runner)], [*graphs_of(runner.speculator)]
     assert [*report.departures(plan, *captured)] == []  # It compares their pieces too.
     both = captured, (plan.target_graphs, plan.draft_graphs)

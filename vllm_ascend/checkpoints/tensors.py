@@ -19,6 +19,7 @@ from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
 from vllm_ascend.checkpoints.description import Weights, needed_tensors
 from vllm_ascend.checkpoints.flow import Flow
+from vllm_ascend.distributed.pipeline import in_every_stage
 
 # Tensors that nothing need take: tables and masks that a model computes for itself.
 LEFTOVERS = (
@@ -96,7 +97,7 @@ class _Account:
         places = self._model.state_dict(keep_vars=True) | before
         found = {
             "It lacks {}.": self._missing({name: places[name] for name in names}),
-            "The model has no place for {}.": self._untaken(places),
+            "The model has no place for {}.": in_every_stage(self._untaken(places)),
             "config.json gives a smaller shape to {}.": self._oversized(places),
         }
         self.causes += [form.format(listed(names)) for form, names in found.items() if names]

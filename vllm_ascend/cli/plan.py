@@ -69,7 +69,7 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
 
     from vllm_ascend.checkpoints.drafts import trained_block_advice
     from vllm_ascend.device import runtime
-    from vllm_ascend.memory.account import count
+    from vllm_ascend.memory.account import count_stages, tightest
     from vllm_ascend.memory.admission import state_limit
     from vllm_ascend.memory.fit import check_fit
     from vllm_ascend.memory.skeleton import Unbuildable
@@ -86,8 +86,8 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
     if (arguments.speculative_config or {}).get(key) and not getattr(spec, key):
         limits.append(report.dropped_schedule(plan))
     try:
-        account = count(config, int(card_gib * GIB) if card_gib else runtime.card_memory())
-        check_fit(account, trust_estimates=True)
+        stages = count_stages(config, int(card_gib * GIB) if card_gib else runtime.card_memory())
+        check_fit(account := tightest(stages), trust_estimates=True)
         memory = describe_memory(account)
         if limit := state_limit(account):
             limits.append(limit)
@@ -96,10 +96,22 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
     except Unbuildable as error:
         if not error.needs_values:
             raise
-        memory = None
+        memory, stages = None, []
         limits.append(report.UNCOUNTED)
     said = {"limits": list(map(asdict, limits)), "notes": list(notes(config))}
-    return describe(plan, chip) | {"memory": memory} | said
+    by_stage = [describe_stage(s, account, plan_of(config, chip, s.skeleton.stage)) for s in stages]
+    return describe(plan, chip) | {"memory": memory, "stages": by_stage} | said
+
+
+def describe_stage(account: "Account", tightest: "Account", plan: "Plan") -> dict[str, Any]:
+    return {
+        "layers": account.skeleton.stage.layers,
+        "models_gib": account.models / GIB,
+        "activations_and_graphs_gib": (account.activations + account.graphs) / GIB,
+        "kv_cache_gib": tightest.blocks * account.block_bytes / GIB,
+        "streams": plan.streams,
+        "limits_the_cache": account is tightest,
+    }
 
 
 def describe_memory(account: "Account") -> dict[str, Any]:
@@ -169,6 +181,8 @@ def table(facts: dict[str, Any]) -> str:
     lines = [f"{name:<19}{value}" for name, value in head.items()]
     if facts["memory"]:
         lines += ["", *memory_table(facts["memory"])]
+    if len(facts["stages"]) > 1:
+        lines += ["", *stage_table(facts["stages"])]
     row = "{:>10}{:>12}{:>12}{:>15}".format
     lines += ["", row("Requests", "Real rows", "Graph rows", "Padding rows")]
     for rows, group in itertools.groupby(facts["batches"], lambda batch: batch["graph_rows"]):
@@ -179,6 +193,16 @@ def table(facts: dict[str, Any]) -> str:
         lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}".rstrip()]
     lines += ["", *(f"Note: {note}" for note in facts["notes"])]
     return "\n".join(lines).rstrip()
+
+
+def stage_table(stages: list[dict[str, Any]]) -> list[str]:
+    row = "{:>5}{:>8}{:>13}{:>24}{:>13}{:>9}  {}".format
+    lines = [row("Stage", "Layers", "Models", "Activations and graphs", "KV cache", "Streams", "")]
+    for number, stage in enumerate(stages):
+        sizes = (f"{size:.2f} GiB" for key, size in stage.items() if key.endswith("_gib"))
+        remark = "(shown above)" * stage["limits_the_cache"]
+        lines.append(row(number, stage["layers"], *sizes, stage["streams"], remark))
+    return [line.rstrip() for line in lines]
 
 
 def memory_table(memory: dict[str, Any]) -> list[str]:

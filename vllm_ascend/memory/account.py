@@ -18,6 +18,7 @@ from vllm_ascend.memory import estimates
 from vllm_ascend.memory.skeleton import Skeleton, build
 from vllm_ascend.plan import states
 from vllm_ascend.plan.config import plan_of
+from vllm_ascend.plan.stages import stages_of
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,14 @@ class Account:
     card: int
     activations: int
     graphs: int
+    _groups: list[KVCacheGroup]  # Of all pipeline stages.
 
     @property
     def fixed_cache(self) -> tuple[str, int] | None:
         """The flag that sizes the cache in place of the profile, and the size that it gives."""
         cache = self.config.cache_config
         if (blocks := cache.num_gpu_blocks_override) is not None:
-            return f"--num-gpu-blocks-override {blocks}", blocks * self._block_bytes
+            return f"--num-gpu-blocks-override {blocks}", blocks * self.block_bytes
         if size := cache.kv_cache_memory_bytes:
             return f"--kv-cache-memory-bytes {size}", size
         return None
@@ -62,6 +64,11 @@ class Account:
         return self.budget - self.models - self.activations - self.graphs
 
     @property
+    def blocks(self) -> int:
+        """Every stage gets as many as the one with room for the fewest."""
+        return (self.fixed_cache[1] if self.fixed_cache else self.room) // self.block_bytes
+
+    @property
     def least_len(self) -> int:
         """vLLM starts only if the cache holds one request of this length."""
         model = self.config.model_config
@@ -76,7 +83,7 @@ class Account:
         """The smallest cache that holds one request, with the block that vLLM keeps for padding."""
         config = self._with_len(length)
         blocks = sum(group.max_allocated_blocks_per_request(config) for group in self._groups)
-        return (blocks + 1) * self._block_bytes
+        return (blocks + 1) * self.block_bytes
 
     def longest_request(self, cache_bytes: int) -> int:
         lengths = range(1, self.config.model_config.max_model_len + 1)
@@ -86,7 +93,7 @@ class Account:
     def state_bytes(self) -> int:
         """What each request of a hybrid holds, whatever its length."""
         drafts = self.config.num_spec_tokens_for_verification
-        return states.state_blocks(self._groups, drafts) * self._block_bytes
+        return states.state_blocks(self._groups, drafts) * self.block_bytes
 
     @property
     def most_sequences(self) -> int:
@@ -100,7 +107,7 @@ class Account:
         seqs = self.config.scheduler_config.max_num_seqs
         if not self.config.model_config.is_hybrid:
             return seqs
-        blocks = (self.fixed_cache[1] if self.fixed_cache else room) // self._block_bytes
+        blocks = (self.fixed_cache[1] if self.fixed_cache else room) // self.block_bytes
         drafts = drafts or self.config.num_spec_tokens_for_verification
         return min(states.requests_in(blocks, self._groups, drafts), seqs)
 
@@ -109,6 +116,8 @@ class Account:
         config = self._with_len(self.config.model_config.max_model_len)
         available = self.fixed_cache[1] if self.fixed_cache else self.room
         layers = [self.skeleton.cache_layers]
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.pipeline_parallel_size = 1  # It plans this stage alone.
         scheduler, (worker,) = plan_kv_cache(config, layers, [available], self._groups)
         tokens, requests = get_kv_cache_capacity(config, scheduler)
         size = worker.kv_cache_tensors[0].size
@@ -121,26 +130,39 @@ class Account:
         return config
 
     @cached_property
-    def _groups(self) -> list[KVCacheGroup]:
-        return get_global_kv_cache_groups(self.skeleton.config, [self.skeleton.cache_layers])
-
-    @cached_property
-    def _block_bytes(self) -> int:
+    def block_bytes(self) -> int:
         config = self.skeleton.config
         lay_out = get_kv_cache_config_builder(config).get_kv_cache_config_from_groups
-        return lay_out(config, self._groups, 1).kv_cache_tensors[0].size
+        groups = [group.for_layers(self.skeleton.cache_layers) for group in self._groups]
+        return lay_out(config, groups, 1).kv_cache_tensors[0].size
 
 
 def count(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:
-    account = _count(config, card, tensor_parallel_size)
-    if account.most_sequences < config.scheduler_config.max_num_seqs:  # As the worker will.
-        states.limit_sequences(fewer := copy.deepcopy(config), account.most_sequences)
-        return replace(_count(fewer, card, tensor_parallel_size), config=config)
-    return account
+    return tightest(count_stages(config, card, tensor_parallel_size))
 
 
-def _count(config: VllmConfig, card: int, tensor_parallel_size: int | None) -> Account:
-    skeleton = build(config, tensor_parallel_size)
-    activations = estimates.activations(config, skeleton)
-    graphs = estimates.graphs(plan_of(config, current_chip()), skeleton)
-    return Account(config, skeleton, card, activations, graphs)
+def tightest(stages: list[Account]) -> Account:
+    return min(stages, key=lambda stage: (stage.cache_needed <= stage.room, stage.blocks))
+
+
+def count_stages(
+    config: VllmConfig, card: int, tensor_parallel_size: int | None = None
+) -> list[Account]:
+    stages = _count(config, card, tensor_parallel_size)
+    most = min(stage.most_sequences for stage in stages)
+    if most < config.scheduler_config.max_num_seqs:  # As the worker will.
+        states.limit_sequences(fewer := copy.deepcopy(config), most)
+        return [replace(s, config=config) for s in _count(fewer, card, tensor_parallel_size)]
+    return stages
+
+
+def _count(config: VllmConfig, card: int, tensor_parallel_size: int | None) -> list[Account]:
+    skeletons = [build(config, stage, tensor_parallel_size) for stage in stages_of(config)]
+    groups = get_global_kv_cache_groups(skeletons[-1].config, [s.cache_layers for s in skeletons])
+
+    def account(skeleton: Skeleton) -> Account:
+        activations = estimates.activations(config, skeleton)
+        graphs = estimates.graphs(plan_of(config, current_chip(), skeleton.stage), skeleton)
+        return Account(config, skeleton, card, activations, graphs, groups)
+
+    return list(map(account, skeletons))

@@ -27,12 +27,14 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     tokens = config.scheduler_config.max_num_batched_tokens
     model = config.model_config
     outputs = tokens * (skeleton.output_width + model.get_hidden_size()) * model.dtype.itemsize
-    held = outputs + max(_sampling(skeleton.config), _attention_workspace(skeleton.config))
+    sampling = _sampling(skeleton.config) * skeleton.stage.is_last
+    held = outputs + max(sampling, _attention_workspace(skeleton.config))
     floor = current_platform.kv_cache_transient_reserve_bytes(config)
     images = media.count(skeleton.config)
     tower = images.tower + _attention_workspace(skeleton.config)
     peak = max(images.cache + max(_forward(skeleton, tokens), held), tower, floor)
-    return _kept(skeleton.config) + images.kept + skeleton.draft_buffers + peak
+    buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
+    return _kept(skeleton.config) + images.kept + buffers + peak
 
 
 def graphs(plan: Plan, skeleton: Skeleton) -> int:
@@ -65,12 +67,22 @@ def _kept(config: VllmConfig) -> int:
     histories = 4 * seqs * (model.max_model_len + vocabulary)  # Tokens, and counts for penalties.
     mask_rows = next_power_of_2(seqs * config.uniform_decode_query_len)
     masks = (mask_rows * max(config.max_concurrent_batches, 2) + seqs) * cdiv(vocabulary, 8)
-    # CANN's page on HCCL_BUFFSIZE: each communicator takes twice that, 200 MB by default.
     communicators = (parallel.tensor_parallel_size > 1) + (
         model.is_moe and parallel.data_parallel_size > 1
     )
-    buffers = communicators * 2 * int(os.environ.get("HCCL_BUFFSIZE") or 200) * MiB_bytes
-    return histories + masks + buffers + ATTENTION_MASK_BYTES
+    return histories + masks + communicators * _hccl_buffers() + ATTENTION_MASK_BYTES
+
+
+def _between_stages(skeleton: Skeleton, outputs: int) -> int:
+    """A stage's inputs have buffers of their own. torch_npu gives a pair of ranks 20 MB."""
+    stage = skeleton.stage
+    pairs = stage.neighbours * 2 * int(os.environ.get("P2P_HCCL_BUFFSIZE") or 20) * MiB_bytes
+    return outputs * (stage.number > 0) + pairs + _hccl_buffers() * bool(stage.neighbours)
+
+
+def _hccl_buffers() -> int:
+    """CANN's page on HCCL_BUFFSIZE: each communicator takes twice that, 200 MB by default."""
+    return 2 * int(os.environ.get("HCCL_BUFFSIZE") or 200) * MiB_bytes
 
 
 def _forward(skeleton: Skeleton, rows: int) -> int:

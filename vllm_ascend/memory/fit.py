@@ -9,6 +9,8 @@ from vllm_ascend.memory.account import Account, count
 from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.refusals.parallel import tensor_parallel_sizes
 
+MORE_STAGES = "Try a larger --pipeline-parallel-size."
+
 
 def check_fit(account: Account, trust_estimates: bool) -> None:
     """Without `trust_estimates`, it refuses only what could not start whatever the profile says."""
@@ -39,11 +41,13 @@ def _shortage(account: Account) -> str:
         fixes.insert(0, f"--tensor-parallel-size {size} (the smallest that fits)")
     if account.cache_needed <= account.budget - account.models and not fixes:
         fixes = ["a lower --max-num-seqs and --max-num-batched-tokens"]
+    stage = account.skeleton.stage
+    subject = f"Pipeline stage {stage.number}" if stage.neighbours else "The model"
     return (
-        f"The model does not fit in {card}: weights take {_size(account.models)}, {cache} "
+        f"{subject} does not fit in {card}: weights take {_size(account.models)}, {cache} "
         f"{_size(account.cache_needed)}, and activations and graphs an estimated "
         f"{_size(account.activations + account.graphs)}. "
-        + (_use(fixes) if fixes else "No --tensor-parallel-size makes it fit.")
+        + (_use(fixes) if fixes else f"No --tensor-parallel-size makes it fit. {MORE_STAGES}")
     )
 
 

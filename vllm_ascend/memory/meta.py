@@ -41,23 +41,30 @@ class MetaLoader(BaseModelLoader):
         return model
 
 
-class FirstRank(parallel_state.GroupCoordinator):
-    """A group as its first member sees it, which holds the largest share. It cannot communicate."""
+class Member(parallel_state.GroupCoordinator):
+    """A group as one member sees it. The first holds the largest share. It cannot communicate."""
 
-    def __init__(self, size: int) -> None:
-        self.rank = self.local_rank = self.rank_in_group = self.device_index = 0
+    def __init__(self, size: int, rank: int = 0) -> None:
+        self.rank = self.local_rank = self.rank_in_group = self.device_index = rank
         self.world_size, self.ranks = size, list(range(size))
-        self.cpu_group = self.device_group = torch.distributed.ProcessGroup(0, size)
+        self.cpu_group = self.device_group = torch.distributed.ProcessGroup(rank, size)
         self.device, self.device_communicator = META, None
 
 
 @contextmanager
-def on_meta(config: VllmConfig, tensor_parallel_size: int | None = None) -> Iterator[VllmConfig]:
-    """Yields a copy of the configuration to build with, and leaves no trace in vLLM."""
+def on_meta(
+    config: VllmConfig, tensor_parallel_size: int | None = None, stage: int | None = None
+) -> Iterator[VllmConfig]:
+    """Yields a copy of the configuration to build with, and leaves no trace in vLLM.
+
+    Without `stage`, the layers of all pipeline stages are built together.
+    """
     config = copy.deepcopy(config)
     parallel, spec = config.parallel_config, config.speculative_config
     tp = parallel.tensor_parallel_size = tensor_parallel_size or parallel.tensor_parallel_size
     dp = parallel.data_parallel_size if config.model_config.is_moe else 1
+    if stage is None:
+        parallel.pipeline_parallel_size = 1
     config.device_config.device = META
     config.load_config = LoadConfig(load_format=LOAD_FORMAT)
     config.attention_config.backend = None  # Both keep the same cache, and FLASH_ATTN needs a card.
@@ -65,10 +72,12 @@ def on_meta(config: VllmConfig, tensor_parallel_size: int | None = None) -> Iter
         spec.attention_backend = spec.draft_load_config = None
 
     sizes = {"_WORLD": tp * dp, "_EP": tp * dp, "_TP": tp, "_ETP": tp, "_DP": dp}
-    sizes |= {"_PP": 1, "_DCP": 1, "_PCP": 1}
-    groups = {name: getattr(parallel_state, name) for name in sizes}
+    sizes |= {"_PP_SINGLE_STAGE": 1, "_DCP": 1, "_PCP": 1}
+    members = {name: Member(size) for name, size in sizes.items()}
+    members["_PP"] = Member(parallel.pipeline_parallel_size, stage or 0)
+    groups = {name: getattr(parallel_state, name) for name in members}
     tables, rotary_embedding._ROPE_DICT = rotary_embedding._ROPE_DICT, {}
-    vars(parallel_state).update({name: FirstRank(size) for name, size in sizes.items()})
+    vars(parallel_state).update(members)
     try:
         with set_current_vllm_config(config):
             yield config

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -20,7 +21,9 @@ from vllm_ascend import patches
 from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.memory.meta import META, on_meta
+from vllm_ascend.plan.stages import Stage
 from vllm_ascend.refusals.errors import sentence_of
+from vllm_ascend.refusals.parallel import check_hidden_states
 
 
 class Unbuildable(Exception):
@@ -36,6 +39,7 @@ class Skeleton:
     """Sizes are in bytes."""
 
     config: VllmConfig  # The copy that it was built from.
+    stage: Stage
     weights: int
     draft: int
     draft_buffers: int
@@ -44,38 +48,41 @@ class Skeleton:
     output_width: int  # Values that the target returns for each token.
 
 
-def build(config: VllmConfig, tensor_parallel_size: int | None = None) -> Skeleton:
+def build(config: VllmConfig, stage: Stage, tensor_parallel_size: int | None = None) -> Skeleton:
     patches.apply_in_worker()  # With them, a model is refused by its layers.
     try:
-        with on_meta(config, tensor_parallel_size) as copy:
-            return _build(copy)
+        with on_meta(config, tensor_parallel_size, stage.number) as copy:
+            return _build(copy, stage)
     except ValueError:
         raise
     except Exception as error:
         raise Unbuildable(f"vLLM cannot build this model: {sentence_of(error)}") from error
 
 
-def _build(config: VllmConfig) -> Skeleton:
+def _build(config: VllmConfig, stage: Stage) -> Skeleton:
     spec, target = config.speculative_config, get_model(vllm_config=config)
     counted: dict[int, torch.UntypedStorage] = {}
     weights = _bytes(target.modules(), counted)
     draft = draft_buffers = 0
     layers, outputs = list(target.modules()), 1
-    if spec is not None and spec.uses_target_hidden_states:
-        if spec.uses_aux_hidden_states:
-            set_eagle3_aux_hidden_state_layers(target, spec)
+    if spec is not None and spec.uses_aux_hidden_states:
+        check_hidden_states(target, config)
+        set_eagle3_aux_hidden_state_layers(target, spec)
+        outputs += max(len(getattr(m, "aux_hidden_state_layers", ())) for m in target.modules())
+    if spec is not None and spec.uses_target_hidden_states and stage.is_last:
         proposer = init_speculator(config, META, None)
         draft_buffers = _bytes([proposer], counted)
-        DraftModelSpeculator.load_model(proposer, target)  # Ours goes on to read values.
+        with single_pp_stage():
+            DraftModelSpeculator.load_model(proposer, target)  # Ours goes on to read values.
         parts = [*proposer.model.modules(), *_own_vocabularies(proposer.model, target)]
         draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
         if (ids := proposer.model.draft_id_to_target_id) is not None:  # ReducedVocabulary's tables
             draft += (len(ids) + proposer.vocab_size) * ids.itemsize
         layers += parts
-        outputs += max(len(getattr(m, "aux_hidden_state_layers", ())) for m in target.modules())
     current_platform.update_block_size_for_backend(config)
     return Skeleton(
         config,
+        stage,
         weights,
         draft,
         draft_buffers,

@@ -24,10 +24,10 @@ class AscendPhi3(LlamaForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        rope = self.model.layers[0].self_attn.rotary_emb
+        rope = self.model.layers[self.model.start_layer].self_attn.rotary_emb
         if isinstance(rope, Phi3LongRoPEScaledRotaryEmbedding):
             plain = _as_plain_rotary(rope)
-            for layer in self.model.layers:
+            for layer in self.model.layers[self.model.start_layer : self.model.end_layer]:
                 layer.self_attn.rotary_emb = plain
 
 

@@ -1,7 +1,7 @@
 """Points the torch.cuda names that vLLM's runner calls at the NPU.
 
-Cause: the runner and its graph managers call these directly on every platform. Remove each
-when vLLM takes it from torch.accelerator or the platform.
+Cause: the runner, its graph managers and its pipeline handler call these on every platform.
+Remove each when vLLM takes it from torch.accelerator or the platform.
 """
 
 import torch
@@ -13,6 +13,7 @@ NAMES = {
     "graph": acl_graph.capture,
     "current_stream": torch.npu.current_stream,
     "Stream": torch.npu.Stream,
+    "stream": torch.npu.stream,
 }
 
 

@@ -6,10 +6,12 @@ from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
 from vllm_ascend.plan.model import Deployment, Plan, Sizes
+from vllm_ascend.plan.stages import Stage, upper_bound
 from vllm_ascend.plan.streams import stream_budget
 
 
-def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
+def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Deployment:
+    stage = stage or upper_bound(config)
     scheduler, parallel, spec = (
         config.scheduler_config,
         config.parallel_config,
@@ -26,7 +28,7 @@ def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
         breakable = config.compilation_config.use_breakable_cudagraph
         mode = CUDAGraphMode.FULL_AND_PIECEWISE if breakable else CUDAGraphMode.FULL_DECODE_ONLY
     draft_block = eagle_layers = 0
-    if spec is not None and not spec.enforce_eager:
+    if spec is not None and not spec.enforce_eager and stage.is_last:
         if spec.method in ("dflash", "dspark"):
             draft_block = spec.speculator_config.num_query_tokens
         elif spec.method == "eagle3":
@@ -42,12 +44,13 @@ def deployment_of(config: VllmConfig, chip: Chip) -> Deployment:
         ),
         max_model_len=config.model_config.max_model_len,
         mode=mode,
-        layers=config.model_config.get_total_num_hidden_layers(),
+        layers=stage.layers,
         streams=stream_budget(
             chip,
             communicators,
             expert_parallel=is_moe and parallel.enable_expert_parallel,
             aiv=runtime.hccl_uses_vector_cores(),
+            outside_graphs=stage.communicators,
         ),
         verify_len=config.uniform_decode_query_len,
         verify_lens=config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len),
@@ -65,7 +68,7 @@ def draft_token_cap(config: VllmConfig) -> int:
     return min(cap or 0, config.scheduler_config.max_num_batched_tokens)
 
 
-def plan_of(config: VllmConfig, chip: Chip) -> Plan:
+def plan_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Plan:
     """Call it once vLLM has resolved the capture sizes."""
     compilation = config.compilation_config
     sizes = Sizes(
@@ -74,4 +77,4 @@ def plan_of(config: VllmConfig, chip: Chip) -> Plan:
         decode_token_cap=decode_cudagraph_capture_max_tokens(compilation),
         draft_token_cap=draft_token_cap(config),
     )
-    return Plan(deployment_of(config, chip), sizes)
+    return Plan(deployment_of(config, chip, stage), sizes)

@@ -24,10 +24,13 @@ class StreamBudget:
         return self.available // self.per_graph
 
 
-def stream_budget(chip: Chip, communicators: int, expert_parallel: bool, aiv: bool) -> StreamBudget:
+def stream_budget(
+    chip: Chip, communicators: int, expert_parallel: bool, aiv: bool, outside_graphs: int = 0
+) -> StreamBudget:
+    """`outside_graphs` counts further communicators, which no graph uses."""
     if aiv:
         return StreamBudget(USABLE_STREAMS, 1 + communicators + expert_parallel)
-    reserved = chip.streams_per_communicator * communicators
+    reserved = chip.streams_per_communicator * (communicators + outside_graphs)
     return StreamBudget(USABLE_STREAMS - reserved, 1 + 2 * communicators)
 
 

@@ -1,9 +1,13 @@
-"""The tensor-parallel sizes that a model's shape allows. vLLM's layers would only assert them."""
+"""The parallel sizes that a model's shape allows. vLLM's layers would only assert them."""
 
 from collections.abc import Iterator
 
+import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
+from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
+
+from vllm_ascend.plan.stages import stages_of
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -12,6 +16,27 @@ def causes(config: VllmConfig) -> Iterator[str]:
         sizes = " or ".join(map(str, tensor_parallel_sizes(config)))
         fix = f"Use {sizes}." if sizes else "Change --data-parallel-size."
         yield f"--tensor-parallel-size {size} cannot share out {' or '.join(uneven)}. {fix}"
+    stages = stages_of(config)
+    if not all(stage.layers for stage in stages):
+        yield (
+            f"--pipeline-parallel-size {len(stages)} leaves a stage without any of the model's "
+            f"{sum(stage.layers for stage in stages)} layers. Use fewer stages."
+        )
+
+
+def check_hidden_states(target: torch.nn.Module, config: VllmConfig) -> None:
+    """For a draft that reads the states of some of the target's layers."""
+    model, method = config.model_config.architecture, config.speculative_config.method
+    others = "Use ngram, or mtp if the model has such a layer"
+    if not supports_eagle3(target):
+        raise ValueError(f"vLLM's {model} offers no hidden states for {method}. {others}.")
+    decoder = get_eagle_decoder(target)
+    relays = decoder is not None and decoder.supports_aux_hidden_states_over_pp
+    if config.parallel_config.pipeline_parallel_size > 1 and not relays:
+        raise ValueError(
+            f"vLLM's {model} does not pass hidden states between pipeline stages, which {method} "
+            f"needs. {others}, or drop --pipeline-parallel-size."
+        )
 
 
 def tensor_parallel_sizes(config: VllmConfig) -> list[int]:
@@ -31,9 +56,11 @@ def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
             parts["key-value heads"] = kv_heads
         if model.is_hybrid:
             parts["delta key heads"] = getattr(shape, "linear_num_key_heads", 0)
-        if not model.is_moe and isinstance(width := getattr(shape, "intermediate_size", 0), int):
+        if not isinstance(width := getattr(shape, "intermediate_size", 0), int):
+            width = 0
+        if not model.is_moe or getattr(shape, "first_k_dense_replace", 0):
             parts["MLP columns"] = width
-        width, dp = getattr(shape, "moe_intermediate_size", 0), parallel.data_parallel_size
+        width, dp = getattr(shape, "moe_intermediate_size", width), parallel.data_parallel_size
         if model.is_moe and not parallel.enable_expert_parallel and width % (size * dp):
             replicas = f" in {dp} data-parallel replicas" * (dp > 1)
             yield f"the {width} columns of each expert{replicas} without --enable-expert-parallel"

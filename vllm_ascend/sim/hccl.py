@@ -112,7 +112,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
             )
 
     def _post(self, name: str, tensor: torch.Tensor, peers: list[int]) -> Future[object]:
-        """The sender's host goes on, as on a card. vLLM asks for its samples a step later."""
+        """The sender's host goes on, as on a card, until it waits for this stream."""
         parts = _header(name, tensor), tensor.clone()
         works = [self._gloo.send([part], peer, TAGS[name]) for peer in peers for part in parts]
         return self._courier.submit(lambda: [work.wait() for work in works])

@@ -16,6 +16,7 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.attention.recurrent.backend import RecurrentBuilder
+from vllm_ascend.distributed.pipeline import open_communicators
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.plan import states
@@ -36,6 +37,8 @@ class AscendModelRunner(GPUModelRunner):
         self._rope: HostRopeState | None = None
         self._placeholder_slots: list[int] = []
         self._state_builders: list[RecurrentBuilder] = []
+        if self.pp_handler is not None:
+            open_communicators(self.pp_handler)
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -62,9 +65,9 @@ class AscendModelRunner(GPUModelRunner):
             read_lengths_from(lengths.from_host, self.attn_groups)
             return
         ledger = LengthLedger(self.max_num_reqs)
-        if self.adaptive_verification is None:
+        if self.adaptive_verification is None and self.is_last_pp_rank:
             needed = read_lengths_from(ledger.target_lengths, self.attn_groups)
-        else:  # It chooses even the query lengths on the device.
+        else:  # The device alone knows the query lengths, or what a later stage rejected.
             needed = False
             read_lengths_from(lengths.from_device, self.attn_groups)
         # Any other draft keeps the default, and reads the device.
@@ -93,7 +96,8 @@ class AscendModelRunner(GPUModelRunner):
         outputs = []  # A real step holds them while it samples, the draft's inputs among them.
         with self.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
             super().profile_run(*args, **kwargs)
-        if not self.cache_config.kv_cache_memory_bytes:  # Otherwise nobody is measuring.
+        # With a cache of a given size, nobody is measuring.
+        if self.is_last_pp_rank and not self.cache_config.kv_cache_memory_bytes:
             rehearse_sampling(self)
 
     @override

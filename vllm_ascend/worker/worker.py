@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 from vllm import envs
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -19,12 +20,14 @@ from vllm.v1.worker.utils import request_memory
 
 from vllm_ascend import patches
 from vllm_ascend.device.runtime import current_chip
-from vllm_ascend.memory.account import Account, count
+from vllm_ascend.distributed.pipeline import warm_up_updates
+from vllm_ascend.memory.account import Account, count_stages, tightest
 from vllm_ascend.memory.admission import state_limit
 from vllm_ascend.memory.fit import check_fit
 from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
+from vllm_ascend.plan.stages import stages_of
 from vllm_ascend.plan.states import limit_sequences
 from vllm_ascend.refusals.config import notes
 from vllm_ascend.worker.captured import graphs_of
@@ -86,14 +89,15 @@ class AscendWorker(Worker):
         self._account: Account | None = None
         self._doubt: Unbuildable | None = None
         try:
-            self._account = count(self.vllm_config, self.init_snapshot.total_memory)
-            check_fit(self._account, trust_estimates=False)
+            stages = count_stages(self.vllm_config, self.init_snapshot.total_memory)
         except Unbuildable as error:
             self._doubt = error
             return
-        if self.rank == 0 and (limit := state_limit(self._account)):
+        self._account = stages[get_pp_group().rank_in_group]
+        check_fit(tightest(stages), trust_estimates=False)
+        if self.rank == 0 and (limit := state_limit(tightest(stages))):
             logger.warning("%s", limit)
-        limit_sequences(self.vllm_config, self._account.most_sequences)
+        limit_sequences(self.vllm_config, min(stage.most_sequences for stage in stages))
 
     @override
     def load_model(self, **options: Any) -> None:
@@ -144,10 +148,13 @@ class AscendWorker(Worker):
 
     @override
     def compile_or_warm_up_model(self) -> Any:
+        stage = stages_of(self.vllm_config)[get_pp_group().rank_in_group]
+        if not stage.is_last:
+            warm_up_updates(self.model_runner)
         with self._explaining_shortage():
             times = super().compile_or_warm_up_model()
         chip, runner = current_chip(), self.model_runner
-        plan = plan_of(self.vllm_config, chip)
+        plan = plan_of(self.vllm_config, chip, stage)
         if self.rank == 0:
             logger.info("%s plan: %s.", chip.name, report.summary(plan))
         captured = [*graphs_of(runner)], [*graphs_of(runner.speculator)]

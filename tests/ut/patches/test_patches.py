@@ -124,7 +124,7 @@ def test_placeholder_metrics():
 
 def test_cuda_names():
     text = source("v1/worker/gpu/model_runner.py", "v1/worker/gpu/cudagraph_utils.py")
-    text += source("compilation/breakable_cudagraph.py")
+    text += source("compilation/breakable_cudagraph.py", "v1/worker/gpu/pp_utils.py")
     text += inspect.getsource(vllm.distributed.parallel_state.graph_capture)
     calls = (ast.unparse(n.func) for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Call))
     called = {name.removeprefix("torch.cuda.") for name in calls if name.startswith("torch.cuda.")}

@@ -10,7 +10,6 @@ from tests.support.checkpoints import edit_config
     ("options", "named"),
     [
         ({"enable_lora": True}, "--enable-lora"),
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"enable_hc_sp": True}, "--enable-hc-sp"),
         ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "context-parallel"),
         ({"quantization": "fp8"}, "quantization fp8"),

@@ -1,0 +1,94 @@
+"""Pipeline stages give transformers' text and drafts. The software HCCL reports a missing wait."""
+
+import re
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.support import families, hybrids, probe, routed
+from tests.support.checkpoints import byte_tokenizer
+from tests.support.engine import Engine
+from tests.support.planning import Deployment
+from tests.support.reference import random_prompts
+
+TARGETS = {
+    "qwen3": lambda checkpoints: checkpoints.target("qwen3"),
+    "phi3": lambda checkpoints: families.write(checkpoints, *families.SERVED["phi3"]),
+    "glm": lambda checkpoints: routed.write(checkpoints, "glm"),
+    "minimax": lambda checkpoints: routed.write(checkpoints, "minimax"),
+    "qwen3_5": lambda checkpoints: hybrids.write(checkpoints, "qwen3_5"),
+}
+GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 3, 8]}
+PIECES = GRAPHS | {
+    "cudagraph_mode": "FULL_AND_PIECEWISE",
+    "prefill_cudagraph_capture_token_sizes": [16],
+}
+
+
+def nightly(*values):
+    return pytest.param(*values, marks=pytest.mark.nightly)
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "options"),
+    [
+        ("glm", "mtp", {}),
+        nightly("qwen3", "dflash", dict(pipeline_parallel_size=3, compilation_config=PIECES)),
+        nightly("qwen3", "dspark", dict(tensor_parallel_size=2)),
+        nightly("phi3", "eagle3", dict(async_scheduling=False)),
+        nightly("minimax", "ngram", dict(enforce_eager=True)),
+        nightly("minimax", None, {}),
+        nightly("qwen3_5", "mtp", {}),
+    ],
+)
+def test_as_transformers(checkpoints, case, kind, options):
+    target = TARGETS[case](checkpoints)
+    speculation, draft = routed.speculation(checkpoints, kind, target) if kind else (None, None)
+    usual = dict(pipeline_parallel_size=2, compilation_config=GRAPHS, max_num_batched_tokens=128)
+    with Engine(
+        target, speculative_config=speculation, jit_monitor_mode="error", **usual | options
+    ) as engine:
+        for captured, planned in engine.on_workers(probe.captured_and_planned):
+            assert captured == planned
+        routed.assert_serves(checkpoints, engine, target, draft)
+        if draft:
+            accepted = engine.counter("vllm:spec_decode_num_accepted_tokens")
+            assert 0 < accepted < engine.counter("vllm:spec_decode_num_draft_tokens")
+        # A grammar takes the drafts to the host, while they are on their way to the first stage.
+        grammar = StructuredOutputsParams(regex="[AB]{9}")
+        params = SamplingParams(max_tokens=12, seed=1, structured_outputs=grammar)
+        answers = engine.tokens(random_prompts([3] * 4), params)
+        texts = byte_tokenizer().batch_decode(answers)
+        assert all(re.fullmatch("[AB]{9}<eos>", text) for text in texts), texts
+
+
+def memory_of(worker):
+    runner = worker.model_runner
+    caches = {(s := cache.untyped_storage()).data_ptr(): s.nbytes() for cache in runner.kv_caches}
+    taken = worker.requested_memory - worker.available_kv_cache_memory_bytes
+    return runner.model_memory_usage, taken - runner.model_memory_usage, sum(caches.values())
+
+
+@pytest.mark.nightly
+@pytest.mark.software_npu
+@pytest.mark.parametrize(("case", "kind"), [("glm", "mtp"), ("qwen3", "dflash")])
+def test_the_plan_of_each_stage(checkpoints, monkeypatch, case, kind):
+    for name in ("HCCL_BUFFSIZE", "P2P_HCCL_BUFFSIZE"):  # The software NPU has no such buffers.
+        monkeypatch.setenv(name, "0")
+    target = TARGETS[case](checkpoints)
+    speculation, _ = routed.speculation(checkpoints, kind, target)
+    deployment = Deployment(
+        target,
+        gib=0.5,
+        speculative_config=speculation,
+        pipeline_parallel_size=2,
+        compilation_config=GRAPHS,
+    )
+    planned = deployment.plan()["stages"]
+    with deployment.start() as engine:
+        measured = engine.on_workers(memory_of)
+    for stage, (models, others, cache) in zip(planned, measured, strict=True):
+        print("SHOW", stage, models / 2**30, others / 2**30, cache / 2**30)
+        assert stage["models_gib"] * 2**30 == pytest.approx(models, rel=0.01)
+        assert stage["kv_cache_gib"] * 2**30 == pytest.approx(cache, rel=0.03)
