@@ -16,10 +16,15 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tests.support.checkpoints import edit_config
 from tests.support.reference import random_prompts
 
 DESCRIPTION = "quant_model_description.json"
 DYNAMIC, STATIC, MIX = "W8A8_DYNAMIC", "W8A8", "W8A8_MIX"
+# ModelSlim's own, by `python -m tools.quantise`.
+SMOOTHED, ROTATED = (
+    str(Path(__file__).parents[1] / "data/modelslim" / n) for n in ("smoothed", "rotated")
+)
 ALL_DYNAMIC = {r"_proj": DYNAMIC}
 UNSEEN_RANGE = -6.0, 5.0  # For a layer that calibration does not reach, such as a draft's.
 
@@ -162,6 +167,90 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / "quant_model_weights.safetensors")
     checkpoints.models[str(folder)] = model
+    return str(folder)
+
+
+@torch.no_grad()
+def compressed(checkpoints, source, dynamic, strategy="channel", symmetric=True):
+    """By compressed-tensors, whose fake-quantised layers are also the reference."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model, folder = copy.deepcopy(checkpoints.models[source]), _new_folder(checkpoints, source)
+    for block in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
+        block.experts = _LinearExperts(block.experts)
+    ranges = _input_ranges(model)
+    inputs = dict(dynamic=dynamic, strategy="token" if dynamic else "tensor", symmetric=symmetric)
+    scheme = dict(targets=["Linear"], weights=dict(strategy=strategy), input_activations=inputs)
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+
+    def calibrate(layer, base, low, high, arguments):
+        found = calculate_qparams(low, high, arguments)
+        for name, value in zip(("scale", "zero_point"), found, strict=True):
+            getattr(layer, f"{base}_{name}").copy_(value)
+
+    for layer in (m for m in model.modules() if hasattr(m, "quantization_scheme")):
+        over = dict(dim=1, keepdim=True) if strategy == "channel" else {}
+        calibrate(layer, "weight", *layer.weight.aminmax(**over), layer.quantization_scheme.weights)
+        if not dynamic:
+            low, high = map(torch.tensor, ranges[layer])
+            calibrate(layer, "input", low, high, layer.quantization_scheme.input_activations)
+        layer.quantization_status = quantization.QuantizationStatus.FROZEN
+    checkpoints.models[str(folder)], model = model, copy.deepcopy(model)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save_file({k: v.clone() for k, v in model.state_dict().items()}, folder / "model.safetensors")
+    compressor.update_config(str(folder))
+    return str(folder)
+
+
+class _LinearExperts(torch.nn.ModuleList):
+    """As llm-compressor remakes experts, so that each matrix is a linear layer."""
+
+    def __init__(self, fused):
+        super().__init__()
+        for gate_up, down in zip(fused.gate_up_proj, fused.down_proj, strict=True):
+            self.append(expert := torch.nn.Module())
+            for name, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
+                layer = torch.nn.Linear(*weight.T.shape, bias=False)
+                layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
+                expert.add_module(f"{name}_proj", layer)
+
+    def forward(self, x, ids, weights):
+        outputs = (e.down_proj(F.silu(e.gate_proj(x)) * e.up_proj(x)) for e in self)
+        return sum((weights * (ids == i)).sum(-1, keepdim=True) * y for i, y in enumerate(outputs))
+
+
+@torch.no_grad()
+def rotated(checkpoints, source):
+    """A dense model under QuaRot alone. It stays in fp32, so drafts can be compared exactly."""
+    folder, saved = _new_folder(checkpoints, source), _saved_tensors(source)
+    saved.setdefault("lm_head.weight", saved["model.embed_tokens.weight"])
+    size = len(saved["model.norm.weight"])
+    turn = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(7)))[0]
+    norms = {r"self_attn\.[qkv]_proj": "input_layernorm", "lm_head": "model.norm"}
+    norms[r"mlp\.(gate|up)_proj"] = "post_attention_layernorm"
+    tensors = {}
+    for name, weight in saved.items():
+        if re.search(r"layernorm|model\.norm", name):
+            weight = torch.ones(size)
+        elif re.search("o_proj|down_proj", name):
+            weight = turn.T @ weight
+        elif "embed_tokens" in name:
+            weight = weight @ turn
+        for reader, norm in norms.items():
+            if re.search(reader, name):
+                weight = weight * saved[re.sub(reader, norm, name)] @ turn
+        tensors[name] = weight.contiguous()
+    save_file(tensors, folder / "quant_model_weights.safetensors")
+    (folder / "optional").mkdir()
+    save_file({"global_rotation": turn.contiguous()}, folder / "optional/quarot.safetensors")
+    optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
+    described = dict.fromkeys(tensors, "FLOAT") | {"optional": optional}
+    (folder / DESCRIPTION).write_text(json.dumps(described))
+    edit_config(source, folder, tie_word_embeddings=False)
+    checkpoints.models[str(folder)] = checkpoints.models[source]
     return str(folder)
 
 

@@ -17,7 +17,8 @@ from tools.bench import models, official, profiler
 from tools.bench.manual import COUNTS, Row, Table
 from tools.contract import vendor
 
-LAYERS = {"dense": 64, "MoE": 48}  # Qwen3-32B's and Qwen3-30B-A3B's.
+# Qwen3-32B's and Qwen3-30B-A3B's, and each under ModelSlim's recipe for it.
+LAYERS = {"dense": 64, "MoE": 48, "dense-W8A8": 64, "MoE-W8A8": 48}
 TURNS = 6
 STEPS_IN_A_TURN = {"decode": 12, "prefill": 3}
 CASE = ("model", "step", "sampling")
@@ -94,7 +95,7 @@ def _profile(engine: RemoteEngine, case: tuple[str, str, int], length: int) -> s
 
 
 def _show(row: Row) -> None:
-    label = f"{row['model']:<6}{row['step']:<8}{row['sampling']:<8}{row['requests']:>4}"
+    label = f"{row['model']:<14}{row['step']:<8}{row['sampling']:<8}{row['requests']:>4}"
     counts = "".join(f"{row[key]:>{len(title) + 2}}" for key, title in COUNTS.items())
     ratio = f"{row['cpu_ratio']:>7.2f}" if "cpu_ratio" in row else ""
     print(f"{label} {row['plugin']:<9}{counts}{row['cpu_ms']:>8.2f}{ratio}", flush=True)
@@ -102,7 +103,7 @@ def _show(row: Row) -> None:
 
 def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
     environments = _environments(folder, options.plugins)
-    for model in options.models:
+    for model in (model for model in LAYERS if model in options.models):
         arguments = models.engine_options(
             folder, model, "dflash", LAYERS[model], models.QWEN3_VOCABULARY
         )
@@ -126,7 +127,7 @@ def run(options: argparse.Namespace) -> list[str]:
     print(
         "Each step over the real torch_npu and an empty CANN. Times compare only within this run."
     )
-    print(f"{'':<36}  {'  '.join(COUNTS.values())}  CPU ms  Ratio", flush=True)
+    print(f"{'':<44}  {'  '.join(COUNTS.values())}  CPU ms  Ratio", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         rows = list(_rows(options, Path(folder)))
     (options.output / "official.json").write_text(json.dumps(rows, indent=1))

@@ -19,6 +19,9 @@ SETUPS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "DSpark": ("dense", "dspark", {}),
     "EAGLE3": ("dense", "eagle3", {}),
     "DFlash, MoE": ("MoE", "dflash", {}),
+    "DFlash, W8A8 dynamic": ("dense-W8A8", "dflash", {}),
+    "DFlash, W8A8 static": ("dense-static", "dflash", {}),
+    "DFlash, MoE, W8A8": ("MoE-W8A8", "dflash", {}),
     "DFlash, `FLASH_ATTN`": ("dense", "dflash", {"attention_backend": "FLASH_ATTN"}),
     "DFlash, no graphs": ("dense", "dflash", {"enforce_eager": True}),
 }

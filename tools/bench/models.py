@@ -30,6 +30,34 @@ TARGETS = {
         norm_topk_prob=True,
     ),
 }
+# The model, the type of its attention and that of the rest. As in ModelSlim's recipes for Qwen3,
+# the norms have a bias.
+RECIPES = {
+    "dense-W8A8": ("dense", "W8A8_DYNAMIC", "W8A8_DYNAMIC"),
+    "dense-static": ("dense", "W8A8", "W8A8"),
+    "MoE-W8A8": ("MoE", "W8A8", "W8A8_DYNAMIC"),
+}
+TARGETS |= {name: TARGETS[kind] for name, (kind, *_) in RECIPES.items()}
+TENSORS = {
+    "W8A8": ("weight", "input_scale", "input_offset", "deq_scale", "quant_bias"),
+    "W8A8_DYNAMIC": ("weight", "weight_scale", "weight_offset"),
+}
+
+
+def describe(folder: Path, recipe: str) -> None:
+    """Makes the model in `folder` one of ModelSlim's."""
+    config, (_, attention, rest) = json.loads((folder / "config.json").read_text()), RECIPES[recipe]
+    blocks = [f"mlp.experts.{n}" for n in range(config.get("num_experts", 0))] or ["mlp"]
+    linears = {f"self_attn.{part}_proj": attention for part in "qkvo"}
+    linears |= {f"{block}.{part}_proj": rest for block in blocks for part in ("gate", "up", "down")}
+    layer = {f"{name}.{part}": kind for name, kind in linears.items() for part in TENSORS[kind]}
+    for norm in ("input_layernorm", "post_attention_layernorm"):
+        layer |= {f"{norm}.weight": "FLOAT", f"{norm}.bias": "FLOAT"}
+    layer |= {"mlp.gate.weight": "FLOAT"} if "num_experts" in config else {}
+    types = dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], "FLOAT")
+    for index in range(config["num_hidden_layers"]):
+        types |= {f"model.layers.{index}.{name}": kind for name, kind in layer.items()}
+    (folder / "quant_model_description.json").write_text(json.dumps(types | {"version": "1.0.0"}))
 
 
 def _draft(method: str, layers: int, vocabulary: int) -> dict[str, Any]:
@@ -73,6 +101,8 @@ def engine_options(
         disable_log_stats=True,
         use_tqdm_on_load=False,
     )
+    if kind in RECIPES:
+        describe(folder / kind, kind)
     if method:
         draft = write(method, _draft(method, layers, vocabulary))
         options["speculative_config"] = dict(

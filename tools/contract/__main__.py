@@ -13,6 +13,9 @@ PROCESSES = [
     ("a2", ["launcher"]),
     ("a2", ["dflash-engine"]),
     ("a3", ["dspark-engine"]),
+    ("a2", ["int8-dynamic"]),
+    ("a3", ["int8-static"]),
+    ("a2", ["int8-experts"]),
 ]
 
 

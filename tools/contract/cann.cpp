@@ -18,6 +18,8 @@ std::string calls;
 std::mutex calls_lock;
 thread_local int device = -1;
 void *capturing = nullptr;
+thread_local int64_t last_dims[8];  // Of the tensor that was described last.
+thread_local uint64_t last_rank = 0;
 // For benchmarks: nothing is written to the device, so its copies cost no CPU and it reads as zeros.
 const bool blank = getenv("CONTRACT_BLANK");
 
@@ -90,6 +92,22 @@ int aclrtCreateStreamWithConfig(void **out) { return answer(out, handle()); }
 int aclrtCreateEventWithFlag(void **out) { return answer(out, handle()); }
 int aclrtCreateEventExWithFlag(void **out) { return answer(out, handle()); }
 int aclrtQueryEventStatus(void *, int *out) { return answer(out, 1); }
+
+// Layouts. NZ is tiles of 16 rows by 32 bytes, and only int8 is cast to it here.
+void *aclCreateTensor(const int64_t *dims, uint64_t rank) {
+  note_call(__func__);
+  if (rank <= 8) memcpy(last_dims, dims, (last_rank = rank) * sizeof *dims);
+  return last_dims;
+}
+int aclnnNpuFormatCastCalculateSizeAndFormat(void *, int format, int, int64_t **dims,
+                                             uint64_t *rank, int *actual) {
+  int64_t rows = last_dims[last_rank - 2], columns = last_dims[last_rank - 1];
+  int64_t tiles[] = {(columns + 31) / 32, (rows + 15) / 16, 16, 32};
+  *dims = new int64_t[*rank = last_rank + 2];
+  memcpy(*dims, last_dims, (last_rank - 2) * sizeof **dims);
+  memcpy(*dims + last_rank - 2, tiles, sizeof tiles);
+  return answer(actual, format);
+}
 
 // Graphs
 int aclmdlRICaptureBegin(void *stream) { return note_call(__func__), answer(&capturing, stream); }

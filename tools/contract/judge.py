@@ -29,6 +29,9 @@ def main(trace: Path, chosen: list[str]) -> bool:
         "launcher": launcher.builds,
         "dflash-engine": lambda: plugin.engine("qwen3", "dflash-window"),
         "dspark-engine": lambda: plugin.engine("qwen3_moe", "dspark"),
+        "int8-dynamic": lambda: plugin.int8_engine("dense-W8A8", "bfloat16"),
+        "int8-static": lambda: plugin.int8_engine("dense-static", "float16"),
+        "int8-experts": lambda: plugin.int8_engine("MoE-W8A8", "bfloat16"),
     }
     passed = True
     for part in chosen:

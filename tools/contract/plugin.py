@@ -1,6 +1,7 @@
 """The plugin itself over the wheel. No operator computes, so no value is looked at."""
 
 import functools
+import json
 import os
 import re
 import tempfile
@@ -30,6 +31,25 @@ STEPS = {
 }
 CAPTURE = "sync begin wait signal group( attention ) end"
 REPLAY = "signal wait replay update( attention ) signal"
+# Qwen3-32B's widths, and Qwen3-30B-A3B's.
+REAL_SIZES = {
+    "dense": dict(
+        hidden_size=5120, intermediate_size=25600, num_attention_heads=64, num_key_value_heads=8
+    ),
+    "MoE": dict(
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+    ),
+}
+# What must reach CANN from a graph of each recipe of tools/bench.
+INT8_OPERATORS = {
+    "dense-W8A8": "AddRmsNormDynamicQuantV2 DynamicQuant DequantSwigluQuantV2",
+    "dense-static": "AddRmsNormQuantV2 AscendQuantV3 DequantSwigluQuantV2",
+    "MoE-W8A8": "GroupedMatmulSwigluQuantWeightNzV2 GroupedMatmulWeightNz",
+}
 
 
 def _pretend_a_card() -> None:
@@ -129,3 +149,29 @@ def engine(target_kind: str, draft_kind: str) -> Verdicts:
     yield "operators", vendor.legacy_launches(calls)
     for step in ("group(", "update(", "replay"):
         yield STEPS[step], None if STEPS[step] in calls else "the engine never called it"
+
+
+def int8_engine(recipe: str, dtype: str) -> Verdicts:
+    """A start with two W8A8 layers of real width, over 8,192 rows and then in graphs."""
+    _pretend_a_card()
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    from vllm import LLM
+
+    from tools.bench import models
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = models.engine_options(Path(folder), recipe, None, layers=2, vocabulary=512)
+        file = Path(options["model"], "config.json")
+        sizes = REAL_SIZES[models.RECIPES[recipe][0]]
+        file.write_text(json.dumps(json.loads(file.read_text()) | sizes))
+        models.describe(file.parent, recipe)
+        options.update(max_num_seqs=4, max_num_batched_tokens=8192, kv_cache_memory_bytes=1 << 26)
+        LLM(**options, dtype=dtype)
+    calls = vendor.take_cann_calls()
+    yield "operators", vendor.legacy_launches(calls)
+    captured = calls[calls.index(STEPS["begin"]) : calls.index(STEPS["end"])]
+    for name in ("QuantMatmulWeightNz", *INT8_OPERATORS[recipe].split()):
+        found = any(call.startswith(f"aclnn{name}") for call in captured)
+        yield name, None if found else f"the graph has only {sorted(set(captured))}"
+    converts = any("TransQuantParam" in call for call in captured)
+    yield "scales", "each product converts them" if converts else None

@@ -60,22 +60,25 @@ def unsupported(description: dict[str, Any]) -> Iterator[str]:
         yield "experts of several types in one layer"
 
 
-def disagreements(description: dict[str, Any], files: Iterable[Path]) -> Iterator[str]:
-    """With the headers of whichever files are at hand. Loading finds what is missing from all."""
+def disagreements(description: dict[str, Any], files: list[Path], whole: bool) -> Iterator[str]:
+    """With the headers of the files that are at hand, which are all of them if `whole`."""
     types = _types(description)
+    headers = {k: v for file in files for k, v in parse_safetensors_file_metadata(file).items()}
     for name, kind in types.items():
         layer, _, last = name.rpartition(".")
-        if last == "weight" and not layer.endswith(".module"):
-            absent = (part for part in READS.get(kind, ()) if types.get(f"{layer}.{part}") != kind)
-            yield from (f"{name} is {kind}, but {layer}.{part} is not" for part in absent)
-    for file in files:
-        for name, header in parse_safetensors_file_metadata(file).items():
-            kind, last = types.get(name, "not described"), name.rpartition(".")[2]
-            if last == "weight" and ".module." not in name:
-                if (header["dtype"] == "I8") != (kind in READS):
-                    yield f"{name} is {kind}, but holds {header['dtype']}"
-            elif last == "weight_scale" and header["shape"][1:] != [1]:
-                yield f"{name} is by channel, but has the shape {header['shape']}"
+        is_layer = last == "weight" and not layer.endswith(".module")
+        for needed in (f"{layer}.{part}" for part in READS.get(kind, ()) * is_layer):
+            if types.get(needed) != kind:
+                yield f"{name} is {kind}, but {needed} is not"
+            elif whole and needed not in headers:
+                yield f"the files lack {needed}"
+    for name, header in headers.items():
+        kind, last = types.get(name, "not described"), name.rpartition(".")[2]
+        if last == "weight" and ".module." not in name:
+            if (header["dtype"] == "I8") != (kind in READS):
+                yield f"{name} is {kind}, but holds {header['dtype']}"
+        elif last == "weight_scale" and kind != "W8A8" and header["shape"][1:] != [1]:
+            yield f"{name} is by channel, but has the shape {header['shape']}"
 
 
 def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
@@ -87,6 +90,8 @@ def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
         if last in ("weight_offset", "weight_zero_point"):
             if tensor.any():
                 raise ValueError(f"{name} is not zero. Asymmetric weights are not supported.")
+        elif last == "weight" and kind in READS and tensor.ndim > 1 and tensor.dtype != torch.int8:
+            raise ValueError(f"{name} is {kind} by {FILE}, but holds {tensor.dtype}.")
         elif kind in READS and last not in ("weight", "bias", *READS[kind]):
             continue  # The other type's tensors.
         elif kind and layer.endswith(".module"):

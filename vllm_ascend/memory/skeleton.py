@@ -22,6 +22,7 @@ from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.memory.meta import META, on_meta
 from vllm_ascend.plan.stages import Stage
+from vllm_ascend.quantization import rotation
 from vllm_ascend.refusals.errors import sentence_of
 from vllm_ascend.refusals.parallel import check_hidden_states
 
@@ -78,6 +79,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
         if (ids := proposer.model.draft_id_to_target_id) is not None:  # ReducedVocabulary's tables
             draft += (len(ids) + proposer.vocab_size) * ids.itemsize
+        draft += rotation.extra_bytes(spec)
         layers += parts
     current_platform.update_block_size_for_backend(config)
     return Skeleton(

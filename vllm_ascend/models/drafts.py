@@ -39,6 +39,7 @@ class AscendDraft(torch.nn.Module):
         with set_current_vllm_config(own, prefix=prefix):
             super().__init__(vllm_config=own, prefix=prefix)
         self.dtype = dtype
+        self.verifier_norm: torch.Tensor | None = None  # The target's final norm, if saved here.
         # Sampling takes logits in the target's dtype. A head's input is normed, so it fits.
         for module in self.modules():
             if isinstance(module, ParallelLMHead | DSparkMarkovHead):
@@ -49,7 +50,9 @@ class AscendDraft(torch.nn.Module):
 
     @override
     def load_weights(self, weights: Tensors) -> Any:
-        return super().load_weights(convert_tensors(weights, self.config))
+        saved = dict(weights)  # As vLLM's drafts do.
+        self.verifier_norm = saved.get("verifier_norm.weight")
+        return super().load_weights(convert_tensors(saved.items(), self.config))
 
     @override
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:

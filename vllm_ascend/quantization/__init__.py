@@ -36,7 +36,8 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
             local = try_get_local_file(model.model, description.FILE, model.revision)
             files = sorted(local.parent.glob("*.safetensors")) if isinstance(local, Path) else []
             tensors.check_files(map(str, files))
-            wrong = set(description.disagreements(described, files))
+            whole = bool(files) and Path(model.model).is_dir()  # A hub's cache may hold some.
+            wrong = set(description.disagreements(described, files, whole))
     elif model.quantization in support.QUANTIZATIONS:
         found = list(VllmConfig.get_quantization_config(model, LoadConfig()).unsupported())
     elif model.quantization == "fp8":  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.

@@ -1,6 +1,6 @@
 """Smoothing shifts a norm's output and corrects for that in its readers, so both gain a bias."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,14 @@ def add_biases(model: torch.nn.Module, config: Int8Config) -> None:
             layer.register_forward_hook(_add_bias)
         else:
             set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
+
+
+def check_biases_were_added(model: torch.nn.Module, called: Container[torch.nn.Module]) -> None:
+    """Attention's kernels take a norm's weight without calling it, and know of no bias."""
+    for name, norm in model.named_modules():
+        bias = getattr(norm, "bias", None) if isinstance(norm, NORMS) else None
+        if bias is not None and norm not in called and bias.any():
+            raise ValueError(f"A bias in {name} is not supported on Ascend. Do not smooth it.")
 
 
 def _prefixed_layers(model: torch.nn.Module) -> Iterator[tuple[Any, str]]:

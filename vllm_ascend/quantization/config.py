@@ -18,7 +18,9 @@ FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj
 
 
 class Int8Config(QuantizationConfig):
-    _first_draft_layer: int | None
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._first_draft_layer: int | None = None
 
     def scheme_of(self, layer: torch.nn.Module, name: str) -> Scheme | None:
         """For one matrix, by its name in the checkpoint. None if it is not quantised."""
@@ -48,7 +50,7 @@ class Int8Config(QuantizationConfig):
 
     @override
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16]
+        return [torch.bfloat16, torch.float16, torch.float32]  # refusals/ speaks for the last.
 
     @override
     def get_quant_method(self, layer: Any, prefix: str) -> Any:

@@ -12,7 +12,7 @@ import torch
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
-from vllm_ascend.quantization.biases import NORMS
+from vllm_ascend.quantization.biases import NORMS, check_biases_were_added
 from vllm_ascend.quantization.linear import Int8LinearMethod
 from vllm_ascend.quantization.operators import Quantizer
 
@@ -58,6 +58,7 @@ def fuse_after_first_pass(model: torch.nn.Module) -> None:
             hook.remove()
         for layer, uses in seen.items():
             _fuse(layer, uses)
+        check_biases_were_added(model, seen)
 
     hooks = [model.register_forward_hook(finished)]
     for layer in model.modules():

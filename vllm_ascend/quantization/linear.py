@@ -12,7 +12,7 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fusion.quant_activation import as_quantized_activation
 from vllm.model_executor.utils import refill_derived
 
-from vllm_ascend.quantization.operators import Quantizer, StaticQuantizer, lay_out
+from vllm_ascend.quantization.operators import Quantizer, StaticQuantizer, lay_out, static_scales
 
 
 class Scheme(NamedTuple):
@@ -75,8 +75,7 @@ class Int8LinearMethod(linear.LinearMethodBase):
             self.quantizer.set(scale, offset, layer.weight.shape[1], layer.params_dtype)
             scales = scales if self.scheme.folded else scales * scale
             refill_derived(layer, "int_bias", self._int_bias(layer, scales, offset.int()))
-            if layer.params_dtype == torch.float16:  # Its product takes fp32's bits in an int64.
-                scales = scales.view(torch.int32).long()
+            scales = static_scales(scales, layer.params_dtype)
         refill_derived(layer, "scales", scales)
         lay_out(layer.weight)
 

@@ -22,6 +22,11 @@ def lay_out(weight: Tensor) -> None:
         weight.data = torch_npu.npu_format_cast(weight.data, NZ)
 
 
+def static_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """For fp16 a product without row scales takes fp32's bits, in an int64."""
+    return scales.view(torch.int32).long() if dtype == torch.float16 else scales
+
+
 class Quantizer:
     """Gives each row a scale of its own. Two quantizers with one `key` give the same result."""
 

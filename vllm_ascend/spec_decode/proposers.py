@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from vllm_ascend.quantization import rotation
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
 
@@ -30,6 +31,7 @@ class AscendProposer(DraftModelSpeculator):
     @override
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
+        rotation.adapt(self.model, target_model, self.speculative_config)
         offsets = self.model.draft_id_to_target_id
         self._reduced = None if offsets is None else ReducedVocabulary(offsets, self.vocab_size)
 

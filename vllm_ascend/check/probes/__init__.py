@@ -6,6 +6,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     collectives,
     flash,
     graphs,
+    int8,
     latent,
     layers,
     recurrent,

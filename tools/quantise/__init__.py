@@ -1,0 +1,1 @@
+"""Checkpoints that ModelSlim itself writes, for the tests."""
