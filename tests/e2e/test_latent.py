@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.e2e import test_adaptive, test_endurance, test_planned_memory
@@ -179,7 +180,7 @@ def test_drafts_in_fp16_where_vllm_shrinks_the_residual(checkpoints, draft):
 
 @torch.no_grad()
 def scored_with_fp16_results(model, prompts, answers):
-    """One rounding moves an int8 code, and that an expert: no fp16 run can come closer than this."""
+    """One rounding moves an int8 code, and that an expert: no fp16 run can come closer."""
     layers = [m for m in model.modules() if hasattr(m, "weight") and not hasattr(m, "top_k")]
     with contextlib.ExitStack() as hooks:
         for layer in layers:
