@@ -8,6 +8,8 @@ LINTERS := build/linters
 export VLLM_HOST_IP := 127.0.0.1
 export VLLM_NO_USAGE_STATS := 1
 export GLOO_SOCKET_IFNAME := lo
+# uv installs no bytecode, so under this setting every process would compile vLLM anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve lint lint-delivery test nightly kernels contract bench constraints
 

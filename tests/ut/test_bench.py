@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tools.bench import comparison, counts, manual, wheel_engine, workload
+from tools.bench import comparison, counts, manual, models, wheel_engine, workload
 
 TABLE = manual.Table("costs", ("setup",), {"launches": "Launches", "uploads": "Uploads"})
 
@@ -29,6 +29,12 @@ def test_recording_rewrites_only_the_table(page):
     assert page.read_text() == f"Before\n\n<!-- costs -->\n\n{table}\nAfter\n"
 
 
+def test_recording_keeps_the_lines_that_were_not_measured(page):
+    TABLE.record(rows(9, 9, 9, 9, setup="MTP"), page)
+    TABLE.record(rows(29, 29, 29, 29), page)
+    assert "| DFlash | 29 | 4 |\n| MTP | 9 | 4 |\n\nAfter" in page.read_text()
+
+
 def test_a_count_may_only_fall(page):
     assert TABLE.excesses(rows(29, 30, 30, 37), page) == []
     assert TABLE.excesses(rows(30, 31, 30, 37), page) == [
@@ -41,10 +47,15 @@ def test_the_manual_states_every_row():
     def labels(table):
         return {tuple(row[label] for label in table.labels) for row in table.stated()}
 
-    assert labels(counts.TABLE) == set(itertools.product(counts.SETUPS, workload.SAMPLING))
-    cases = comparison.LAYERS, comparison.STEPS_IN_A_TURN, workload.SAMPLING
-    assert labels(comparison.CPU_TABLE) == set(itertools.product(*cases))
-    assert labels(comparison.COUNT_TABLE) == set(itertools.product(*cases, ("ours", "official")))
+    def samplings(kind):
+        return models.samplings_of(kind, list(workload.SAMPLING))
+
+    setups = counts.SETUPS.items()
+    assert labels(counts.TABLE) == {(s, way) for s, (kind, *_) in setups for way in samplings(kind)}
+    steps = itertools.product(comparison.MODELS, comparison.STEPS_IN_A_TURN)
+    cases = {(model, step, way) for model, step in steps for way in samplings(model)}
+    assert labels(comparison.CPU_TABLE) == cases
+    assert labels(comparison.COUNT_TABLE) == {(*c, p) for c in cases for p in ("ours", "official")}
 
 
 def test_calls_to_cann_are_counted():

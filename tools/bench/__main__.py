@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import vllm_ascend
-from tools.bench import comparison, counts, models, workload
+from tools.bench import comparison, context, counts, models, workload
 from vllm_ascend.cli import demo
 
 SELECTIONS = {
@@ -21,6 +21,7 @@ READS = {
     "software": {"requests", "models", "sampling", "record"},
     "official": {"official", "requests", *SELECTIONS, "profile", "record"},
     "serve": {"serve", "requests", "model", "speculative_config"},
+    "context": {"context", "models"},
     "demo": {"demo"},
 }
 
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--official", action="store_true", help="compare with the official plugin")
+    mode.add_argument("--context", action="store_true", help="compare two lengths of context")
     mode.add_argument("--serve", action="store_true", help="time serving even without a card")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -66,8 +68,8 @@ def main() -> int:
     stray = [f"--{name.replace('_', '-')}" for name in sorted(given - READS[mode] - {"output"})]
     if stray := stray + (serve_arguments if mode != "serve" else []):
         parser.error(f"this mode takes no {' '.join(stray)}; see --official and --serve")
-    if options.record and given & {"requests", *SELECTIONS}:
-        parser.error("--record needs every row, so select none")
+    if options.record and given & {"requests", "plugins"}:
+        parser.error("--record needs whole lines, so leave out --requests and --plugins")
     if mode != "serve" and not set(options.requests) <= set(workload.BATCHES):
         parser.error(f"the counts are for --requests among {workload.BATCHES}")
     options.output.mkdir(parents=True, exist_ok=True)
@@ -78,6 +80,8 @@ def main() -> int:
         from tools.bench import demo as demo_figures
 
         demo_figures.run()
+    elif mode == "context":
+        context.run(options)
     elif mode == "serve":
         from tools.bench import serving
 

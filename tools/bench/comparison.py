@@ -17,8 +17,9 @@ from tools.bench import models, official, profiler
 from tools.bench.manual import COUNTS, Row, Table
 from tools.contract import vendor
 
-# Qwen3-32B's and Qwen3-30B-A3B's, and each under ModelSlim's recipe for it.
-LAYERS = {"dense": 64, "MoE": 48, "dense-W8A8": 64, "MoE-W8A8": 48}
+# The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each.
+MODELS = {"dense": (64, "dflash"), "MoE": (48, "dflash"), "MLA": (61, "mtp")}
+MODELS |= {f"{name}-W8A8": shape for name, shape in MODELS.items()}
 TURNS = 6
 STEPS_IN_A_TURN = {"decode": 12, "prefill": 3}
 CASE = ("model", "step", "sampling")
@@ -56,7 +57,7 @@ class RemoteEngine:
         self._process.wait()
 
 
-def _environments(folder: Path, plugins: list[str]) -> dict[str, dict[str, str]]:
+def environments_of(folder: Path, plugins: list[str]) -> dict[str, dict[str, str]]:
     vendor.prepare()
     ours = vendor.environment("a2") | {
         "CONTRACT_BLANK": "1",
@@ -102,11 +103,11 @@ def _show(row: Row) -> None:
 
 
 def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    environments = _environments(folder, options.plugins)
-    for model in (model for model in LAYERS if model in options.models):
-        arguments = models.engine_options(
-            folder, model, "dflash", LAYERS[model], models.QWEN3_VOCABULARY
-        )
+    environments = environments_of(folder, options.plugins)
+    for model in (model for model in MODELS if model in options.models):
+        layers, method = MODELS[model]
+        arguments = models.engine_options(folder, model, method, layers, models.QWEN3_VOCABULARY)
+        samplings = models.samplings_of(model, options.sampling)
         with ExitStack() as stack:
             engines = {}
             for plugin, environment in environments.items():
@@ -114,7 +115,7 @@ def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
                 engines[plugin] = engine = RemoteEngine(environment, log)
                 stack.callback(engine.close)
                 engine.call("start", plugin, arguments | {"kv_cache_memory_bytes": 8 << 30})
-            for case in itertools.product(options.steps, options.sampling, options.requests):
+            for case in itertools.product(options.steps, samplings, options.requests):
                 for row in _measure(engines, *case):
                     _show(row := {"model": model} | row)
                     yield row

@@ -22,6 +22,12 @@ SETUPS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "DFlash, W8A8 dynamic": ("dense-W8A8", "dflash", {}),
     "DFlash, W8A8 static": ("dense-static", "dflash", {}),
     "DFlash, MoE, W8A8": ("MoE-W8A8", "dflash", {}),
+    "DFlash, hybrid": ("hybrid", "dflash", {}),
+    "MTP, hybrid": ("hybrid", "mtp", {}),
+    "DFlash, MLA": ("MLA", "dflash", {}),
+    "MTP, MLA": ("MLA", "mtp", {}),
+    "MTP, MLA, W8A8": ("MLA-W8A8", "mtp", {}),
+    "MTP, sparse": ("sparse", "mtp", {}),
     "DFlash, `FLASH_ATTN`": ("dense", "dflash", {"attention_backend": "FLASH_ATTN"}),
     "DFlash, no graphs": ("dense", "dflash", {"enforce_eager": True}),
 }
@@ -41,7 +47,7 @@ def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         llm = LLM(
             **models.engine_options(Path(folder), kind, method, LAYERS, VOCABULARY),
-            kv_cache_memory_bytes=1 << 29,
+            kv_cache_memory_bytes=2 << 30 if kind == "hybrid" else 1 << 29,
             kernel_config={"enable_jit_warmup": False},
             **options,
         )
@@ -55,11 +61,14 @@ def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
 def run(options: argparse.Namespace) -> list[str]:
     """Returns the counts that are worse than the manual's."""
     os.environ.setdefault("VLLM_ASCEND_SIM_GIB", "8")
-    cases = list(itertools.product(options.sampling, options.requests))
     print("Each step on the software NPU.")
     print(f"{'':<34}  {'  '.join(TABLE.columns.values())}", flush=True)
     rows: list[Row] = []
-    for setup in (setup for setup, (kind, *_) in SETUPS.items() if kind in options.models):
+    for setup, (kind, *_) in SETUPS.items():
+        samplings = models.samplings_of(kind, options.sampling)
+        if kind not in options.models or not samplings:
+            continue
+        cases = list(itertools.product(samplings, options.requests))
         for row in in_own_process(_measure_engine, setup, cases):
             rows.append(row)
             cells = "".join(
@@ -67,10 +76,10 @@ def run(options: argparse.Namespace) -> list[str]:
             )
             print(f"{setup:<22}{row['sampling']:<8}{row['requests']:>4}{cells}", flush=True)
     (options.output / "bench.json").write_text(json.dumps(rows, indent=1))
-    drawn = timeline.draw(next(r for r in rows if r["setup"].startswith("DFlash"))["outline"])
-    (options.output / "timeline.svg").write_text(drawn)
-    print(f"\nWrote bench.json and timeline.svg to {options.output}.")
+    if step := next((row["outline"] for row in rows if row["setup"] == "DFlash"), None):
+        folder = manual.PAGE.parent if options.record else options.output
+        (folder / "timeline.svg").write_text(timeline.draw(step))
+    print(f"\nWrote the results to {options.output}.")
     if options.record:
         TABLE.record(rows)
-        manual.PAGE.with_name("timeline.svg").write_text(drawn)
     return TABLE.excesses(rows)

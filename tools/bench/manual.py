@@ -44,7 +44,9 @@ class Table:
         return "\n".join(lines) + "\n"
 
     def record(self, rows: list[Row], page: Path = PAGE) -> None:
-        text = page.read_text()
+        """Lines that were not measured again stay as they are."""
+        text, measured = page.read_text(), {self._key(row): row for row in rows}
+        rows = [*({self._key(row): row for row in self.stated(page)} | measured).values()]
         start, end = self._find(text).span(1)
         page.write_text(text[:start] + self.render(rows) + text[end:])
 
@@ -61,11 +63,11 @@ class Table:
 
     def excesses(self, rows: list[Row], page: Path = PAGE) -> list[str]:
         """A sentence for each count that is higher than the page states, or not stated."""
-        limits = {(self._label(row), row["requests"]): row for row in self.stated(page)}
+        limits = {self._key(row): row for row in self.stated(page)}
         found = []
         for row in rows:
             name = f"{', '.join(self._label(row))}, {row['requests']} requests"
-            if (limit := limits.get((self._label(row), row["requests"]))) is None:
+            if (limit := limits.get(self._key(row))) is None:
                 found.append(f"{name}: {page.name} has no such row.")
                 continue
             found += [
@@ -77,6 +79,9 @@ class Table:
 
     def _label(self, row: Row) -> tuple[str, ...]:
         return tuple(row[label] for label in self.labels)
+
+    def _key(self, row: Row) -> tuple[tuple[str, ...], int]:
+        return self._label(row), row["requests"]
 
     def _find(self, text: str) -> re.Match[str]:
         found = re.search(rf"^<!-- {self.name} -->\n\n((?:\|.*\n)+)", text, re.MULTILINE)

@@ -15,47 +15,75 @@ THIN = dict(
     hidden_act="silu",
     rms_norm_eps=1e-6,
     rope_theta=1e6,
-    max_position_embeddings=4096,
+    max_position_embeddings=262_144,
     tie_word_embeddings=False,
     dtype="bfloat16",
 )
+EXPERTS = dict(num_experts_per_tok=8, moe_intermediate_size=64, norm_topk_prob=True)
+LATENT = EXPERTS | dict(
+    num_key_value_heads=2,
+    head_dim=64,
+    q_lora_rank=128,
+    n_routed_experts=32,
+    first_k_dense_replace=1,
+    scoring_func="sigmoid",
+    topk_method="noaux_tc",
+    num_nextn_predict_layers=1,
+)
 TARGETS = {
     "dense": dict(model_type="qwen3", architectures=["Qwen3ForCausalLM"]),
-    "MoE": dict(
-        model_type="qwen3_moe",
-        architectures=["Qwen3MoeForCausalLM"],
-        num_experts=16,
-        num_experts_per_tok=8,
-        moe_intermediate_size=64,
-        norm_topk_prob=True,
+    "MoE": EXPERTS
+    | dict(model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], num_experts=16),
+    "hybrid": dict(
+        model_type="qwen3_5_text",
+        architectures=["Qwen3_5ForCausalLM"],
+        linear_num_key_heads=1,
+        linear_num_value_heads=3,
+        linear_key_head_dim=32,
+        linear_value_head_dim=32,
+        mamba_ssm_dtype="float32",
+        mtp_num_hidden_layers=1,
     ),
+    "MLA": LATENT | dict(model_type="deepseek_v3", architectures=["DeepseekV3ForCausalLM"]),
+    "sparse": LATENT
+    | dict(model_type="deepseek_v32", architectures=["DeepseekV32ForCausalLM"], index_n_heads=2),
 }
-# The model, the type of its attention and that of the rest. As in ModelSlim's recipes for Qwen3,
-# the norms have a bias.
+STATIC, DYNAMIC = "W8A8", "W8A8_DYNAMIC"
+# The model, the type of its attention and that of the rest, as in ModelSlim's recipes.
 RECIPES = {
-    "dense-W8A8": ("dense", "W8A8_DYNAMIC", "W8A8_DYNAMIC"),
-    "dense-static": ("dense", "W8A8", "W8A8"),
-    "MoE-W8A8": ("MoE", "W8A8", "W8A8_DYNAMIC"),
+    "dense-W8A8": ("dense", DYNAMIC, DYNAMIC),
+    "dense-static": ("dense", STATIC, STATIC),
+    "MoE-W8A8": ("MoE", STATIC, DYNAMIC),
+    "MLA-W8A8": ("MLA", STATIC, DYNAMIC),
 }
 TARGETS |= {name: TARGETS[kind] for name, (kind, *_) in RECIPES.items()}
 TENSORS = {
-    "W8A8": ("weight", "input_scale", "input_offset", "deq_scale", "quant_bias"),
-    "W8A8_DYNAMIC": ("weight", "weight_scale", "weight_offset"),
+    "FLOAT": ("weight",),
+    STATIC: ("weight", "input_scale", "input_offset", "deq_scale", "quant_bias"),
+    DYNAMIC: ("weight", "weight_scale", "weight_offset"),
 }
 
 
+def samplings_of(kind: str, wanted: list[str]) -> list[str]:
+    """Sampling costs the same after any model, so only the first two are measured with each."""
+    return [name for name in wanted if name == "greedy" or kind in ("dense", "MoE")]
+
+
 def describe(folder: Path, recipe: str) -> None:
-    """Makes the model in `folder` one of ModelSlim's."""
+    """Makes the model in `folder` one of ModelSlim's. Smoothing gives its norms a bias."""
     config, (_, attention, rest) = json.loads((folder / "config.json").read_text()), RECIPES[recipe]
-    blocks = [f"mlp.experts.{n}" for n in range(config.get("num_experts", 0))] or ["mlp"]
-    linears = {f"self_attn.{part}_proj": attention for part in "qkvo"}
+    experts = config.get("num_experts") or config.get("n_routed_experts", 0)
+    is_latent = "q_lora_rank" in config
+    projections = "q_a_proj q_b_proj kv_a_proj_with_mqa" if is_latent else "q_proj k_proj v_proj"
+    blocks = ["mlp", "mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(experts))]
+    linears = {f"self_attn.{name}": attention for name in (*projections.split(), "o_proj")}
     linears |= {f"{block}.{part}_proj": rest for block in blocks for part in ("gate", "up", "down")}
+    linears |= dict.fromkeys(["mlp.gate", "self_attn.kv_b_proj", "shared_head.head"], "FLOAT")
     layer = {f"{name}.{part}": kind for name, kind in linears.items() for part in TENSORS[kind]}
     for norm in ("input_layernorm", "post_attention_layernorm"):
         layer |= {f"{norm}.weight": "FLOAT", f"{norm}.bias": "FLOAT"}
-    layer |= {"mlp.gate.weight": "FLOAT"} if "num_experts" in config else {}
     types = dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], "FLOAT")
-    for index in range(config["num_hidden_layers"]):
+    for index in range(config["num_hidden_layers"] + is_latent):
         types |= {f"model.layers.{index}.{name}": kind for name, kind in layer.items()}
     (folder / "quant_model_description.json").write_text(json.dumps(types | {"version": "1.0.0"}))
 
@@ -81,7 +109,7 @@ def _draft(method: str, layers: int, vocabulary: int) -> dict[str, Any]:
 
 
 def engine_options(
-    folder: Path, kind: str, method: str | None, layers: int, vocabulary: int
+    folder: Path, kind: str, method: str | None, layers: int, vocabulary: int, **sizes: int
 ) -> dict[str, Any]:
     """Writes a target and its draft under `folder`, and returns the arguments of vllm.LLM."""
 
@@ -92,7 +120,7 @@ def engine_options(
         return str(folder / name)
 
     options = dict(
-        model=write(kind, TARGETS[kind] | {"num_hidden_layers": layers}),
+        model=write(kind, TARGETS[kind] | {"num_hidden_layers": layers} | sizes),
         load_format="dummy",
         skip_tokenizer_init=True,
         max_num_seqs=256,
@@ -104,7 +132,7 @@ def engine_options(
     if kind in RECIPES:
         describe(folder / kind, kind)
     if method:
-        draft = write(method, _draft(method, layers, vocabulary))
+        draft = None if method == "mtp" else write(method, _draft(method, layers, vocabulary))
         options["speculative_config"] = dict(
             method=method, model=draft, num_speculative_tokens=DRAFT_TOKENS
         )

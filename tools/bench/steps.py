@@ -10,6 +10,8 @@ from tools.bench.workload import Batch, padding_of, runner_of, usual_layer, watc
 from vllm_ascend.sim import trace
 
 ATTENTION = ("fused_infer_attention_score", "flash_attention")
+# Each layer has one of these.
+MIXERS = (*ATTENTION, "sparse_flash_attention", "delta_rule_kernel")
 AVERAGED = (
     *("blocking_reads", "idle_reads", "runnable_during_read", "task_updates"),
     *("launches", "draft_launches", "uploads", "padded_rows"),
@@ -92,7 +94,7 @@ def measure(llm: Any, requests: int, steps: int = 3, sampling: str = "greedy") -
     batch.close()
     counts = _count(events)
     return {name: counts[name] / steps for name in AVERAGED} | {
-        "layer_operators": len(usual_layer(_target_kernels(events[last_step:]), ATTENTION)),
+        "layer_operators": len(usual_layer(_target_kernels(events[last_step:]), MIXERS)),
         "launched": [event.name for event in events[last_step:] if event.kind == "launch"],
         "outline": _outline(events[last_step:]),
     }

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.bench import official, profiler
-from tools.bench.workload import PROMPT_TOKENS, Batch, padding_of, runner_of, usual_layer, watching
+from tools.bench.workload import Batch, padding_of, runner_of, usual_layer, watching
 from tools.contract import vendor
 
 LAUNCH = re.compile(
@@ -25,6 +25,7 @@ LAUNCH = re.compile(
 )
 ATTENTION = ("aclnnFusedInferAttentionScore",)
 COUNTED_STEPS = 4
+CONTEXT_REQUESTS, CONTEXT_STEPS = 4, 20
 
 
 def _inside(calls: list[str], begin: str, end: str) -> Iterator[tuple[bool, str]]:
@@ -55,12 +56,16 @@ def _accept_every_draft(scheduler: Any) -> None:
     """No operator computes, so the scheduler is told that each row gave a token."""
     update, rows_seen = scheduler.update_from_output, Counter[str]()
 
+    def is_past_its_prompt(name: str) -> bool:
+        request = scheduler.requests.get(name)
+        return request is not None and rows_seen[name] >= request.num_prompt_tokens
+
     def accepted(scheduled: Any, output: Any) -> Any:
         rows_seen.update(scheduled.num_scheduled_tokens)
         drafts = scheduled.scheduled_spec_decode_tokens
         output.sampled_token_ids = [
-            [1] * (1 + len(drafts.get(request, ()))) if rows_seen[request] >= PROMPT_TOKENS else []
-            for request in output.req_ids
+            [1] * (1 + len(drafts.get(name, ()))) * is_past_its_prompt(name)
+            for name in output.req_ids
         ]
         return update(scheduled, output)
 
@@ -140,6 +145,30 @@ class WheelEngine:
             run()
             seconds.append(time.process_time() - start)
         return seconds
+
+    def at_context(self, step: str, tokens: int) -> tuple[float, int]:
+        """The CPU seconds and the transient bytes of a step whose requests are that long."""
+        import torch
+
+        if step == "decode":
+            batch = Batch(self._llm, CONTEXT_REQUESTS, "greedy", prompt_tokens=tokens)
+            batch.settle()
+            steps = CONTEXT_STEPS
+        else:
+            batch, steps = Batch(self._llm, 1, "greedy", prompt_tokens=2 * tokens), 1
+            scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
+            budget = scheduler.max_num_scheduled_tokens
+            batch.step()
+            while scheduler.running[0].num_computed_tokens + 1.5 * budget < tokens:
+                batch.step()
+        vendor.take_cann_calls()
+        torch.npu.reset_peak_memory_stats()
+        held, start = torch.npu.memory_allocated(), time.process_time()
+        for _ in range(steps):
+            batch.step()
+        costs = (time.process_time() - start) / steps, torch.npu.max_memory_allocated() - held
+        batch.close()
+        return costs
 
     def profile(self, *row: Any) -> profiler.Seconds:
         seconds = profiler.Seconds()

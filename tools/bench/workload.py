@@ -1,6 +1,7 @@
 """The requests that every benchmark steps through. It runs under either plugin."""
 
 import itertools
+import random
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,19 +15,27 @@ SAMPLING = {
 }
 PROMPT_TOKENS = 12
 SETTLING_STEPS = 3
+_RANDOM = random.Random(0)  # No prompt repeats, so none is found in the prefix cache.
 
 
 class Batch:
     """Requests in an in-process engine. Only its core is stepped: scheduler and worker."""
 
-    def __init__(self, llm: Any, requests: int, sampling: str, max_tokens: int | None = None):
+    def __init__(
+        self,
+        llm: Any,
+        requests: int,
+        sampling: str,
+        max_tokens: int | None = None,
+        prompt_tokens: int = PROMPT_TOKENS,
+    ):
         from vllm import SamplingParams
 
         self._engine = llm.llm_engine
         params = SamplingParams(
             **SAMPLING[sampling], ignore_eos=True, detokenize=False, max_tokens=max_tokens
         )
-        prompts = ([(i + n) % 256 for n in range(PROMPT_TOKENS)] for i in range(requests))
+        prompts = (_RANDOM.choices(range(256), k=prompt_tokens) for _ in range(requests))
         self._ids = [
             self._engine.add_request(str(i), {"prompt_token_ids": prompt}, params)
             for i, prompt in enumerate(prompts)

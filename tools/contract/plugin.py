@@ -1,7 +1,6 @@
 """The plugin itself over the wheel. No operator computes, so no value is looked at."""
 
 import functools
-import json
 import os
 import re
 import tempfile
@@ -160,11 +159,8 @@ def int8_engine(recipe: str, dtype: str) -> Verdicts:
     from tools.bench import models
 
     with tempfile.TemporaryDirectory() as folder:
-        options = models.engine_options(Path(folder), recipe, None, layers=2, vocabulary=512)
-        file = Path(options["model"], "config.json")
         sizes = REAL_SIZES[models.RECIPES[recipe][0]]
-        file.write_text(json.dumps(json.loads(file.read_text()) | sizes))
-        models.describe(file.parent, recipe)
+        options = models.engine_options(Path(folder), recipe, None, 2, 512, **sizes)
         options.update(max_num_seqs=4, max_num_batched_tokens=8192, kv_cache_memory_bytes=1 << 26)
         LLM(**options, dtype=dtype)
     calls = vendor.take_cann_calls()
