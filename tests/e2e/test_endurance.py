@@ -161,11 +161,12 @@ for _ in range(1200):
 
 @pytest.mark.software_npu
 @pytest.mark.skipif(os.geteuid() != 0, reason="named network namespaces need root")
-def test_tensor_parallelism_across_two_nodes(checkpoints):
+@pytest.mark.parametrize("split", ["-tp", "-pp"])
+def test_across_two_nodes(checkpoints, split):
     target = checkpoints.target("qwen3")
     (prompt,) = random_prompts([9])
     flags = [
-        *("-tp", "2", "--nnodes", "2", "--master-addr", "192.0.2.1", "--max-num-seqs", "4"),
+        *(split, "2", "--nnodes", "2", "--master-addr", "192.0.2.1", "--max-num-seqs", "4"),
         *("--speculative-config", json.dumps(checkpoints.speculation("dflash", target))),
         *("--kv-cache-memory-bytes", "256M"),
     ]

@@ -36,7 +36,7 @@ def causes(spec: SpeculativeConfig) -> Iterator[str]:
     if spec.uses_aux_hidden_states and not _shows_its_layers(target):
         yield (
             f"vLLM's {target.architecture} does not give its layers' states to a draft. "
-            "Use --model-impl transformers, or the method ngram."
+            "Use --model-impl transformers, the method ngram, or mtp if the model has such a layer."
         )
 
 

@@ -20,9 +20,8 @@ def state_limit(account: Account) -> Limit | None:
     if account.fixed_cache is None:
         for size in [size for size in tensor_parallel_sizes(config) if size > now][:1]:
             with suppress(ValueError, Unbuildable):
-                more[f"--tensor-parallel-size {size}"] = count(
-                    config, account.card, size
-                ).admitted()
+                wider = count(config, account.card, size)
+                more[f"--tensor-parallel-size {size}"] = wider.admitted()
     fixes = [f"{fix} admits about {min(n, asked)}" for fix, n in more.items() if n > admitted]
     return Limit(
         f"Each request holds {account.state_bytes / GiB_bytes:.2f} GiB of recurrent states on a "

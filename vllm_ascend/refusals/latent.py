@@ -41,17 +41,12 @@ def causes(config: VllmConfig) -> Iterator[str]:
         )
     if (most := most_draft_tokens(model)) is None:
         return
-    mode, rule = (
-        config.compilation_config.cudagraph_mode,
-        (f"In a graph, Ascend's latent attention (MLA) takes {limits.MAX_ROWS} rows of a request"),
-    )
+    mode = config.compilation_config.cudagraph_mode
+    rule = f"In a graph, Ascend's latent attention (MLA) takes {limits.MAX_ROWS} rows of a request"
     if mode == CUDAGraphMode.FULL and not model.enforce_eager:
         yield f"{rule}, and cudagraph_mode FULL holds prefills. Use FULL_AND_PIECEWISE."
-    whole_graphs = not model.enforce_eager and mode not in (
-        CUDAGraphMode.NONE,
-        CUDAGraphMode.PIECEWISE,
-    )
-    if whole_graphs and config.uniform_decode_query_len - 1 > most:
+    runs_eagerly = model.enforce_eager or mode in (CUDAGraphMode.NONE, CUDAGraphMode.PIECEWISE)
+    if not runs_eagerly and config.uniform_decode_query_len - 1 > most:
         yield f"{rule}. Set num_speculative_tokens to at most {most}, or pass --enforce-eager."
     if scheduler.max_num_seqs + scheduler.max_num_batched_tokens // limits.MAX_ROWS > MAX_REQUESTS:
         yield (
@@ -64,18 +59,18 @@ def other_options(layer: Any) -> Iterator[str]:
     """What a layer needs beyond the operators and our kernel, by name."""
     rope, indexer = layer.rotary_emb, layer.indexer
     sizes = layer.kv_lora_rank, layer.qk_rope_head_dim
+    served = limits.LATENT_SIZE, limits.ROPE_SIZE
+    head = layer.qk_nope_head_dim, layer.v_head_dim
+    is_stock = type(indexer).__name__ == "Indexer"
     found = {
-        "a latent of {} + {} values".format(*sizes): sizes
-        != (limits.LATENT_SIZE, limits.ROPE_SIZE),
+        "a latent of {} + {} values".format(*sizes): sizes != served,
         f"{layer.num_heads} latent heads on one rank": layer.num_heads > limits.MAX_HEADS,
-        "latent heads that 16 does not divide": layer.qk_nope_head_dim % 16
-        or layer.v_head_dim % 16,
+        "latent heads that 16 does not divide": any(size % 16 for size in head),
         "latent attention without interleaved rotary pairs": rope is None or rope.is_neox_style,
         "gated latent attention": layer.g_proj is not None,
-        "an indexer of the model's own": indexer is not None
-        and type(indexer).__name__ != "Indexer",
+        "an indexer of the model's own": indexer is not None and not is_stock,
     }
-    if type(indexer).__name__ == "Indexer":
+    if is_stock:
         found |= {
             f"an indexer head of {indexer.head_dim}": indexer.head_dim != limits.INDEX_SIZE,
             f"{indexer.n_head} indexer heads": indexer.n_head > limits.MAX_INDEX_HEADS,

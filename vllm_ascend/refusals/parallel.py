@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
-from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
+from vllm.model_executor.models.interfaces import get_eagle_decoder
 
 from vllm_ascend.plan.stages import stages_of
 
@@ -27,15 +27,13 @@ def causes(config: VllmConfig) -> Iterator[str]:
 def check_hidden_states(target: torch.nn.Module, config: VllmConfig) -> None:
     """For a draft that reads the states of some of the target's layers."""
     model, method = config.model_config.architecture, config.speculative_config.method
-    others = "Use ngram, or mtp if the model has such a layer"
-    if not supports_eagle3(target):
-        raise ValueError(f"vLLM's {model} offers no hidden states for {method}. {others}.")
     decoder = get_eagle_decoder(target)
     relays = decoder is not None and decoder.supports_aux_hidden_states_over_pp
     if config.parallel_config.pipeline_parallel_size > 1 and not relays:
         raise ValueError(
             f"vLLM's {model} does not pass hidden states between pipeline stages, which {method} "
-            f"needs. {others}, or drop --pipeline-parallel-size."
+            "needs. Use ngram, or mtp if the model has such a layer, or drop "
+            "--pipeline-parallel-size."
         )
 
 

@@ -20,7 +20,6 @@ from vllm_ascend.distributed.pipeline import open_communicators
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.plan import states
-from vllm_ascend.spec_decode import placeholders
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
@@ -122,10 +121,12 @@ class AscendModelRunner(GPUModelRunner):
             slot = self.req_states.req_id_to_index[request.req_id]
             if self._ledger is not None:
                 self._ledger.admit(slot, request.num_computed_tokens)
+            # With one prompt token left, it is padded with drafts that nobody proposed. vLLM
+            # rejects them, but would count them in its metrics and give them adaptive budget.
             if request.req_id in scheduler_output.scheduled_spec_decode_tokens:
                 self._placeholder_slots.append(slot)
                 if self.adaptive_verification is not None:
-                    placeholders.deny_budget(slot, self.adaptive_verification)
+                    self.adaptive_verification.clear_confidence(slot)  # One of our patches.
 
     @override
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
@@ -133,8 +134,8 @@ class AscendModelRunner(GPUModelRunner):
         self._begin_step(batch)
         if self._rope is not None:
             self._rope.begin_step(batch)
-        while self._placeholder_slots:
-            placeholders.leave_uncounted(self._placeholder_slots.pop(), self.req_states)
+        while self._placeholder_slots:  # Only now, since -1 has no embedding.
+            self.req_states.draft_tokens[self._placeholder_slots.pop()].fill_(-1)
         return batch
 
     @override

@@ -78,7 +78,6 @@ def test_the_command_fits_and_its_sizes_add_up(tmp_path, name, chip):
     facts = run_plan(tmp_path, "--chip", chip, "--skip-tokenizer-init", *COMMANDS[name])
     assert isinstance(facts, dict), facts
     memory, stages = facts["memory"], facts["stages"]
-    print("SHOW", name, chip, memory, stages, share_of_a_rank(sizes, 8) / GIB)
     assert not facts["limits"] and memory["full_length_requests"] >= 1
 
     weights = sum(stage["weights_gib"] for stage in stages) * GIB
@@ -113,12 +112,12 @@ def test_streams_by_stage(deep_target, checkpoints, target):
 @pytest.mark.parametrize(
     ("case", "draft", "flags", "words"),
     [
-        ("glm", "dflash", (), "Glm4MoeForCausalLM offers no hidden states for dflash"),
+        ("glm", "dflash", (), "Glm4MoeForCausalLM does not give its layers' states to a draft"),
         ("minimax", "eagle3", ("-pp", 2), "does not pass hidden states between pipeline stages"),
         ("minimax", "mtp", (), "has no MTP layer"),
         ("minimax", None, ("-pp", 4), "leaves a stage without any of the model's 3 layers"),
         ("minimax", None, ("-tp", 4, "-dcp", 2), "--decode-context-parallel-size 2"),
-        ("glm-5-shared", None, ("-pp", 3), "Pipeline stage 1 would begin with a layer that"),
+        ("glm-5-shared", None, ("-pp", 3), "share their indexers' choices"),
     ],
 )
 def test_refusals(checkpoints, case, draft, flags, words):

@@ -21,7 +21,8 @@ def listed(values):
 
 
 def test_families():
-    assert table("Family") == {name: f"`{arch}`" for arch, name in support.FAMILIES.items()}
+    families = support.FAMILIES | support.MEDIA_FAMILIES
+    assert table("Family") == {name: f"`{arch}`" for arch, name in families.items()}
 
 
 def test_features():

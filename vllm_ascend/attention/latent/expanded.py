@@ -45,9 +45,8 @@ def group(starts: list[int], kv_lens: list[int], table: torch.Tensor, budget: in
         return []
     most, groups, first = KEYS_PER_ROW * budget, [], 0
     offsets = torch.arange(BLOCK_SIZE, dtype=table.dtype, device=table.device)
-    slots = offsets.add(table[:, : cdiv(max(kv_lens), BLOCK_SIZE), None], alpha=BLOCK_SIZE).flatten(
-        1
-    )
+    blocks = table[:, : cdiv(max(kv_lens), BLOCK_SIZE), None]
+    slots = offsets.add(blocks, alpha=BLOCK_SIZE).flatten(1)
     while first < len(kv_lens):
         totals = list(itertools.accumulate(kv_lens[first:]))
         key_ends = [total for total in totals if total <= most] or [most]

@@ -32,18 +32,13 @@ class LatentMetadata(fused.FusedMetadata):
             starts, short = [0, *ends], len(ends)
             # vLLM sorts requests by their rows. Only a dummy has more of them than keys.
             while expands and short:
-                if (
-                    not expanded.MIN_ROWS
-                    <= ends[short - 1] - starts[short - 1]
-                    <= kv_lens[short - 1]
-                ):
+                rows = ends[short - 1] - starts[short - 1]
+                if not expanded.MIN_ROWS <= rows <= kv_lens[short - 1]:
                     break
                 short -= 1
             long = expanded.group(starts[short:], kv_lens[short:], table[short:], self.token_budget)
-            self._parts = (
-                self._in_pieces(starts[: short + 1], kv_lens, table) if short else {},
-                long,
-            )
+            absorbed = self._in_pieces(starts[: short + 1], kv_lens, table) if short else {}
+            self._parts = absorbed, long
         return self._parts
 
     def _in_pieces(
