@@ -15,6 +15,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(wildcard /dev/davinci_manager),)
 install: $(INSTALLED)
+# A file's tests share engines, so they stay together. A card takes one test at a time.
+PARALLEL := --numprocesses 2 --dist loadfile
 else
 # A card needs the builds that docs/install.md describes, so use the active environment.
 BIN := $(patsubst %/,%,$(dir $(shell command -v $(PYTHON))))
@@ -51,8 +53,9 @@ $(LINTERS):
 # The trace records what the engines launch, for `make kernels` and `make contract`.
 test: lint
 	rm -rf $(TRACE)
-	$(BIN)/pytest tests/ut
-	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e
+	$(BIN)/python -m tests.support.model_cache
+	$(BIN)/pytest tests/ut $(PARALLEL) --durations 10
+	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e $(PARALLEL) --durations 20
 
 nightly: install
 	rm -rf $(NIGHTLY_TRACE)

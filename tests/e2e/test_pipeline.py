@@ -66,8 +66,7 @@ def test_as_transformers(checkpoints, case, kind, options):
 def memory_of(worker):
     runner = worker.model_runner
     caches = {(s := cache.untyped_storage()).data_ptr(): s.nbytes() for cache in runner.kv_caches}
-    taken = worker.requested_memory - worker.available_kv_cache_memory_bytes
-    return runner.model_memory_usage, taken - runner.model_memory_usage, sum(caches.values())
+    return runner.model_memory_usage, sum(caches.values())
 
 
 @pytest.mark.nightly
@@ -88,7 +87,6 @@ def test_the_plan_of_each_stage(checkpoints, monkeypatch, case, kind):
     planned = deployment.plan()["stages"]
     with deployment.start() as engine:
         measured = engine.on_workers(memory_of)
-    for stage, (models, others, cache) in zip(planned, measured, strict=True):
-        print("SHOW", stage, models / 2**30, others / 2**30, cache / 2**30)
-        assert stage["models_gib"] * 2**30 == pytest.approx(models, rel=0.01)
+    for stage, (models, cache) in zip(planned, measured, strict=True):
+        assert (stage["weights_gib"] + stage["draft_gib"]) * 2**30 == pytest.approx(models, rel=0.01)
         assert stage["kv_cache_gib"] * 2**30 == pytest.approx(cache, rel=0.03)

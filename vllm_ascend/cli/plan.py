@@ -106,7 +106,8 @@ def facts_for(serve_arguments: list[str], card_gib: float | None) -> dict[str, A
 def describe_stage(account: "Account", tightest: "Account", plan: "Plan") -> dict[str, Any]:
     return {
         "layers": account.skeleton.stage.layers,
-        "models_gib": account.models / GIB,
+        "weights_gib": account.skeleton.weights / GIB,
+        "draft_gib": account.skeleton.draft / GIB,
         "activations_and_graphs_gib": (account.activations + account.graphs) / GIB,
         "kv_cache_gib": tightest.blocks * account.block_bytes / GIB,
         "streams": plan.streams,
@@ -196,8 +197,9 @@ def table(facts: dict[str, Any]) -> str:
 
 
 def stage_table(stages: list[dict[str, Any]]) -> list[str]:
-    row = "{:>5}{:>8}{:>13}{:>24}{:>13}{:>9}  {}".format
-    lines = [row("Stage", "Layers", "Models", "Activations and graphs", "KV cache", "Streams", "")]
+    row = "{:>5}{:>8}{:>11}{:>11}{:>21}{:>11}{:>9}  {}".format
+    titles = ("Weights", "Draft", "Activations, graphs", "KV cache")
+    lines = [row("Stage", "Layers", *titles, "Streams", "")]
     for number, stage in enumerate(stages):
         sizes = (f"{size:.2f} GiB" for key, size in stage.items() if key.endswith("_gib"))
         remark = "(shown above)" * stage["limits_the_cache"]

@@ -45,13 +45,9 @@ def test_a_quantized_checkpoint(configure, target, tmp_path):
         configure(edit_config(target, tmp_path, quantization_config=quantization))
 
 
-@pytest.mark.parametrize(
-    ("kind", "architecture", "named"),
-    [("mamba", "MambaForCausalLM", "Mamba")],
-)
-def test_architectures(configure, tmp_path, kind, architecture, named):
-    AutoConfig.for_model(kind, architectures=[architecture]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"uses .*{named}"):
+def test_mamba(configure, tmp_path):
+    AutoConfig.for_model("mamba", architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="uses no attention at all"):
         configure(str(tmp_path))
 
 

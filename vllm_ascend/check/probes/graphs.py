@@ -79,7 +79,8 @@ def late_lengths() -> Pairs:
     query = npu(host_query := layer.queries(16))
     layer.schedule(CAPTURED)
     graph, result = captured(lambda: layer.attend(query))
-    finish = start_read(npu([99, 199, 299, 399], torch.int32) + 1)
+    lengths = npu([99, 199, 299, 399], torch.int32) + 1  # Held, as the runner's buffers are.
+    finish = start_read(lengths)
     layer.schedule(STEPS[0], lambda: ([4, 8, 12, 16], finish()[0]))
     graph.replay()
     yield result, layer.reference(host_query, STEPS[0])
