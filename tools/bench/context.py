@@ -20,7 +20,7 @@ MODELS = {
         | dict(num_attention_heads=24, num_key_value_heads=4),
     ),
     "MLA": (61, LATENT),
-    "sparse": (61, LATENT | dict(index_n_heads=64)),
+    "sparse": (61, LATENT | dict(index_n_heads=64, index_topk=2048)),
 }
 CONTEXTS = {"decode": 2048, "prefill": 8192}
 OPTIONS = dict(max_num_seqs=4, max_model_len=170_000, kv_cache_memory_bytes=20 << 30)

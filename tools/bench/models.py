@@ -46,7 +46,8 @@ TARGETS = {
     ),
     "MLA": LATENT | dict(model_type="deepseek_v3", architectures=["DeepseekV3ForCausalLM"]),
     "sparse": LATENT
-    | dict(model_type="deepseek_v32", architectures=["DeepseekV32ForCausalLM"], index_n_heads=2),
+    | dict(model_type="deepseek_v32", architectures=["DeepseekV32ForCausalLM"])
+    | dict(index_n_heads=2, index_topk=16),
 }
 STATIC, DYNAMIC = "W8A8", "W8A8_DYNAMIC"
 # The model, the type of its attention and that of the rest, as in ModelSlim's recipes.

@@ -28,7 +28,7 @@ MODELS = {
         | dict(num_hidden_layers=27, num_attention_heads=16, q_lora_rank=None)
         | dict(num_experts_per_tok=6, first_k_dense_replace=1, num_nextn_predict_layers=0),
     ),
-    "GLM-4.7-Flash": ("glm4_moe_lite", dict(num_nextn_predict_layers=1)),
+    "GLM-4.7-Flash": ("glm4_moe_lite", dict(num_nextn_predict_layers=1, first_k_dense_replace=1)),
     "DeepSeek-V3-W8A8": ("deepseek_v3", V3),
     "DeepSeek-V3.2-W8A8": ("deepseek_v32", V3),
     "Kimi-K2-W8A8": (
