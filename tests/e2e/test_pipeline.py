@@ -88,5 +88,7 @@ def test_the_plan_of_each_stage(checkpoints, monkeypatch, case, kind):
     with deployment.start() as engine:
         measured = engine.on_workers(memory_of)
     for stage, (models, cache) in zip(planned, measured, strict=True):
-        assert (stage["weights_gib"] + stage["draft_gib"]) * 2**30 == pytest.approx(models, rel=0.01)
+        assert (stage["weights_gib"] + stage["draft_gib"]) * 2**30 == pytest.approx(
+            models, rel=0.01
+        )
         assert stage["kv_cache_gib"] * 2**30 == pytest.approx(cache, rel=0.03)

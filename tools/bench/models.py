@@ -21,6 +21,7 @@ THIN = dict(
 )
 EXPERTS = dict(num_experts_per_tok=8, moe_intermediate_size=64, norm_topk_prob=True)
 LATENT = EXPERTS | dict(
+    hidden_size=256,  # With less, the official plugin would not use its gating operator.
     num_key_value_heads=2,
     head_dim=64,
     q_lora_rank=128,
@@ -133,7 +134,10 @@ def engine_options(
     if kind in RECIPES:
         describe(folder / kind, kind)
     if method:
-        draft = None if method == "mtp" else write(method, _draft(method, layers, vocabulary))
+        width = {"hidden_size": (THIN | TARGETS[kind] | sizes)["hidden_size"]}
+        draft = (
+            None if method == "mtp" else write(method, _draft(method, layers, vocabulary) | width)
+        )
         options["speculative_config"] = dict(
             method=method, model=draft, num_speculative_tokens=DRAFT_TOKENS
         )

@@ -1,5 +1,6 @@
 """Lets the official plugin start over the empty CANN. None of its code is changed."""
 
+import importlib
 import re
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ from tools.kernel_check.official import CORES, OFFICIAL
 from tools.kernel_check.toolchain import unpack
 
 ITS_NEEDS = ("vllm==0.35.0", "scipy==1.17.1")
-LINKED = vendor.LINKED + "|_ZN2fe|CheckLogLevel|DlogRecord|mmGetTid|strcpy_s"
+LINKED = vendor.LINKED + "|_ZNK?2fe|CheckLogLevel|DlogRecord|mmGetTid|strcpy_s"
 # Imported for sleep mode and for other models.
 ABSENT = ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc")
 
@@ -61,6 +62,8 @@ def stand_in_for_a_card() -> dict[str, Any]:
     triton.runtime.driver.set_active(SimpleNamespace(utils=utils))
     _register_atb_extensions()
     torch_npu._npu_matmul_add_fp32 = lambda *args: None  # Its warm-up of ATB.
+    if not importlib.import_module("vllm_ascend.utils").enable_custom_op():
+        raise RuntimeError("Its extension does not load, so it would fall back to more operators.")
     return dict(
         additional_config={"enable_cpu_binding": False},
         compilation_config={

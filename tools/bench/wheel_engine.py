@@ -94,8 +94,10 @@ class WheelEngine:
         self._llm = LLM(**options)
         _accept_every_draft(self._llm.llm_engine.engine_core.engine_core.scheduler)
         marked = _inside(vendor.take_cann_calls(), "aclmdlRICaptureBegin", "aclmdlRICaptureEnd")
-        captured = launches_in([call for inside, call in marked if inside])
-        self._captured_layer = usual_layer(captured, ATTENTION)
+        runs = itertools.groupby(marked, lambda pair: pair[0])
+        graphs = [launches_in([call for _, call in run]) for inside, run in runs if inside]
+        deepest = max(graphs, key=lambda calls: sum(call.startswith(ATTENTION) for call in calls))
+        self._captured_layer = usual_layer(deepest, ATTENTION)  # The target's, not the draft's.
 
     def _steps(self, step: str, sampling: str, requests: int, n: int) -> Iterator[Callable]:
         """Yields `n` steps to run, and does between them whatever is not to be measured."""
