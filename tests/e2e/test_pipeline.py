@@ -36,9 +36,9 @@ def nightly(*values):
         ("glm", "mtp", {}),
         nightly("qwen3", "dflash", dict(pipeline_parallel_size=3, compilation_config=PIECES)),
         nightly("qwen3", "dspark", dict(tensor_parallel_size=2)),
-        nightly("phi3", "eagle3", dict(async_scheduling=False)),
+        nightly("phi3", "eagle3", {}),
         nightly("minimax", "ngram", dict(enforce_eager=True)),
-        nightly("minimax", None, {}),
+        nightly("minimax", None, dict(async_scheduling=False)),
         nightly("qwen3_5", "mtp", {}),
     ],
 )
@@ -91,4 +91,5 @@ def test_the_plan_of_each_stage(checkpoints, monkeypatch, case, kind):
         assert (stage["weights_gib"] + stage["draft_gib"]) * 2**30 == pytest.approx(
             models, rel=0.01
         )
-        assert stage["kv_cache_gib"] * 2**30 == pytest.approx(cache, rel=0.03)
+        # The estimates allow workspace for 24 cores, and this chip has 20.
+        assert 0.92 < stage["kv_cache_gib"] * 2**30 / cache <= 1

@@ -22,6 +22,12 @@ def causes(config: VllmConfig) -> Iterator[str]:
             f"--pipeline-parallel-size {len(stages)} leaves a stage without any of the model's "
             f"{sum(stage.layers for stage in stages)} layers. Use fewer stages."
         )
+    # vLLM's other scheduler takes a request's drafts while its token is still in the pipeline.
+    if stages[1:] and config.speculative_config and not config.scheduler_config.async_scheduling:
+        yield (
+            "Speculation across pipeline stages needs async scheduling, or vLLM 0.36.0 crashes. "
+            "Drop --no-async-scheduling, or use --distributed-executor-backend mp."
+        )
 
 
 def check_hidden_states(target: torch.nn.Module, config: VllmConfig) -> None:

@@ -114,6 +114,7 @@ def test_streams_by_stage(deep_target, checkpoints, target):
     [
         ("glm", "dflash", (), "Glm4MoeForCausalLM does not give its layers' states to a draft"),
         ("minimax", "eagle3", ("-pp", 2), "does not pass hidden states between pipeline stages"),
+        ("glm", "mtp", ("-pp", 2, "--no-async-scheduling"), "needs async scheduling"),
         ("minimax", "mtp", (), "has no MTP layer"),
         ("minimax", None, ("-pp", 4), "leaves a stage without any of the model's 3 layers"),
         ("minimax", None, ("-tp", 4, "-dcp", 2), "--decode-context-parallel-size 2"),
