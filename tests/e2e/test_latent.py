@@ -268,7 +268,8 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints, case):
     )
     ratios = test_planned_memory.compare(deployment)
     assert ratios["models"] == pytest.approx(1, rel=0.01)
-    assert 0.95 < ratios["activations"] < 1.1 and 0.95 < ratios["graphs"] < 2
+    assert 0.95 < ratios["activations"] < 1.1
+    assert 1 < ratios["graphs"] < 2.2  # It allows the sparse operator's workspace for all of them.
 
 
 @nightly

@@ -32,7 +32,9 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     floor = current_platform.kv_cache_transient_reserve_bytes(config)
     images = media.count(skeleton.config)
     tower = images.tower + _attention_workspace(skeleton.config)
-    peak = max(images.cache + max(_forward(skeleton, tokens), held), tower, floor)
+    # Latent attention is itself the widest layer, so its workspace comes on top.
+    forward = _forward(skeleton, tokens) + model.use_mla * limits.WORKSPACE_BYTES
+    peak = max(images.cache + max(forward, held), tower, floor)
     buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
     return _kept(skeleton.config) + images.kept + buffers + peak
 
