@@ -11,7 +11,7 @@ export GLOO_SOCKET_IFNAME := lo
 # uv installs no bytecode, so under this setting every process would compile vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve lint lint-delivery test nightly kernels contract bench constraints
+.PHONY: install serve lint lint-delivery test nightly kernels contract bench constraints seams
 
 ifeq ($(wildcard /dev/davinci_manager),)
 install: $(INSTALLED)
@@ -72,6 +72,9 @@ contract: install
 
 bench: install
 	$(BIN)/python -m tools.bench $(ARGS)
+
+seams: install
+	$(BIN)/python -m tools.seams
 
 constraints: install
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable > constraints.txt

@@ -17,10 +17,14 @@ def register_platform() -> str | None:
     return None
 
 
-def register_plugin() -> None:
+def is_active() -> bool:
     from vllm.platforms import current_platform
 
-    if type(current_platform).__module__ == "vllm_ascend.platform":
+    return type(current_platform).__module__ == "vllm_ascend.platform"
+
+
+def register_plugin() -> None:
+    if is_active():
         from vllm_ascend.startup import extend_vllm
 
         extend_vllm()

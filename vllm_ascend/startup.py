@@ -1,21 +1,12 @@
 """Brings up the device. vLLM imports this once it has chosen the Ascend platform."""
 
 import importlib
-import importlib.metadata
 import os
+import sys
 
 from vllm_ascend import patches, software_chip
+from vllm_ascend.compatibility import refusal
 from vllm_ascend.device import runtime
-
-VLLM_VERSION = "0.36.0"
-
-
-def check_vllm_version(installed: str) -> None:
-    if installed.partition("+")[0] != VLLM_VERSION:
-        raise RuntimeError(
-            f"vllm-ascend-spec needs vLLM {VLLM_VERSION}, but {installed} is installed. "
-            f"Install vllm=={VLLM_VERSION}."
-        )
 
 
 def extend_vllm() -> None:
@@ -27,7 +18,6 @@ def extend_vllm() -> None:
     models.register_families()
 
 
-check_vllm_version(importlib.metadata.version("vllm"))
 if software_chip():
     importlib.import_module("vllm_ascend.sim").install(software_chip())
 else:
@@ -36,4 +26,18 @@ else:
 # Piecewise graphs without torch.compile, whose Inductor has no code for this device.
 os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 
-from vllm_ascend.platform import AscendPlatform  # noqa: E402, F401
+if not refusal():
+    from vllm_ascend.platform import AscendPlatform
+else:
+    from vllm.platforms.interface import Platform, PlatformEnum
+
+    class AscendPlatform(Platform):  # type: ignore[no-redef]
+        """Enough for `vllm --version`, `--help` and the clients."""
+
+        _enum = PlatformEnum.OOT
+        device_type = "npu"
+
+        @classmethod
+        def pre_register_and_update(cls, parser: object = None) -> None:
+            if parser is None:  # vLLM is about to configure an engine.
+                sys.exit(refusal())

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import vllm_ascend
 from vllm_ascend.check.report import Finding
+from vllm_ascend.compatibility import TESTED, refusal
 from vllm_ascend.patches import launcher_cxx20
 
-NEEDED = {"vllm": "0.36.0", "torch": "2.14.0", "torch_npu": "2.14.0"}
+NEEDED = {"vllm": TESTED, "torch": "2.14.0", "torch_npu": "2.14.0"}
 PACKAGES = ("vllm-ascend-spec", *NEEDED, "triton-ascend", "triton", "flash-attn-npu")
 SETTINGS = (
     "ASCEND_RT_VISIBLE_DEVICES",
@@ -81,6 +82,9 @@ def _wrong_release(package: str) -> Mistakes:
     found, needed = _installed(package), NEEDED[package]
     if found is None:
         yield f"{package} is not installed", INSTALL
+    elif package == "vllm":
+        if sentence := refusal():
+            yield f"vllm is {found}", f"{sentence}\n{INSTALL}"
     elif not re.fullmatch(rf"{re.escape(needed)}(\.post\d+)?(\+.*)?", found):
         yield f"{package} is {found}, and the plugin needs {needed}", INSTALL
 

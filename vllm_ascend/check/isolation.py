@@ -37,7 +37,7 @@ def _serve(pipe: Connection, log: str, work: Work, args: tuple[Any, ...]) -> Non
         pipe.send(Stopped(describe(error)))
 
 
-def _last_words(log: str) -> str:
+def last_words(log: str) -> str:
     """An engine's workers report their errors only there."""
     lines = Path(log).read_text(errors="replace").strip().splitlines()
     errors = [line for line in lines if "Error: " in line]
@@ -58,13 +58,13 @@ def isolated(work: Work, *args: Any, timeout: float) -> Generator[Any, None, Non
                     child.join(30)
                     return
                 if isinstance(result, Stopped):
-                    raise Stopped(f"{result}{_last_words(log.name)}")
+                    raise Stopped(f"{result}{last_words(log.name)}")
                 yield result
             raise Stopped(f"No answer in {timeout} s: it hangs, or needs a longer --timeout.")
         except EOFError:
             child.join(timeout)
             raise Stopped(
-                f"The process died with status {child.exitcode}.{_last_words(log.name)}"
+                f"The process died with status {child.exitcode}.{last_words(log.name)}"
             ) from None
         finally:
             child.kill()

@@ -7,7 +7,7 @@ from vllm_ascend.check import device, drafts, installation
 from vllm_ascend.check.report import Report
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
@@ -22,14 +22,14 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     add = parser.add_argument
     add("--only", metavar="TEXT", default="", help="run only the checks whose names hold TEXT")
-    add("--timeout", metavar="SECONDS", type=_positive, default=600, help="for one check: 600")
+    add("--timeout", metavar="SECONDS", type=positive, default=600, help="for one check: 600")
     add(
         "--model",
         help="with a draft: compare its acceptance under graphs with eager",
     )
     add("--draft", help="the draft's name or folder")
     add("--method", help="vLLM's name for the draft's method: dflash")
-    add("--draft-tokens", metavar="K", type=_positive, help="drafted in a step: 4")
+    add("--draft-tokens", metavar="K", type=positive, help="drafted in a step: 4")
     options, engine_arguments = parser.parse_known_args(argv)
     if (options.draft and not options.model) or (
         options.model and not (options.draft or engine_arguments)

@@ -2,11 +2,15 @@
 
 import argparse
 import importlib
+import importlib.util
 import sys
+
+from vllm_ascend.compatibility import refusal
 
 COMMANDS = {
     "demo": "serve SmolLM2 with a small embedded draft",
     "plan": "show what `vllm serve` would admit and capture, without a card or weights",
+    "tune": "time several numbers of draft tokens, and print the `vllm serve` line to use",
     "check": "test this machine, and print a report",
 }
 
@@ -19,4 +23,6 @@ def main() -> None:
     )
     parser.add_argument("command", choices=COMMANDS)
     command = parser.parse_args(sys.argv[1:2]).command
+    if command != "check" and importlib.util.find_spec("vllm") and refusal():
+        sys.exit(refusal())
     sys.exit(importlib.import_module(f"vllm_ascend.cli.{command}").main(sys.argv[2:]))

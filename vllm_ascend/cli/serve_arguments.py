@@ -17,7 +17,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_ascend.refusals.errors import sentence_of
 
 
-class _Parser(FlexibleArgumentParser):
+class Parser(FlexibleArgumentParser):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.hints: list[str] = []
@@ -50,7 +50,7 @@ def _without_value(settings: dict[str, object]) -> Iterator[str]:
 
 
 def read(argv: list[str]) -> tuple[argparse.Namespace, VllmConfig]:
-    parser = _Parser(prog="vllm")
+    parser = Parser(prog="vllm")
     ServeSubcommand().subparser_init(parser.add_subparsers())
     try:
         arguments = parser.parse_args(["serve", *argv])

@@ -10,7 +10,6 @@ from vllm.distributed import get_dp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import builders_of, read_lengths_from
@@ -25,9 +24,10 @@ from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
 from vllm_ascend.worker.peak import rehearse_sampling
 from vllm_ascend.worker.positions import HostRopeState
+from vllm_ascend.worker.steps import StepReportingRunner
 
 
-class AscendModelRunner(GPUModelRunner):
+class AscendModelRunner(StepReportingRunner):
     rejection_sampler: Any
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:

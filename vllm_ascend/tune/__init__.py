@@ -1,0 +1,1 @@
+"""`vllm-ascend tune`: times speculative settings on real servers, and chooses one."""

@@ -1,0 +1,112 @@
+"""Which settings to time, and what to advise."""
+
+import argparse
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_ascend import software_chip
+from vllm_ascend.check.isolation import isolated
+from vllm_ascend.cli.plan import facts_for
+from vllm_ascend.cli.serve_arguments import read
+from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.refusals.errors import sentence_of
+from vllm_ascend.tune import choice, report
+from vllm_ascend.tune.arguments import Arguments, share, take
+from vllm_ascend.tune.bench import Bench, DidNotStart, Runs
+from vllm_ascend.tune.choice import OFF, Rates, Setting
+
+LOADS = (1, 8, 32, 128)
+UNTRAINED_TOKENS = 4  # For a draft that does not say what it was trained for.
+SOFTWARE = "These are the software NPU's times on this CPU. They say nothing of a card."
+
+
+def _plan(commands: list[list[str]]) -> Iterator[dict[str, Any] | str]:
+    """In a process of its own, since asking for a card's memory takes some of it."""
+    for command in commands:
+        try:
+            budget = read(command)[1].scheduler_config.max_num_batched_tokens
+            yield facts_for(command, None) | {"budget": budget}
+        except Exception as error:
+            yield sentence_of(error)
+
+
+class Search:
+    def __init__(self, arguments: Arguments, bench: Bench) -> None:
+        self._arguments, self._bench = arguments, bench
+        self.plans: dict[Setting, Any] = {}
+        self.results: dict[Setting, Runs] = {}
+
+    def time(self, settings: list[Setting]) -> None:
+        print(f"Planning {'; '.join(map(str, settings))}.", flush=True)
+        plans = isolated(_plan, [*map(self._arguments.serving, settings)], timeout=600)
+        self.plans |= zip(settings, plans, strict=True)
+        if all(isinstance(self.plans[each], str) for each in self.plans.keys() - {OFF}):
+            raise ValueError(f"`vllm serve` would refuse every K: {self.plans[settings[1]]}")
+        for number, setting in enumerate(settings, start=1):
+            print(f"[{number}/{len(settings)}] {setting}", flush=True)
+            try:
+                if isinstance(refusal := self.plans[setting], str):
+                    raise DidNotStart(f"`vllm serve` would refuse this: {refusal}")
+                self.results[setting] = self._bench.measure(setting)
+            except DidNotStart as error:
+                if setting == OFF:
+                    raise
+                print(f"  Skipped. {error}", flush=True)
+
+
+def candidates(spec: Any, given: int | None, draft_tokens: list[int] | None) -> list[Setting]:
+    draft = spec.draft_model_config.hf_config if "ngram" not in spec.method else None
+    most = getattr(draft, "trained_tokens", None) or given or UNTRAINED_TOKENS
+    tokens = sorted(set(draft_tokens or [most >> n for n in range(most.bit_length())]))
+    # vLLM takes confidences from DSpark's head, or from any other draft's logits.
+    adaptive = [Setting(adaptive=True, tokens=tokens[-1])] if draft else []
+    return [OFF, *(Setting(tokens=k) for k in tokens), *adaptive]
+
+
+def verdict(rates: Rates, chosen: Setting) -> Iterator[str]:
+    def where(test: Any) -> str:
+        return ", ".join(str(load) for load, plain in rates[OFF].items() if test(load, plain))
+
+    drafting = [rows for setting, rows in rates.items() if setting != OFF]
+    if loads := where(lambda n, plain: all(choice.beats(plain, rows[n]) for rows in drafting)):
+        yield f"Speculation loses at concurrency {loads}, with every setting."
+    if loads := where(lambda n, plain: choice.beats(plain, rates[chosen][n])):
+        yield f"The choice is slower than no speculation at concurrency {loads}."
+    if chosen == OFF:
+        yield "Over these concurrencies, no setting beats serving without speculation."
+    else:
+        yield f"The choice is {chosen}: the simplest that no other beats by more than the noise."
+
+
+def run(options: argparse.Namespace, argv: list[str]) -> None:
+    arguments = share(argv)
+    _, config = read(arguments.serving(Setting(((1, 1, 1),), tokens=1)))
+    spec, seqs = config.speculative_config, config.scheduler_config.max_num_seqs
+    ranks = config.parallel_config.data_parallel_size
+    loads = options.concurrency or [min(n * ranks, seqs * ranks) for n in (*LOADS, seqs)]
+    bench = Bench(arguments, options.output, sorted(set(loads)), options.repeats)
+    print(f"Saving results in {bench.folder}. The same command resumes an interrupted run.")
+    search = Search(arguments, bench)
+    search.time(candidates(spec, arguments.given_tokens, options.draft_tokens))
+    if len(search.results) < 2:
+        raise RuntimeError("No server with speculation started, so there is nothing to compare.")
+
+    notes = [SOFTWARE] * bool(software_chip())
+    if not arguments.client.dataset_name:
+        notes.append("These are eight built-in prompts. Give your own with --dataset-name.")
+    # A schedule still runs the draft for its largest K, so fixed Ks only suggest its rates.
+    if schedule := choice.schedule(report.rates_of(search.results), seqs, ranks):
+        if spec.uses_dynamic_speculative_decoding():
+            search.time([schedule])
+        else:
+            notes.append("The best K varies with the load, but vLLM drops a schedule here.")
+    rates = report.rates_of(search.results)
+    chosen = choice.choose(rates)
+    machine = SOFTWARE if software_chip() else current_chip().name
+    (picture := bench.folder / "chart.svg").write_text(report.chart(rates, chosen, machine))
+    plan, budget = search.plans[chosen], "--max-num-batched-tokens"
+    notes += [f"{limit['binds']} {limit['remedy']}".strip() for limit in plan["limits"]]
+    line = [*take(arguments.serving(chosen), [budget])[1], budget, str(plan["budget"])]
+    print("", report.table(search.results), f"Chart: {picture}", *notes, sep="\n")
+    print(*verdict(rates, chosen), "", shlex.join(["vllm", "serve", *line]), sep="\n")
