@@ -4,6 +4,7 @@ INSTALLED := .venv/.installed
 TRACE := build/trace
 NIGHTLY_TRACE := build/nightly-trace
 LINTERS := build/linters
+PROMTOOL ?= build/prometheus/usr/bin/promtool
 
 export VLLM_HOST_IP := 127.0.0.1
 export VLLM_NO_USAGE_STATS := 1
@@ -41,11 +42,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Needs micromamba and Node.js. actionlint runs shellcheck on the workflow's scripts.
-lint-delivery: $(LINTERS)
+# Needs micromamba, Node.js and apt. actionlint runs shellcheck on the workflow's scripts.
+lint-delivery: install $(LINTERS) $(PROMTOOL)
 	PATH="$(abspath $(LINTERS))/bin:$$PATH" actionlint
 	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh docker/cxx20/bisheng vllm_ascend/patches/*.sh .ci/run
 	for file in Dockerfile Dockerfile.a3; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
+	$(BIN)/uv tool run kubernetes-validate==1.37.0 --strict deploy/kubernetes.yaml
+	$(PROMTOOL) check rules --lint-fatal deploy/alerts.yaml
+	$(PROMTOOL) test rules tests/data/alerts.yaml
+
+# From Debian's package, unpacked and not installed. conda-forge's has no promtool.
+$(PROMTOOL):
+	mkdir -p build/prometheus
+	cd build/prometheus && apt-get download prometheus && dpkg-deb --extract prometheus_*.deb .
 
 $(LINTERS):
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge actionlint shellcheck

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import SMOL
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.production import assert_alerts_have_their_series, assert_probes_pass
 from tests.support.reference import Answer, assert_greedy, random_prompts
 from tools.fit_draft.prompts import HELD_OUT
 from tools.server import serve
@@ -55,6 +56,8 @@ def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
         answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert json.loads(answer)["choices"][0]["message"]["content"]
         assert server.metrics()[ACCEPTED] > 0
+        assert_probes_pass(server)
+        assert_alerts_have_their_series(server)
         log = server.log
 
     (choice,) = whole.choices

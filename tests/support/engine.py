@@ -81,7 +81,7 @@ class _DataParallel:
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        self.size = options["data_parallel_size"]
+        self.size = options.get("data_parallel_size", 1)
         self.run = asyncio.new_event_loop().run_until_complete
         self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
 
@@ -109,7 +109,7 @@ def _serve(pipe, options, env):
         torch.ops.npu_sim.set_capacity(int(gib) << 30)
     multiprocessing.current_process()._config["daemon"] = False
     try:
-        if options.get("data_parallel_size", 1) > 1:
+        if options.pop("asynchronous", False) or options.get("data_parallel_size", 1) > 1:
             if EXACT:
                 enter_private_network()
             host = _DataParallel(options)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import vllm_ascend
+from vllm_ascend.compatibility import SEAMS
 
 PACKAGE = Path(vllm_ascend.__file__).parent
 # Settings that our classes bring themselves. Any other class attribute must be vLLM's too.
@@ -48,6 +49,19 @@ def test_every_name_that_we_override_is_vllms():
     classes = list(subclasses_of_vllm())
     assert {"AscendModelRunner", "AscendContext", "AscendPlatform"} < {n.name for n, _ in classes}
     assert [fault for node, bases in classes for fault in faults(node, bases)] == []
+
+
+def test_start_up_checks_each_of_them():
+    """Python's own view of our classes, against the list that is made from their text."""
+    listed = [line.split()[0].rsplit(".", 1) for line in SEAMS.read_text().splitlines()]
+    for node, bases in subclasses_of_vllm():
+        owners = {f"{base.__module__}.{base.__name__}" for base in bases}
+        marked = {m.name for m in node.body if "override" in map(ast.unparse, decorators(m))}
+        assert marked <= {name for owner, name in listed if owner in owners}, node.name
+
+
+def decorators(member):
+    return getattr(member, "decorator_list", [])
 
 
 @pytest.mark.parametrize(

@@ -45,14 +45,6 @@ def test_an_unknown_software_chip():
         sim.install("1")
 
 
-def test_another_vllm_is_refused():
-    from vllm_ascend.startup import check_vllm_version
-
-    check_vllm_version("0.36.0+empty")
-    with pytest.raises(RuntimeError, match="needs vLLM 0.36.0, but 0.36.1 is installed"):
-        check_vllm_version("0.36.1")
-
-
 def test_chips():
     assert chip_of("Ascend910B4-1") is CHIPS["a2"] and chip_of("Ascend910_9362") is CHIPS["a3"]
     for other in ("Ascend310P3", "Ascend910B", "Ascend950PR"):

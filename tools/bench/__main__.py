@@ -1,7 +1,6 @@
 """Usage: make bench [ARGS='...']"""
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
@@ -20,7 +19,6 @@ SELECTIONS = {
 READS = {
     "software": {"requests", "models", "sampling", "record"},
     "official": {"official", "requests", *SELECTIONS, "profile", "record"},
-    "serve": {"serve", "requests", "model", "speculative_config"},
     "context": {"context", "models"},
     "demo": {"demo"},
 }
@@ -29,14 +27,12 @@ READS = {
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tools.bench",
-        description="Counts a step's costs on the software NPU, or times serving on a card. "
-        "When serving, other arguments go to `vllm serve`.",
+        description="Counts a step's costs on the software NPU. `vllm-ascend tune` times serving.",
         allow_abbrev=False,
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--official", action="store_true", help="compare with the official plugin")
     mode.add_argument("--context", action="store_true", help="compare two lengths of context")
-    mode.add_argument("--serve", action="store_true", help="time serving even without a card")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     parser.add_argument("--requests", type=int, nargs="+", default=list(workload.BATCHES))
@@ -48,33 +44,31 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--record", action="store_true", help="rewrite docs/performance.md's tables"
     )
-    parser.add_argument("--model", default=demo.MODEL, help="what to serve")
-    parser.add_argument("--speculative-config", default=json.dumps(demo.speculation("dflash")))
     return parser
 
 
 def main() -> int:
     parser = _parser()
-    options, serve_arguments = parser.parse_known_args()
+    options = parser.parse_args()
     os.environ.update(demo.LOCAL)
     if not vllm_ascend.register_platform():
         os.environ["VLLM_ASCEND_SIM"] = "a2"
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning")
 
-    usual = "software" if vllm_ascend.software_chip() else "serve"
-    mode = next((name for name in READS if getattr(options, name, False)), usual)
+    mode = next((name for name in READS if getattr(options, name, False)), "software")
+    if mode == "software" and not vllm_ascend.software_chip():
+        parser.error("set VLLM_ASCEND_SIM=a2 for the counts, or time a card with vllm-ascend tune")
     given = {name for name, value in vars(options).items() if value != parser.get_default(name)}
     stray = [f"--{name.replace('_', '-')}" for name in sorted(given - READS[mode] - {"output"})]
-    if stray := stray + (serve_arguments if mode != "serve" else []):
-        parser.error(f"this mode takes no {' '.join(stray)}; see --official and --serve")
+    if stray:
+        parser.error(f"this mode takes no {' '.join(stray)}; see --official")
     if options.record and given & {"requests", "plugins"}:
         parser.error("--record needs whole lines, so leave out --requests and --plugins")
-    if mode != "serve" and not set(options.requests) <= set(workload.BATCHES):
+    if not set(options.requests) <= set(workload.BATCHES):
         parser.error(f"the counts are for --requests among {workload.BATCHES}")
     options.output.mkdir(parents=True, exist_ok=True)
-    if mode != "serve":
-        os.environ.update(VLLM_LOGGING_LEVEL="ERROR", TQDM_DISABLE="1")
+    os.environ.update(VLLM_LOGGING_LEVEL="ERROR", TQDM_DISABLE="1")
 
     if mode == "demo":
         from tools.bench import demo as demo_figures
@@ -82,13 +76,6 @@ def main() -> int:
         demo_figures.run()
     elif mode == "context":
         context.run(options)
-    elif mode == "serve":
-        from tools.bench import serving
-
-        speculation, batches = options.speculative_config, options.requests
-        serving.run(options.output, options.model, speculation, batches, serve_arguments)
-        if vllm_ascend.software_chip():
-            print("These times are the software NPU's on this CPU. They say nothing of a card.")
     elif excesses := (comparison if mode == "official" else counts).run(options):
         print("\n".join(f"FAIL {excess}" for excess in excesses))
         return 1

@@ -11,6 +11,8 @@ from vllm_ascend.check.isolation import Stopped
 from vllm_ascend.cli.check import positive
 from vllm_ascend.cli.demo import LOCAL
 
+QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -34,7 +36,7 @@ def main(argv: list[str]) -> int:
     if not register_platform():
         print("No Ascend card found: using the software NPU, which runs on the CPU.")
         os.environ["VLLM_ASCEND_SIM"] = "a2"
-    os.environ.update(LOCAL | {"VLLM_LOGGING_LEVEL": "ERROR"} | dict(os.environ))
+    os.environ.update(LOCAL | QUIET | dict(os.environ))
     os.environ["no_proxy"] = f"127.0.0.1,{os.getenv('no_proxy') or os.getenv('NO_PROXY', '')}"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from vllm_ascend.refusals.errors import sentence_of

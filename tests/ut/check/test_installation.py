@@ -96,7 +96,7 @@ def compiler(script):
         (lambda m: m.install("triton", "3.8.0", "triton/__init__.py"), "Stock Triton", "uninstall"),
         (lambda m: os.remove(m.root / "triton/__init__.py"), "triton-ascend is not", "uninstall"),
         (lambda m: m.install("vllm_ascend", "0.35.0"), "official", "pip uninstall vllm-ascend "),
-        (lambda m: m.install("vllm", "0.36.1"), "vllm is 0.36.1", "install.sh"),
+        (lambda m: m.install("vllm", "0.37.0"), "vllm is 0.37.0", "needs 0.36.x"),
         (lambda m: m.install("torch_npu", "2.13.0"), "torch_npu is 2.13.0", "install.sh"),
         (lambda m: os.remove(m.root / "davinci_manager"), "No Ascend card", "--device"),
         (lambda m: m.env.pop("ASCEND_HOME_PATH"), "CANN's environment", "set_env.sh"),

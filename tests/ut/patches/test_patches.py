@@ -110,7 +110,6 @@ def test_draft_graph_sizes():
 
     sizes = CompilationConfig(max_cudagraph_capture_size=8, max_decode_cudagraph_capture_tokens=16)
     assert decode_cudagraph_capture_max_tokens(sizes) == 8
-    assert list(inspect.signature(draft_graph_sizes.initialize).parameters)[1] == "vllm_config"
     assert "max_num_active_seqs" not in inspect.getsource(draft_graph_sizes.one_row_sizes)
 
 
@@ -135,8 +134,6 @@ def test_graph_capture():
     assert re.search(
         r"assert isinstance\([^)]*Communicator", inspect.getsource(graph_capture.upstream)
     )
-    signature = inspect.signature(graph_capture.upstream)
-    assert list(signature.parameters) == ["self", "graph_capture_context"]
 
 
 def test_layer_check():

@@ -1,0 +1,95 @@
+"""From a command line to the settings and the servers' flags."""
+
+import json
+import shlex
+import signal
+
+import pytest
+
+from vllm_ascend.cli import tune
+from vllm_ascend.cli.serve_arguments import read
+from vllm_ascend.tune.arguments import share
+from vllm_ascend.tune.bench import Bench
+from vllm_ascend.tune.choice import OFF, Setting
+from vllm_ascend.tune.search import candidates
+
+DRAFT = """--speculative-config '{"model": "D", "num_speculative_tokens": 5}'"""
+
+
+@pytest.mark.parametrize(
+    "speculation",
+    [
+        DRAFT,
+        """--speculative_config='{"model": "D", "num-speculative-tokens": 5}'""",
+        """-sc '{"model": "D", "num_speculative_tokens": 5, "enable_adaptive_verification": true}'""",
+        "--speculative-config.model D --speculative-config.num_speculative_tokens=5",
+        "--spec-model D --spec-tokens 5",
+        "--config FILE",
+    ],
+)
+def test_each_way_to_name_a_draft(tmp_path, speculation):
+    (file := tmp_path / "serve.yaml").write_text("speculative-config: {model: D}\nspec-tokens: 5\n")
+    line = f"M {speculation} --top_k -1 -tp 2 --temperature=0.6 --seed 3".replace("FILE", str(file))
+    arguments = share(shlex.split(line))
+    assert arguments.serving(OFF) == ["M", "-tp", "2", "--seed", "3"]
+    *_, flag, value = arguments.serving(Setting(tokens=2))
+    assert (flag, json.loads(value)) == (
+        DRAFT.split()[0],
+        {"model": "D", "num_speculative_tokens": 2},
+    )
+    client = arguments.client
+    assert (arguments.given_tokens, client.top_k, client.temperature) == (5, -1, 0.6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "asked", "expected"),
+    [
+        ("dflash", 9, None, "K=1; K=3; K=3 adaptive"),
+        ("dspark", None, [5, 2], "K=2; K=5; K=5 adaptive"),
+        ("ngram", 8, None, "K=1; K=2; K=4; K=8"),
+    ],
+)
+def test_the_settings_that_are_timed(checkpoints, target, kind, given, asked, expected):
+    speculation = json.dumps(checkpoints.speculation(kind, target, tokens=1))
+    spec = read([target, "--speculative-config", speculation])[1].speculative_config
+    assert "; ".join(map(str, candidates(spec, given, asked))) == f"no speculation; {expected}"
+
+
+def test_results_are_reused_only_for_the_same_question(target, tmp_path):
+    def folder(flags):
+        return Bench(share([target, *shlex.split(f"{DRAFT} {flags}")]), tmp_path, [1], 2).folder
+
+    def prompts(text):
+        chats = [{"conversations": [{"value": text}, {"value": text}]}]
+        (tmp_path / "chats.json").write_text(json.dumps(chats))
+        return folder(f"--dataset-name sharegpt --dataset-path {tmp_path}/chats.json")
+
+    assert folder("") == folder("--port 1")
+    others = folder(""), folder("-tp 2"), folder("--top-k 5"), prompts("Hello"), prompts("Goodbye")
+    assert len(set(others)) == len(others)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "Name the draft"),
+        ("DRAFT --temprature 0", "unrecognized arguments: --temprature"),
+        ("DRAFT --max-concurrency 4", "Use --concurrency"),
+        ("DRAFT --nnodes 2", "Drop --nnodes"),
+        ("DRAFT --dataset-path absent.json", "needs a --dataset-name"),
+        ("DRAFT --dataset-name sharegpt --dataset-path absent.json", "cannot read absent.json"),
+        ("DRAFT --kv-cache-dtype fp8", "not supported on Ascend"),
+    ],
+)
+def test_bad_input_starts_nothing(
+    checkpoints, target, tmp_path, monkeypatch, capsys, flags, message
+):
+    monkeypatch.setattr("os.environ", dict(tune.os.environ))
+    draft = shlex.join(["--spec-model", checkpoints.draft("dflash", target)])
+    line = [target, *shlex.split(flags.replace("DRAFT", draft)), "--output", f"{tmp_path}/results"]
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        assert tune.main(line) == 1
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
