@@ -1,8 +1,6 @@
 """What the example manifest relies on, on real servers."""
 
 import json
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -73,11 +71,15 @@ def test_the_probes_see_a_hang_and_sigterm_lets_streams_finish(checkpoints, flag
 
 
 def test_sigterm_breaks_streams_without_the_flag(checkpoints):
-    """Two API servers, which share our series through files."""
-    with start(checkpoints, "--api-server-count", "2") as server:
+    with start(checkpoints) as server:
+        tokens, reason = stream(server, server.process.terminate)
+        assert 0 < tokens < TOKENS and reason != "length"
+
+
+def test_two_api_servers_share_the_series_and_drain(checkpoints):
+    with start(checkpoints, *SHUTDOWN, "--api-server-count", "2") as server:
         assert stream(server) == (TOKENS, "length")
         metrics = server.metrics()
         assert metrics["vllm:ascend_admitted_requests"] == 2
         assert metrics["vllm:ascend_steps_total"] > TOKENS / 4
-        tokens, reason = stream(server, lambda: os.kill(server.process.pid, signal.SIGTERM))
-        assert 0 < tokens < TOKENS and reason != "length"
+        assert stream(server, server.process.terminate) == (TOKENS, "length")

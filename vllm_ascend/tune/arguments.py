@@ -39,7 +39,7 @@ class Arguments:
     draft: dict[str, Any]  # What --speculative-config holds, without what is being tuned.
     given_tokens: int | None
     bench: list[str]
-    server: argparse.Namespace
+    api_keys: list[str] | None
     client: argparse.Namespace
 
     def serving(self, setting: Setting) -> list[str]:
@@ -80,4 +80,4 @@ def share(argv: list[str]) -> Arguments:
         raise ValueError("Use --concurrency in place of --max-concurrency.")
     if client.dataset_path and not client.dataset_name:
         raise ValueError("--dataset-path needs a --dataset-name, such as custom or sharegpt.")
-    return Arguments(take(serve, SPECULATION)[1], draft, tokens, bench, server, client)
+    return Arguments(take(serve, SPECULATION)[1], draft, tokens, bench, server.api_key, client)

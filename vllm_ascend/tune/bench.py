@@ -57,7 +57,7 @@ class Bench:
             (prompts := self.folder / "prompts.json").write_text(json.dumps(chats))
             client.dataset_name, client.dataset_path = "sharegpt", str(prompts)
             client.output_len = client.output_len or 128
-        if keys := arguments.server.api_key or os.environ.get("VLLM_API_KEY", "").split():
+        if keys := arguments.api_keys or os.environ.get("VLLM_API_KEY", "").split():
             os.environ["OPENAI_API_KEY"] = keys[0]
 
     def _try_dataset(self) -> None:

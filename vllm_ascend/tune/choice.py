@@ -21,7 +21,7 @@ class Setting:
 
     def __str__(self) -> str:
         if self.schedule:
-            return "K=" + ",".join(f"{k} to {last}" for _, last, k in self.schedule)
+            return "K=" + ", ".join(f"{k} at {first}-{last}" for first, last, k in self.schedule)
         return f"K={self.tokens}" + " adaptive" * self.adaptive if self.tokens else "no speculation"
 
     def speculation(self) -> dict[str, Any]:

@@ -57,7 +57,10 @@ def chart(rates: Rates, chosen: Setting, machine: str) -> str:
         return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
     parts = [text(LEFT, 20, "Tokens a second, relative to no speculation. Bars span the repeats.")]
-    parts += [text(LEFT, 38, machine), text((LEFT + RIGHT) / 2, BOTTOM + 40, "Requests", "middle")]
+    parts += [
+        text(LEFT, 38, machine),
+        text((LEFT + RIGHT) / 2, BOTTOM + 40, "Concurrency", "middle"),
+    ]
     parts += [text(x, BOTTOM + 18, load, "middle") for x, load in zip(xs, rates[OFF], strict=True)]
     for tick in (n * step for n in range(low, high + 1)):
         parts.append(line([(LEFT, y(tick)), (RIGHT, y(tick))], "#ddd"))

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from vllm_ascend import software_chip
@@ -21,14 +22,19 @@ UNTRAINED_TOKENS = 4  # For a draft that does not say what it was trained for.
 SOFTWARE = "These are the software NPU's times on this CPU. They say nothing of a card."
 
 
-def _plan(commands: list[list[str]]) -> Iterator[dict[str, Any] | str]:
-    """In a process of its own, since asking for a card's memory takes some of it."""
-    for command in commands:
+def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[dict[str, Any] | str]:
+    """Each setting's plan, or why it cannot be timed."""
+    for setting in settings:
         try:
-            budget = read(command)[1].scheduler_config.max_num_batched_tokens
-            yield facts_for(command, None) | {"budget": budget}
+            config = read(command := arguments.serving(setting))[1]
+            facts = facts_for(command, None)
         except Exception as error:
-            yield sentence_of(error)
+            yield f"`vllm serve` would refuse it: {sentence_of(error)}"
+            continue
+        if setting.schedule and not config.speculative_config.uses_dynamic_speculative_decoding():
+            yield "vLLM drops a schedule in this deployment, so one K must serve every load."
+        else:
+            yield facts | {"budget": config.scheduler_config.max_num_batched_tokens}
 
 
 class Search:
@@ -36,32 +42,32 @@ class Search:
         self._arguments, self._bench = arguments, bench
         self.plans: dict[Setting, Any] = {}
         self.results: dict[Setting, Runs] = {}
+        self.skipped: list[str] = []
 
     def time(self, settings: list[Setting]) -> None:
         print(f"Planning {'; '.join(map(str, settings))}.", flush=True)
-        plans = isolated(_plan, [*map(self._arguments.serving, settings)], timeout=600)
+        # In a process of its own, since asking for a card's memory takes some of it.
+        plans = isolated(plan, self._arguments, settings, timeout=600)
         self.plans |= zip(settings, plans, strict=True)
         if all(isinstance(self.plans[each], str) for each in self.plans.keys() - {OFF}):
-            raise ValueError(f"`vllm serve` would refuse every K: {self.plans[settings[1]]}")
+            raise ValueError(f"No K can be timed. At {settings[1]}, {self.plans[settings[1]]}")
         for number, setting in enumerate(settings, start=1):
             print(f"[{number}/{len(settings)}] {setting}", flush=True)
             try:
                 if isinstance(refusal := self.plans[setting], str):
-                    raise DidNotStart(f"`vllm serve` would refuse this: {refusal}")
+                    raise DidNotStart(refusal)
                 self.results[setting] = self._bench.measure(setting)
             except DidNotStart as error:
                 if setting == OFF:
                     raise
-                print(f"  Skipped. {error}", flush=True)
+                self.skipped.append(f"Skipped {setting}. {error}")
+                print(f"  {self.skipped[-1]}", flush=True)
 
 
-def candidates(spec: Any, given: int | None, draft_tokens: list[int] | None) -> list[Setting]:
-    draft = spec.draft_model_config.hf_config if "ngram" not in spec.method else None
+def usual_tokens(spec: Any, given: int | None) -> list[int]:
+    draft = getattr(spec.draft_model_config, "hf_config", None)
     most = getattr(draft, "trained_tokens", None) or given or UNTRAINED_TOKENS
-    tokens = sorted(set(draft_tokens or [most >> n for n in range(most.bit_length())]))
-    # vLLM takes confidences from DSpark's head, or from any other draft's logits.
-    adaptive = [Setting(adaptive=True, tokens=tokens[-1])] if draft else []
-    return [OFF, *(Setting(tokens=k) for k in tokens), *adaptive]
+    return [most >> halvings for halvings in range(most.bit_length())]
 
 
 def verdict(rates: Rates, chosen: Setting) -> Iterator[str]:
@@ -81,32 +87,34 @@ def verdict(rates: Rates, chosen: Setting) -> Iterator[str]:
 
 def run(options: argparse.Namespace, argv: list[str]) -> None:
     arguments = share(argv)
-    _, config = read(arguments.serving(Setting(((1, 1, 1),), tokens=1)))
+    _, config = read(arguments.serving(Setting(tokens=1)))
     spec, seqs = config.speculative_config, config.scheduler_config.max_num_seqs
     ranks = config.parallel_config.data_parallel_size
     loads = options.concurrency or [min(n * ranks, seqs * ranks) for n in (*LOADS, seqs)]
     bench = Bench(arguments, options.output, sorted(set(loads)), options.repeats)
     print(f"Saving results in {bench.folder}. The same command resumes an interrupted run.")
     search = Search(arguments, bench)
-    search.time(candidates(spec, arguments.given_tokens, options.draft_tokens))
+    tokens = options.draft_tokens or usual_tokens(spec, arguments.given_tokens)
+    search.time([OFF, *(Setting(tokens=k) for k in sorted(set(tokens)))])
     if len(search.results) < 2:
         raise RuntimeError("No server with speculation started, so there is nothing to compare.")
 
-    notes = [SOFTWARE] * bool(software_chip())
-    if not arguments.client.dataset_name:
-        notes.append("These are eight built-in prompts. Give your own with --dataset-name.")
+    # vLLM takes confidences from DSpark's head, or from any other draft model's logits.
+    further = [replace(max(search.results), adaptive=True)] * ("ngram" not in spec.method)
     # A schedule still runs the draft for its largest K, so fixed Ks only suggest its rates.
-    if schedule := choice.schedule(report.rates_of(search.results), seqs, ranks):
-        if spec.uses_dynamic_speculative_decoding():
-            search.time([schedule])
-        else:
-            notes.append("The best K varies with the load, but vLLM drops a schedule here.")
+    further += filter(None, [choice.schedule(report.rates_of(search.results), seqs, ranks)])
+    if further:
+        search.time(further)
+
+    notes = search.skipped + [SOFTWARE] * bool(software_chip())
+    if not arguments.client.dataset_name:
+        notes.append("The prompts were eight built-in ones. Give your own with --dataset-name.")
     rates = report.rates_of(search.results)
     chosen = choice.choose(rates)
     machine = SOFTWARE if software_chip() else current_chip().name
     (picture := bench.folder / "chart.svg").write_text(report.chart(rates, chosen, machine))
-    plan, budget = search.plans[chosen], "--max-num-batched-tokens"
-    notes += [f"{limit['binds']} {limit['remedy']}".strip() for limit in plan["limits"]]
-    line = [*take(arguments.serving(chosen), [budget])[1], budget, str(plan["budget"])]
+    facts, budget = search.plans[chosen], "--max-num-batched-tokens"
+    notes += [f"{limit['binds']} {limit['remedy']}".strip() for limit in facts["limits"]]
+    line = [*take(arguments.serving(chosen), [budget])[1], budget, str(facts["budget"])]
     print("", report.table(search.results), f"Chart: {picture}", *notes, sep="\n")
     print(*verdict(rates, chosen), "", shlex.join(["vllm", "serve", *line]), sep="\n")

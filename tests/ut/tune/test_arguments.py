@@ -11,7 +11,7 @@ from vllm_ascend.cli.serve_arguments import read
 from vllm_ascend.tune.arguments import share
 from vllm_ascend.tune.bench import Bench
 from vllm_ascend.tune.choice import OFF, Setting
-from vllm_ascend.tune.search import candidates
+from vllm_ascend.tune.search import plan, usual_tokens
 
 DRAFT = """--speculative-config '{"model": "D", "num_speculative_tokens": 5}'"""
 
@@ -21,7 +21,7 @@ DRAFT = """--speculative-config '{"model": "D", "num_speculative_tokens": 5}'"""
     [
         DRAFT,
         """--speculative_config='{"model": "D", "num-speculative-tokens": 5}'""",
-        """-sc '{"model": "D", "num_speculative_tokens": 5, "enable_adaptive_verification": true}'""",
+        """-sc '{"model": "D", "enable_adaptive_verification": true}' --spec-tokens 5""",
         "--speculative-config.model D --speculative-config.num_speculative_tokens=5",
         "--spec-model D --spec-tokens 5",
         "--config FILE",
@@ -42,17 +42,23 @@ def test_each_way_to_name_a_draft(tmp_path, speculation):
 
 
 @pytest.mark.parametrize(
-    ("kind", "given", "asked", "expected"),
-    [
-        ("dflash", 9, None, "K=1; K=3; K=3 adaptive"),
-        ("dspark", None, [5, 2], "K=2; K=5; K=5 adaptive"),
-        ("ngram", 8, None, "K=1; K=2; K=4; K=8"),
-    ],
+    ("kind", "given", "expected"),
+    [("dflash", 9, [3, 1]), ("ngram", 15, [15, 7, 3, 1]), ("ngram", None, [4, 2, 1])],
 )
-def test_the_settings_that_are_timed(checkpoints, target, kind, given, asked, expected):
+def test_k_stops_at_the_trained_block(checkpoints, target, kind, given, expected):
     speculation = json.dumps(checkpoints.speculation(kind, target, tokens=1))
     spec = read([target, "--speculative-config", speculation])[1].speculative_config
-    assert "; ".join(map(str, candidates(spec, given, asked))) == f"no speculation; {expected}"
+    assert usual_tokens(spec, given) == expected
+
+
+def test_what_cannot_be_timed_says_why(checkpoints):
+    target = checkpoints.target("qwen3_moe")
+    flags = shlex.split("--max-num-seqs 4 --max-num-batched-tokens 16 -dp 2 --spec-model")
+    arguments = share([target, *flags, checkpoints.draft("dflash", target)])
+    tiered = Setting(((1, 2, 3), (3, 4, 0)), tokens=3)
+    served, refused, dropped = plan(arguments, [Setting(tokens=7), Setting(tokens=16), tiered])
+    assert (served["budget"], served["admitted_requests"]) == (16, 2)
+    assert "would refuse it" in refused and "drops a schedule" in dropped
 
 
 def test_results_are_reused_only_for_the_same_question(target, tmp_path):

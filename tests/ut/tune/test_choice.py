@@ -1,8 +1,5 @@
 """The choice, on tables of tokens a second by concurrency and repeat."""
 
-import json
-import re
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -36,6 +33,20 @@ FALLING = {K3: (2.0, 1.9, 1.6, 0.9), K7: (2.8, 2.5, 1.4, 0.8), K15: (3.1, 2.2, 1
 def test_a_schedule_changes_between_the_measured_loads():
     tiers = ((1, 2, 15), (3, 16, 7), (17, 64, 3), (65, 256, 0))
     assert schedule(table(FALLING), 256, ranks=1) == Setting(tiers, tokens=15)
+
+
+def test_a_recorded_run_of_the_demo():
+    """On the software NPU of a busy machine. The schedule did not keep its tiers' promise."""
+    tiered = Setting(((1, 2, 1), (3, 4, 0)), tokens=1)
+    rates = {
+        OFF: {1: [6.83, 7.32], 4: [19.7, 17.68]},
+        Setting(tokens=1): {1: [9.5, 9.66], 4: [10.56, 9.67]},
+        Setting(tokens=4): {1: [3.92, 7.58], 4: [5.6, 3.29]},
+        Setting(adaptive=True, tokens=4): {1: [6.75, 8.08], 4: [6.74, 7.23]},
+        tiered: {1: [5.25, 5.42], 4: [13.39, 13.2]},
+    }
+    assert schedule(rates, 4, 1) == tiered and choose(rates) == OFF
+    assert next(verdict(rates, OFF)) == "Speculation loses at concurrency 4, with every setting."
 
 
 def test_data_parallel_ranks_each_see_their_share():
