@@ -1,5 +1,6 @@
 """Our Prometheus series. vLLM loads this in each API server, whatever its platform."""
 
+import functools
 from typing import Any, NamedTuple
 
 from prometheus_client import Counter, Gauge
@@ -48,15 +49,12 @@ class AscendStatLogger(AggregateStatLoggerBase):
         """vLLM's own logger is built after ours, and removes every `vllm:` series that it finds."""
         if not is_active():
             return
-        usual, latest = ["model_name", "engine"], {"multiprocess_mode": "mostrecent"}
+        usual = ["model_name", "engine"]
         steps = Counter("vllm:ascend_steps", "Target steps.", [*usual, "mode", "decode_only"])
         rows = Counter("vllm:ascend_rows", "Rows in target steps.", [*usual, "kind"])
-        admitted = Gauge(
-            "vllm:ascend_admitted_requests", "The most requests that run at once.", usual, **latest
-        )
-        covered = Gauge(
-            "vllm:ascend_largest_graph_batch", "Decodes up to this have a graph.", usual, **latest
-        )
+        gauge = functools.partial(Gauge, labelnames=usual, multiprocess_mode="mostrecent")
+        admitted = gauge("vllm:ascend_admitted_requests", "The most requests that run at once.")
+        covered = gauge("vllm:ascend_largest_graph_batch", "Decodes up to this have a graph.")
         for engine in self._engines:
             labels = self._config.model_config.served_model_name, engine
             self._series[engine] = {

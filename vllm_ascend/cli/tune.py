@@ -1,6 +1,7 @@
 """`vllm-ascend tune`: measures which speculative setting serves fastest."""
 
 import argparse
+import functools
 import os
 import signal
 import sys
@@ -22,9 +23,10 @@ def main(argv: list[str]) -> int:
         epilog="It also takes the dataset and sampling arguments of `vllm bench serve`.",
         allow_abbrev=False,
     )
-    add, numbers = parser.add_argument, {"type": positive, "nargs": "+"}
-    add("--concurrency", metavar="N", **numbers, help="default: 1 8 32 128 and --max-num-seqs")
-    add("--draft-tokens", metavar="K", **numbers, help="default: the trained K, halved down to 1")
+    add = parser.add_argument
+    add_numbers = functools.partial(add, type=positive, nargs="+")
+    add_numbers("--concurrency", metavar="N", help="default: 1 8 32 128 and --max-num-seqs")
+    add_numbers("--draft-tokens", metavar="K", help="default: the trained K, halved down to 1")
     add("--repeats", metavar="N", type=positive, default=3, help="of each measurement: 3")
     add("--output", metavar="FOLDER", type=Path, default="tune-results", help="tune-results")
     options, rest = parser.parse_known_args(argv)

@@ -60,10 +60,13 @@ class Bench:
         if keys := arguments.api_keys or os.environ.get("VLLM_API_KEY", "").split():
             os.environ["OPENAI_API_KEY"] = keys[0]
 
+    def _prompts(self, load: int) -> int:
+        return max(self._client.num_prompts or max(4 * load, 8), load)
+
     def _try_dataset(self) -> None:
         """A server can take many minutes to start."""
         client = copy.copy(self._client)
-        client.num_prompts = 1
+        client.num_prompts = self._prompts(max(self._loads))
         options = {key: getattr(client, key) for key in ("tokenizer_mode", "trust_remote_code")}
         tokenizer = get_tokenizer(client.tokenizer or client.model, **options)
         try:
@@ -114,7 +117,7 @@ class Bench:
     def _run(self, url: str, load: int, repeat: int, warm_up: bool) -> dict[str, Any]:
         client = copy.deepcopy(self._client)
         client.base_url, client.max_concurrency, client.save_detailed = url, load, True
-        client.num_prompts = max(client.num_prompts or max(4 * load, 8), load)
+        client.num_prompts = self._prompts(load)
         client.num_warmups = max(client.num_warmups, load * warm_up)
         # No run finds an earlier one's prompts in the prefix cache.
         client.extra_body = (client.extra_body or {}) | {"cache_salt": f"tune-{load}-{repeat}"}

@@ -75,7 +75,7 @@ def chart(rates: Rates, chosen: Setting, machine: str) -> str:
         for (x, middle), repeats in zip(points, loads, strict=True):
             parts.append(line([(x, y(min(repeats))), (x, y(max(repeats)))], colour))
             parts.append(f'<circle cx="{x:.0f}" cy="{middle}" r="3.5" fill="{colour}"/>')
-        parts += [line(each, colour, width) for each in (points, [(580, key), (604, key)])]
+        parts += [line(points, colour, width), line([(580, key), (604, key)], colour, width)]
         parts.append(text(612, key, f"{setting}{' (chosen)' * (setting == chosen)}"))
     size = f'width="{690 + 8 * max(len(str(each)) for each in gains)}" height="{BOTTOM + 60}"'
     head = (
