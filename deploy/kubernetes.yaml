@@ -37,6 +37,8 @@ spec:
             - '{"model": "z-lab/Qwen3-8B-DFlash-b16", "num_speculative_tokens": 7}'
             - --shutdown-timeout
             - "120"
+            - --api-server-count # With several, SIGTERM breaks streams whatever the timeout.
+            - "1"
           ports:
             - {name: http, containerPort: 8000}
           resources:

@@ -12,7 +12,7 @@ DEPLOYMENT, SERVICE = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text(
 POD = DEPLOYMENT["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
 PROBES = [CONTAINER[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
-SHUTDOWN = CONTAINER["args"][CONTAINER["args"].index("--shutdown-timeout") :][:2]
+SHUTDOWN = CONTAINER["args"][CONTAINER["args"].index("--shutdown-timeout") :]
 
 
 def status_of(probe, server):
