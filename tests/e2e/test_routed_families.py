@@ -59,7 +59,8 @@ def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints, case,
 def test_w8a8(checkpoints, case, kind, recipe, options):
     source, prompts = routed.write(checkpoints, case), random_prompts(range(5, 85, 10))
     target = quantised.modelslim(checkpoints, source, recipe)
-    speculation, draft = routed.speculation(checkpoints, kind, source)
+    # One pass of MTP: each has experts that int8's noise can flip, and the next inherits that.
+    speculation, draft = routed.speculation(checkpoints, kind, source, 1 if kind == "mtp" else 3)
     options = options | dict(speculative_config=speculation, compilation_config=GRAPHS)
     with Engine(target, dtype="float16", **options) as engine:
         engine.watch()

@@ -62,7 +62,7 @@ def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
             parts["delta key heads"] = getattr(shape, "linear_num_key_heads", 0)
         if not isinstance(width := getattr(shape, "intermediate_size", 0), int):
             width = 0
-        if not model.is_moe or getattr(shape, "first_k_dense_replace", 0):
+        if not model.is_moe or getattr(shape, "first_k_dense_replace", False):
             parts["MLP columns"] = width
         width, dp = getattr(shape, "moe_intermediate_size", width), parallel.data_parallel_size
         if model.is_moe and not parallel.enable_expert_parallel and width % (size * dp):

@@ -118,7 +118,7 @@ class DeltaLayer:
         query, key = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (query, key))
         log_decay = -self.a_log.exp() * F.softplus(a + self.bias)
         gates = torch.stack([log_decay, log_decay.exp(), b.sigmoid()])
-        inputs = DeltaInputs(*(x.to(self.dtype) for x in (query, key, value)), gates)
+        inputs = DeltaInputs(query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), gates)
         output, _ = delta_rule(inputs, torch.zeros(self.heads, self.size, self.size))
         return F.rms_norm(output, [self.size], self.weight.float(), 1e-6) * F.silu(
             z.view_as(output)
