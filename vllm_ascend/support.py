@@ -17,6 +17,7 @@ FAMILIES = {
     "DeepseekV2ForCausalLM": "DeepSeek-V2",
     "DeepseekV3ForCausalLM": "DeepSeek-V3, R1, Kimi-K2",
     "DeepseekV32ForCausalLM": "DeepSeek-V3.2",
+    "DeepseekV4ForCausalLM": "DeepSeek-V4",
     "Glm4MoeLiteForCausalLM": "GLM-4.7-Flash",
     "GlmMoeDsaForCausalLM": "GLM-5",
 }
@@ -35,10 +36,12 @@ ATTENTION_FEATURES = (
     "gated delta nets",
     "latent attention",
     "an indexer",
+    "compressed attention",
 )
 ROUTING_FEATURES = (
     *("top-k routing", "grouped routing", "softmax scoring", "sigmoid scoring", "a routing bias"),
     *("a routed scaling factor", "silu experts", "shared experts"),
+    *("sqrtsoftplus scoring", "hash routing", "a clamped SwiGLU"),
 )
 # Fused attention takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
 HEAD_SIZES = (64, 80, 96, 128, 192, 256)

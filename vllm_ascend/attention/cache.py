@@ -12,7 +12,9 @@ from vllm.v1.core.kv_cache_planning import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
+from vllm_ascend.attention.compressed import groups as compressed
 from vllm_ascend.attention.recurrent.groups import regroup
+from vllm_ascend.refusals.compressed import is_compressed
 
 
 class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
@@ -25,6 +27,8 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(
         self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[KVCacheGroup]:
+        if is_compressed(vllm_config.model_config):
+            return compressed.groups_of(layer_configs)
         if vllm_config.model_config.is_hybrid:
             return regroup(super().get_kv_cache_groups(vllm_config, layer_configs))
         if len({layer.spec.page_size_bytes for layer in layer_configs.values()}) > 1:
@@ -42,6 +46,8 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
         self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
     ) -> KVCacheConfig:
         lay_out = super().get_kv_cache_config_from_groups
+        if is_compressed(vllm_config.model_config):
+            return compressed.with_sink_keys(lay_out(vllm_config, kv_cache_groups, num_blocks))
         if len(kv_cache_groups) != 1:
             return lay_out(vllm_config, kv_cache_groups, num_blocks)
         (group,) = kv_cache_groups

@@ -11,7 +11,7 @@ from vllm_ascend import support
 # In transformers, the other listed families rotate whole heads whatever the setting says.
 PARTLY_ROTARY = (
     *("Glm4ForCausalLM", "Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM"),
-    *("Phi3ForCausalLM", "Qwen3NextForCausalLM"),
+    *("Phi3ForCausalLM", "Qwen3NextForCausalLM", "DeepseekV4ForCausalLM"),
 )
 # vLLM's models of these give attention's output no bias, and all layers one window.
 QWEN3 = ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM")

@@ -51,6 +51,8 @@ RENAMED = {
 def convert_config(config: PreTrainedConfig, method: str | None, target_layers: int) -> None:
     """Leaves alone what no trainer that we know has saved."""
     name, saved = config.architectures[0], _settings(config)
+    if (name, method) == ("DeepSeekV4MTPModel", "dspark"):
+        return _own_dspark(config)
     if name in BLOCK_DRAFTS:
         form = _block_draft(name, saved, target_layers)
     elif name in EAGLE3_DRAFTS or (
@@ -62,6 +64,16 @@ def convert_config(config: PreTrainedConfig, method: str | None, target_layers: 
     dtype = saved.get("dtype", saved.get("torch_dtype"))
     form |= {"saved": saved, "first_layer": target_layers}
     config.update(form | {"dtype": dtype and getattr(torch, dtype)})
+
+
+def _own_dspark(config: PreTrainedConfig) -> None:
+    """vLLM takes whatever DeepSeek-V4 holds under `mtp.` for an MTP layer at first."""
+    if not (layers := getattr(config, "dspark_target_layer_ids", None)):
+        raise ValueError(
+            f"The model {config.name_or_path} has no DSpark draft. Use the method mtp."
+        )
+    states = dict(eagle_aux_hidden_state_layer_ids=[n + 1 for n in layers], reads_final_norm=False)
+    config.update(states | dict(model_type="deepseek_v4", architectures=["DSparkDraftModel"]))
 
 
 def unused_tensors(config: PreTrainedConfig) -> list[str]:

@@ -58,7 +58,7 @@ class AclGraph:
         self._graph = torch.npu.NPUGraph()
         self._tasks: list[_Tasks] = []
         self._preparations: dict[Hashable, Callable[[], object]] = {}
-        self._shared: dict[Hashable, torch.Tensor] = {}
+        self.shared: dict[Hashable, Any] = {}  # What its layers compute once, during capture.
 
     def capture_begin(self, pool: Any = None) -> None:
         with _explaining_stream_shortage():
@@ -67,15 +67,15 @@ class AclGraph:
 
     def capture_end(self) -> None:
         AclGraph.capturing = None
-        self._shared.clear()
+        self.shared.clear()
         with _explaining_stream_shortage():
             self._graph.capture_end()
 
     def shared_scratch(self, key: Hashable, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         """One tensor for all of this graph's tasks that ask for `key`."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return weak_ref(self._shared[key])
+        if key not in self.shared:
+            self.shared[key] = make()
+        return weak_ref(self.shared[key])
 
     def add_task(
         self,

@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hid
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend import patches
+from vllm_ascend.attention.compressed.layer import CompressedAttention
 from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.memory.meta import META, on_meta
@@ -121,7 +122,7 @@ def _row_width(layer: torch.nn.Module) -> int:
     """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
     if isinstance(layer, LinearBase):
         return sum(layer.output_partition_sizes) * 3 // 2
-    if isinstance(layer, AscendGatedDeltaNet | AscendLatentLayer):
+    if isinstance(layer, AscendGatedDeltaNet | AscendLatentLayer | CompressedAttention):
         return layer.row_width
     if isinstance(layer, MoERunner):
         experts = layer.routed_experts

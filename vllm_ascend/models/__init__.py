@@ -12,6 +12,7 @@ NATIVE = {
     "MiniMaxM2ForCausalLM": "vllm_ascend.models.minimax:AscendMiniMaxM2",
     "Qwen3VLForConditionalGeneration": "vllm_ascend.models.qwen3_vl:AscendQwen3VL",
     "Qwen3VLMoeForConditionalGeneration": "vllm_ascend.models.qwen3_vl:AscendQwen3VLMoe",
+    "DeepseekV4ForCausalLM": "vllm_ascend.models.deepseek_v4:AscendDeepSeekV4",
     **dict.fromkeys(
         [f"{name}ForCausalLM" for name in ("DeepseekV2", "DeepseekV3", "DeepseekV32", "GlmMoeDsa")],
         "vllm_ascend.models.deepseek:AscendDeepSeek",

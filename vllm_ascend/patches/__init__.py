@@ -47,6 +47,10 @@ def apply() -> None:
         _apply(name)
 
 
+def apply_for_deepseek_v4() -> None:
+    _apply("compressed_attention")  # It imports that model, which no other worker needs.
+
+
 def apply_in_worker() -> None:
     for name in IN_WORKER:
         _apply(name)

@@ -45,6 +45,11 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
             f"{subject} uses the quantization fp8, and A2 and A3 have no FP8. Use its W8A8 "
             "conversion by ModelSlim (`msmodelslim quant --quant_type w8a8`)."
         )
+    elif model.quantization == "deepseek_v4_fp8":
+        yield (
+            f"{subject} is DeepSeek-V4's FP8 and MXFP4 release, and A2 and A3 have neither format. "
+            "Use its W8A8 conversion by ModelSlim (`msmodelslim quant --quant_type w8a8`)."
+        )
     elif model.quantization:
         found = [f"the quantization {model.quantization}"]
     if found:

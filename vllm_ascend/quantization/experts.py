@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 from vllm.model_executor.utils import refill_derived, set_weight_attrs
 
+from vllm_ascend.ops.activation import swiglu
 from vllm_ascend.ops.moe.experts import GROUPING, RoutingMethod, through_experts
 from vllm_ascend.ops.moe.routing import Routes, route_for
 from vllm_ascend.quantization.operators import Quantizer, fills_tiles, lay_out
@@ -36,10 +37,18 @@ def scale_dtype(dtype: torch.dtype, fused: bool) -> torch.dtype:
 
 
 def run_int8_experts(
-    x: Tensor, routes: Routes, gate_up: Matrices, down: Matrices, local_ids: Tensor | None
+    x: Tensor,
+    routes: Routes,
+    gate_up: Matrices,
+    down: Matrices,
+    local_ids: Tensor | None,
+    limit: float | None = None,
 ) -> Tensor:
     def compute(rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
-        if is_fused(gate_up.weight):
+        if limit is not None:  # Neither fused operator clamps these halves.
+            activated = Quantizer()(swiglu(gate_up.times(rows, scales, counts, x.dtype), limit))
+            rows, scales = activated.data, activated.scale
+        elif is_fused(gate_up.weight):
             rows, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
                 rows, [gate_up.weight], [gate_up.scales], scales, counts, group_list_type=1
             )
@@ -90,7 +99,8 @@ class Int8MoEMethod(RoutingMethod):
             lay_out(weight := getattr(layer, f"{name}_weight"))
             saved = getattr(layer, f"{name}_weight_scale").data.view(len(weight), -1, 1)
             scales = saved.expand(-1, -1, weight.shape[-1] // saved.shape[1]).flatten(1)
-            dtype = scale_dtype(layer.params_dtype, name == "w13" and is_fused(weight))
+            fused = name == "w13" and is_fused(weight) and layer.swiglu_limit is None
+            dtype = scale_dtype(layer.params_dtype, fused)
             refill_derived(layer, f"{name}_scales", scales.to(dtype).contiguous())
 
     @override
@@ -99,4 +109,5 @@ class Int8MoEMethod(RoutingMethod):
     ) -> Tensor:
         gate_up = Matrices(layer.w13_weight, layer.w13_scales)
         down = Matrices(layer.w2_weight, layer.w2_scales)
-        return run_int8_experts(x, route_for(layer, router_logits), gate_up, down, self._local_ids)
+        routes = route_for(layer, router_logits, input_ids)
+        return run_int8_experts(x, routes, gate_up, down, self._local_ids, layer.swiglu_limit)

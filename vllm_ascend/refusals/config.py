@@ -16,7 +16,7 @@ from vllm_ascend import migration, quantization, support
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
-from vllm_ascend.refusals import latent, media, parallel
+from vllm_ascend.refusals import compressed, latent, media, parallel
 from vllm_ascend.spec_decode import MTP_DRAFTS
 
 
@@ -59,6 +59,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from _budget_causes(config)
     yield from parallel.causes(config)
     yield from latent.causes(config)
+    yield from compressed.causes(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
     backends = filter(None, (config.attention_config.backend, spec and spec.attention_backend))
@@ -76,7 +77,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield from _mtp_causes(spec)
     elif not method.startswith("ngram"):
         yield from _model_causes(spec.draft_model_config, "The draft")
-        yield from drafts.causes(spec)
+        yield from () if compressed.is_compressed(model) else drafts.causes(spec)
 
 
 def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_ascend import support
+from vllm_ascend.attention.compressed.cache import Pages
 from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.refusals import hybrid, routing
@@ -33,6 +34,8 @@ def _features(layer: torch.nn.Module) -> Iterator[str]:
     elif type(layer) is MLAAttention:
         yield from ["latent attention", *["an indexer"] * layer.use_sparse]
         yield from layer.impl.other_options
+    elif isinstance(layer, Pages):
+        yield "compressed attention"
     elif isinstance(layer, AttentionLayerBase) and type(layer) is not Plane:
         yield type(layer).__name__
     elif isinstance(layer, MoERunner):

@@ -58,6 +58,7 @@ def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
         parts = {"attention heads": model.model_arch_config.total_num_attention_heads}
         if size % (kv_heads := model.get_total_num_kv_heads() or 1):  # Otherwise they are copied.
             parts["key-value heads"] = kv_heads
+        parts["output groups"] = getattr(shape, "o_groups", 0)
         if model.is_hybrid:
             parts["delta key heads"] = getattr(shape, "linear_num_key_heads", 0)
         if not isinstance(width := getattr(shape, "intermediate_size", 0), int):

@@ -16,6 +16,8 @@ def features(moe: Any) -> dict[str, object]:
     experts, config, router = moe.routed_experts, moe.moe_config, moe.router
     named = {
         "hash routing": config.has_hash_routing,
+        f"hash routing with {experts.scoring_func} scoring": config.has_hash_routing
+        and experts.scoring_func != "sqrtsoftplus",
         "a routing function of its own": experts.custom_routing_function is not None,
         "a routing bias for images": getattr(router, "bias_vl", None) is not None,
     }
@@ -36,6 +38,8 @@ def features(moe: Any) -> dict[str, object]:
             "router weights on the input": experts.apply_router_weight_on_input,
             f"{experts.activation.value} experts": True,
             "a clamped SwiGLU": experts.swiglu_limit is not None,
+            "a scaled or shifted SwiGLU": experts.swiglu_alpha not in (None, 1)
+            or bool(experts.swiglu_beta),
             "expert biases": config.has_bias,
             "shared experts": moe.shared_experts is not None,
         }
@@ -49,6 +53,8 @@ def _beyond_the_operator(experts: Any, count: int) -> dict[str, object]:
     size, rest = divmod(count, gating.groups)
     limits = {
         "sigmoid weights that are not normalised": gating.sigmoid and not gating.renormalize,
+        "sqrtsoftplus scores in groups, or not normalised": gating.roots
+        and (gating.groups > 1 or not gating.renormalize),
         "unequal groups of experts": rest,
         f"fewer than {SMALLEST_GROUP} experts in a group": size < SMALLEST_GROUP,
         "groups that hold too few experts for a token": size * gating.kept_groups < gating.top_k,

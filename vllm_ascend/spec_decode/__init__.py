@@ -14,9 +14,11 @@ MTP_DRAFTS = {
     "Qwen3NextMTP": "mtp:AscendQwen3NextMtp",
     "DeepSeekMTPModel": "latent_mtp:AscendDeepSeekMtp",
     "DeepseekV32MTPModel": "latent_mtp:AscendDeepSeekMtp",
+    "DeepSeekV4MTPModel": "deepseek_v4:AscendDeepSeekV4Mtp",
     "Glm4MoeMTPModel": "mtp:AscendGlm4MoeMtp",
     "Glm4MoeLiteMTPModel": "latent_mtp:AscendGlm4MoeLiteMtp",
 }
+OWN_DSPARK = {"DSparkDraftModel": "deepseek_v4:AscendDeepSeekV4DSpark"}  # In its target's files.
 
 
 def register_drafts() -> None:
@@ -24,5 +26,5 @@ def register_drafts() -> None:
 
     for architecture, name in DRAFTS.items():
         ModelRegistry.register_model(architecture, f"vllm_ascend.models.drafts:{name}")
-    for architecture, name in MTP_DRAFTS.items():
+    for architecture, name in (MTP_DRAFTS | OWN_DSPARK).items():
         ModelRegistry.register_model(architecture, f"vllm_ascend.models.{name}")

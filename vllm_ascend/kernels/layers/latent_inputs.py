@@ -17,7 +17,7 @@ from vllm_ascend.kernels.layers.tiling import (
 
 
 @triton.jit
-def _rotate_pairs(pairs, cos, sin, TILE: tl.constexpr, ROPE: tl.constexpr):
+def rotate_pairs(pairs, cos, sin, TILE: tl.constexpr, ROPE: tl.constexpr):
     first, second = tl.split(tl.reshape(pairs.to(tl.float32), (TILE, ROPE // 2, 2)))
     turned = tl.join(first * cos - second * sin, second * cos + first * sin)
     return tl.reshape(turned, (TILE, ROPE))
@@ -68,7 +68,7 @@ def latent_inputs_kernel(
             kept = tl.load(source + offsets + plain, mask=real & (plain < PLAIN), other=0.0)
             tl.store(plain_row + heads * PLAIN + plain, kept, mask=plain < PLAIN)
             pairs = tl.load(source + PLAIN + offsets + rope, mask=real, other=0.0)
-            tl.store(rope_row + heads * ROPE + rope, _rotate_pairs(pairs, cos, sin, TILE, ROPE))
+            tl.store(rope_row + heads * ROPE + rope, rotate_pairs(pairs, cos, sin, TILE, ROPE))
         if token < num_slots:
             slot = tl.load(slots + row).to(tl.int64)
             if slot >= 0:  # Padding has slot -1.
@@ -76,7 +76,7 @@ def latent_inputs_kernel(
                 scale = tl.rsqrt(tl.sum(latent * latent, axis=0) / LATENT + eps)
                 tl.store(latents + slot * LATENT + columns, latent * scale * gain)
                 key = tl.load(kv + row * kv_stride + LATENT + rope)
-                tl.store(ropes + slot * ROPE + rope, _rotate_pairs(key, cos, sin, 1, ROPE))
+                tl.store(ropes + slot * ROPE + rope, rotate_pairs(key, cos, sin, 1, ROPE))
                 if index_key is not None:
                     index = tl.arange(0, INDEX)
                     stored = tl.load(index_key + row * INDEX + index)

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from vllm_ascend.ops.activation import swiglu
 from vllm_ascend.ops.moe.routing import Routes, route_for
 
 GROUPING = {"group_list_type": 1, "split_item": 2, "group_type": 0}
@@ -38,9 +39,10 @@ class AscendMoEMethod(RoutingMethod, UnquantizedFusedMoEMethod):
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
     ) -> torch.Tensor:
-        routes = route_for(layer, router_logits)
+        routes = route_for(layer, router_logits, input_ids)
         # The operator takes (E, K, N), and reads a transposed view in place.
-        return run_experts(x, routes, layer.w13_weight.mT, layer.w2_weight.mT, self._local_ids)
+        weights = layer.w13_weight.mT, layer.w2_weight.mT
+        return run_experts(x, routes, *weights, self._local_ids, layer.swiglu_limit)
 
 
 def number_locally(expert_map: torch.Tensor, num_local: int) -> torch.Tensor:
@@ -54,10 +56,11 @@ def run_experts(
     gate_up: torch.Tensor,
     down: torch.Tensor,
     local_ids: torch.Tensor | None,
+    limit: float | None = None,
 ) -> torch.Tensor:
     def compute(rows: torch.Tensor, _: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         (rows,) = torch_npu.npu_grouped_matmul([rows], [gate_up], group_list=counts, **GROUPING)
-        rows = torch_npu.npu_swiglu(rows)
+        rows = swiglu(rows, limit)
         return torch_npu.npu_grouped_matmul([rows], [down], group_list=counts, **GROUPING)[0]
 
     return through_experts(compute, x, routes, len(down), local_ids)

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 import torch_npu
 from vllm import envs
 from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
-from vllm.forward_context import ForwardContext, get_forward_context
+from vllm.forward_context import get_forward_context
 
 from vllm_ascend.graph.acl_graph import AclGraph
+from vllm_ascend.kernels.layers.root_routing import route_by_roots
 
 
 class Routes(NamedTuple):
@@ -28,6 +29,7 @@ class Gating(NamedTuple):
     groups: int = 1
     kept_groups: int = 1
     scale: float = 1.0
+    roots: bool = False  # Of softplus. It is the only score with which `fixed` experts are served.
 
     @classmethod
     def of(cls, layer: Any) -> "Gating":
@@ -40,13 +42,20 @@ class Gating(NamedTuple):
             layer.num_expert_group if drops_groups else 1,
             layer.topk_group if drops_groups else 1,
             layer.routed_scaling_factor,
+            layer.scoring_func == "sqrtsoftplus",
         )
 
     @property
     def is_plain(self) -> bool:
-        return not self.sigmoid and self.bias is None and self.groups == self.scale == 1
+        is_softmax = not (self.sigmoid or self.roots)
+        return is_softmax and self.bias is None and self.groups == self.scale == 1
 
-    def route(self, logits: torch.Tensor, padding: torch.Tensor | None) -> Routes:
+    def route(
+        self, logits: torch.Tensor, padding: torch.Tensor | None, fixed: torch.Tensor | None = None
+    ) -> Routes:
+        if self.roots:
+            chosen = route_by_roots(logits, self.top_k, self.scale, self.bias, fixed, padding)
+            return Routes(*chosen, padding)
         if self.is_plain:
             return route(logits, self.top_k, self.renormalize, padding)
         biased = self.bias is not None
@@ -67,8 +76,11 @@ class Gating(NamedTuple):
         return Routes(weights, ids, padding)
 
 
-def route_for(layer: Any, logits: torch.Tensor) -> Routes:
-    return Gating.of(layer).route(logits, padding_rows(layer.moe_config))
+def route_for(layer: Any, logits: torch.Tensor, tokens: torch.Tensor | None = None) -> Routes:
+    moe, fixed = layer.moe_config, None
+    if (table := layer.hash_indices_table) is not None:
+        fixed = table.index_select(0, _of_all_ranks(tokens, moe, filler=0))
+    return Gating.of(layer).route(logits, padding_rows(moe), fixed)
 
 
 def route(
@@ -90,18 +102,19 @@ def padding_rows(moe: Any) -> torch.Tensor | None:
         return None
     shared = context.additional_kwargs  # Every layer of a forward pass has the same rows.
     if __name__ not in shared:
-        shared[__name__] = _of_all_ranks(context, moe)
+        marks = _of_all_ranks(context.is_padding.view(torch.int8), moe, filler=1)
+        shared[__name__] = marks.view(torch.bool)
     return shared[__name__]
 
 
-def _of_all_ranks(context: ForwardContext, moe: Any) -> torch.Tensor:
-    """vLLM gathers the rows before routing, but not their marks."""
-    marks = context.is_padding.view(torch.int8)[:, None]
+def _of_all_ranks(marks: Any, moe: Any, filler: int) -> torch.Tensor:
+    """vLLM gathers the rows before routing, but not their marks or their token ids."""
+    marks, context = marks[:, None], get_forward_context()
     if moe.sp_size > 1:  # Sequence parallelism splits the rows evenly among a replica's ranks.
-        marks = F.pad(marks, (0, 0, 0, -len(marks) % moe.sp_size), value=1)
+        marks = F.pad(marks, (0, 0, 0, -len(marks) % moe.sp_size), value=filler)
         marks = marks.chunk(moe.sp_size)[get_tp_group().rank_in_group]
     if moe.dp_size > 1:
         # The group that gathers the rows. Any other would cost buffers, and streams in each graph.
         group = get_ep_group() if moe.sp_size > 1 else get_dp_group()
         marks = group.all_gatherv(marks, sizes=context.dp_metadata.get_chunk_sizes_across_dp_rank())
-    return marks.flatten().view(torch.bool)
+    return marks.flatten()

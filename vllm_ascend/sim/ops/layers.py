@@ -63,6 +63,31 @@ def swiglu(input: Tensor, dim: int = -1) -> Tensor:
 
 
 @vendor_op(
+    "npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, float alpha=1.702,"
+    " float limit=7.0, float bias=1.0, bool interleaved=True) -> Tensor"
+)
+def clipped_swiglu(
+    x: Tensor,
+    *,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> Tensor:
+    require(x.dtype in FLOATS and x.dim() > 1 and x.numel(), "x is float, at least 2-D, not empty")
+    require(x.is_contiguous() and x.shape[-1] % 2 == 0, "x is contiguous, and its rows are even")
+
+    def compute(x: Tensor) -> Tensor:
+        gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+        return (gate * (alpha * gate).sigmoid() * (up + bias)).to(x.dtype)
+
+    return launch(
+        "clipped_swiglu", compute, x, shapes=lambda x: x.new_empty(x.chunk(2, -1)[0].shape)
+    )
+
+
+@vendor_op(
     "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *,"
     " int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default')"
     " -> (Tensor, Tensor)"

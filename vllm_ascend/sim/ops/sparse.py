@@ -89,9 +89,12 @@ def lightning_indexer(
     return output, query.new_empty(0)
 
 
-def mix_selected(query: Tensor, keys: Tensor, selected: Tensor, scale: float) -> Tensor:
+def mix_selected(
+    query: Tensor, keys: Tensor, selected: Tensor, scale: float, causal: bool = True
+) -> Tensor:
     """One request. A row reads only as many entries as it has keys to see."""
     seen = torch.arange(len(keys) - len(query), len(keys))[:, None] + 1
+    seen, selected = seen if causal else torch.full_like(seen, len(keys)), selected[:, : len(keys)]
     valid = (selected >= 0) & (torch.arange(selected.shape[1]) < seen)
     require((valid[:, 1:] <= valid[:, :-1]).all(), "a row's valid indices come first")
     require((selected[valid] < len(keys)).all(), "indices are inside the request")
@@ -129,8 +132,9 @@ def sparse_attention(
     sparse_mode: int = CAUSAL,
     attention_mode: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if (layout_query, layout_kv, sparse_mode) != ("TND", "PA_BSND", CAUSAL):
-        raise NotImplementedError("The software NPU's sparse attention is causal, paged, TND only.")
+    if (layout_query, layout_kv) != ("TND", "PA_BSND"):
+        raise NotImplementedError("The software NPU's sparse attention is paged and TND only.")
+    require(sparse_mode in (0, CAUSAL), "sparse_mode is 0 or 3")
     lengths = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
     _check([query, key, query_rope, key_rope], key, *lengths)
     require(attention_mode == 2, "attention_mode is 2")
@@ -150,7 +154,8 @@ def sparse_attention(
         query = torch.cat([query, rope], dim=-1)
         for rows, blocks, length in _requests(len(query), *rest[2:5]):
             keys = torch.cat([paged(cache, blocks, length) for cache in rest[:2]], dim=-1)
-            output[rows] = mix_selected(query[rows], keys, indices[rows, 0], scale_value)
+            chosen, causal = indices[rows, 0], sparse_mode == CAUSAL
+            output[rows] = mix_selected(query[rows], keys, chosen, scale_value, causal)
 
     output, unused = torch.empty_like(query), query.new_empty(0, dtype=torch.float32)
     workspace = scratch(cube_cores() * (2 * query.shape[1] * 512 * 10 + 4 * 512 * 576 * 2))

@@ -1,0 +1,104 @@
+"""The caches of compressed attention, and what they know of a step. See groups.py too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import CommonAttentionMetadata, MultipleOf
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import (
+    KVCacheLayerConfig,
+    MLAAttentionSpec,
+)
+
+from vllm_ascend.attention.latent.base import NoMetadata, PlaneBackend
+from vllm_ascend.attention.latent.layer import Plane
+from vllm_ascend.attention.latent.limits import ROPE_SIZE
+from vllm_ascend.graph.acl_graph import AclGraph
+from vllm_ascend.kernels.compressed.rows import NULL_BLOCK, Paged
+
+
+@dataclass(eq=False)
+class Step:
+    """vLLM's own buffers. Every length stays on the device."""
+
+    common: CommonAttentionMetadata
+    _shared: dict[str, Any] = field(default_factory=dict)
+
+    def once(self, name: str, make: Callable[[], Any]) -> Any:
+        """For all layers. A graph must compute it again, whatever an eager run has left."""
+        graph = AclGraph.capturing
+        shared, key = (graph.shared, (self, name)) if graph else (self._shared, name)
+        if key not in shared:
+            shared[key] = make()  # type: ignore[index]
+        return shared[key]  # type: ignore[index]
+
+
+class StepBuilder(NoMetadata):
+    @override
+    def build(  # type: ignore[override]
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+    ) -> Step:
+        return Step(common_attn_metadata)
+
+
+class CompressedBackend(PlaneBackend):
+    @staticmethod
+    @override
+    def get_builder_cls() -> type[StepBuilder]:
+        return StepBuilder
+
+    @staticmethod
+    @override
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(1)]
+
+
+class Pages(Plane):
+    """A row of `width` values for each `ratio` tokens. With a `window`, older ones are freed."""
+
+    def __init__(self, name: str, width: int, ratio: int = 1, window: int | None = None) -> None:
+        super().__init__(name, width)
+        self.prefix, self.ratio, self.window = name, ratio, window
+
+    @override
+    def get_attn_backend(self) -> type[CompressedBackend]:
+        return CompressedBackend
+
+    @override
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        tokens = NULL_BLOCK.value // self.width * self.ratio
+        shape = dict(block_size=tokens, num_kv_heads=1, max_tp_shards=1, head_size=self.width)
+        spec = MLAAttentionSpec(**shape, dtype=self.dtype, tokens_per_state=self.ratio)
+        if self.window is None:
+            return FullAttentionManager.layer_config(spec)
+        return SlidingWindowManager.layer_config(spec, sliding_window=self.window)
+
+    @property
+    def step(self) -> Step | None:
+        """There is none while vLLM profiles memory, or captures the pieces around attention."""
+        return (get_forward_context().attn_metadata or {}).get(self.prefix)
+
+    def paged(self) -> Paged:
+        common = get_forward_context().attn_metadata[self.prefix].common
+        return Paged(self.kv_cache, common.slot_mapping, common.block_table_tensor)
+
+
+class Window(Pages):
+    @override
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        super().bind_kv_cache(kv_cache)
+        self.sink_keys = sink_keys(self.kv_cache)
+
+
+def sink_keys(cache: torch.Tensor) -> torch.Tensor:
+    """The operator's second part of each key, which follows the caches. Only the sink has any."""
+    blocks, rows, _ = cache.shape
+    start = cache.untyped_storage().nbytes() // cache.itemsize - blocks * rows * ROPE_SIZE
+    keys = cache.as_strided([blocks * rows * ROPE_SIZE], [1], start)
+    keys[:ROPE_SIZE].fill_(1)
+    return keys.view(blocks, rows, 1, ROPE_SIZE)

@@ -1,0 +1,111 @@
+"""DeepSeek-V4, with the MTP layer or the DSpark draft that its checkpoint holds under `mtp.`."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
+from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4MoE
+from vllm.models.deepseek_v4.xpu.mtp import DeepSeekV4MTP
+
+from vllm_ascend import patches
+from vllm_ascend.checkpoints import description
+from vllm_ascend.checkpoints.description import Weights
+from vllm_ascend.models.mtp import AscendMtp
+from vllm_ascend.models.sharded_logits import ShardedLogits
+from vllm_ascend.ops import hyper_connections  # noqa: F401
+from vllm_ascend.spec_decode.configs import AscendDSparkConfig
+
+# They follow the compressor's two matrices in one product.
+INDEXER_PARTS = ("compressor.wkv.weight", "compressor.wgate.weight", "weights_proj.weight")
+# From a description's names to those by which vLLM's layers ask for their quantisation.
+RENAMED = {
+    r"(?<=\.experts\.0\.)w1\b": "gate_proj",
+    r"(?<=\.experts\.0\.)w3\b": "up_proj",
+    r"(\.experts\.0|\.shared_experts)\.w2\b": r"\1.down_proj",
+    r"^mtp\.0\.(?=main_)": "model.",
+    r"^layers\.": "model.layers.",
+}
+
+
+def _described(model: ModelConfig) -> dict[str, Any]:
+    return description.read(model) if model.quantization == description.METHOD else {}
+
+
+class _AscendV4(torch.nn.Module):
+    """Goes before the target and each draft."""
+
+    packed_modules_mapping = DeepseekV4ForCausalLM.packed_modules_mapping
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        patches.apply_for_deepseek_v4()
+        if vllm_config.quant_config is not None:
+            layers = vllm_config.model_config.get_total_num_hidden_layers()
+            drafts = {r"^mtp\.(\d+)": lambda found: f"model.layers.{layers + int(found[1])}"}
+            renamed = {re.compile(old): new for old, new in (RENAMED | drafts).items()}
+            vllm_config.quant_config.apply_vllm_mapper(WeightsMapper(orig_to_new_regex=renamed))
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.model.topk_indices_buffer = None
+        for layer in self.modules():
+            if isinstance(layer, DeepseekV4MoE):
+                layer.gate.out_dtype = None  # The routing kernel widens the logits itself.
+
+
+class AscendDeepSeekV4(_AscendV4, DeepseekV4ForCausalLM, ShardedLogits):
+    @override
+    def load_weights(self, weights: Weights) -> set[str]:
+        def others() -> Iterator[tuple[str, Tensor]]:
+            for name, weight in weights:
+                attention, _, part = name.removeprefix("model.").partition(".indexer.")
+                if part in INDEXER_PARTS:
+                    joint = self.model.get_submodule(attention).compressor.fused_wkv_wgate.weight
+                    joint.weight_loader(joint, weight, 2 + INDEXER_PARTS.index(part))
+                else:
+                    yield name, weight
+
+        return super().load_weights(others())
+
+
+class AscendDeepSeekV4Mtp(AscendMtp, _AscendV4, DeepSeekV4MTP):
+    """ModelSlim's rotation folds each final norm into its head, so the two heads then differ."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.has_own_lm_head = "mtp.0.head.weight" in _described(vllm_config.model_config)
+
+
+class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM):
+    """A rotated conversion holds an embedding and a head of the draft's own."""
+
+    speculator_config_class = AscendDSparkConfig
+    _keys_to_ignore_on_load_unexpected = [r"^(?!mtp\.)"]
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for layer in self.model.layers:
+            layer.attn.block = vllm_config.speculative_config.num_speculative_tokens
+        head = f"mtp.{len(self.model.layers) - 1}.head.weight"
+        self._own = {"mtp.0.embed.weight": "model.embed_tokens.weight", head: "lm_head.weight"}
+        # So that a plan counts them. Without weights, vLLM takes both for the target's.
+        own = self._own.keys() & _described(self.draft_model_config)
+        self.kept = torch.nn.ParameterList(self.get_parameter(self._own[name]) for name in own)
+
+    @override
+    def _remap_dspark_name(self, name: str) -> str | None:
+        own = self._own.get(name)
+        self.has_own_embed_tokens |= own == "model.embed_tokens.weight"
+        self.has_own_lm_head |= own == "lm_head.weight"
+        return own or super()._remap_dspark_name(name)
+
+    @override
+    def precompute_and_store_context_kv(
+        self, context_states: Tensor, context_positions: Tensor, context_slot_mappings: Any = None
+    ) -> None:
+        slots = context_slot_mappings or [None] * len(self.model.layers)
+        for layer, own in zip(self.model.layers, slots, strict=True):
+            layer.attn.store_context(context_positions, context_states, own)
