@@ -194,7 +194,7 @@ class CompressedAttention(nn.Module):
             self._attend_between_graphs(mixed := torch.empty_like(inputs[1]), *inputs)
         else:
             mixed = self._attend(*inputs)
-        return self.wo_b(self.wo_a(mixed))
+        return self.wo_b(self.wo_a(mixed.flatten(1)))
 
     def store_context(self, positions: Tensor, hidden_states: Tensor, slots: Tensor | None) -> None:
         kv = self.fused_wqa_wkv(hidden_states)[:, -LATENT_SIZE:]

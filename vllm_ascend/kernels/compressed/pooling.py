@@ -84,7 +84,7 @@ def pool(
         RATIO=ratio,
         WIDTH=width,
         SIZE=len(weight),
-        TILE=min(ratio, state_page),
+        TILE=4,
         STATE_PAGE=state_page,
         ENTRY_PAGE=entries.cache.shape[1],
     )

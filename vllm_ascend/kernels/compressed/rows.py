@@ -17,7 +17,7 @@ from vllm_ascend.kernels.layers.tiling import check_positions, token_grid
 HEAD, ROPE = tl.constexpr(limits.LATENT_SIZE), tl.constexpr(limits.ROPE_SIZE)
 INDEX = tl.constexpr(limits.INDEX_SIZE)
 NULL_BLOCK = tl.constexpr(PAGE.value * HEAD.value)  # Values. They stay zero: one key is the sink.
-HEADS_IN_A_TILE = 8
+HEADS_IN_A_TILE = 4
 
 
 @triton.jit
@@ -32,9 +32,11 @@ def store_key(target, key, weight, eps, cos, sin, SIZE: tl.constexpr):
     parts = tl.arange(0, SIZE // ROPE)[:, None]
     offsets = parts * ROPE + tl.arange(0, ROPE)[None, :]
     key = tl.reshape(key, (SIZE // ROPE, ROPE)) * tl.load(weight + offsets).to(tl.float32)
-    is_last = tl.maximum(parts.to(tl.float32) - (SIZE // ROPE - 2), 0.0)
-    turned = rotate_pairs(key, cos * is_last + (1.0 - is_last), sin * is_last, SIZE // ROPE, ROPE)
-    tl.store(target + offsets, turned)
+    LAST: tl.constexpr = SIZE // ROPE - 1
+    tl.store(target + offsets, key, mask=parts < LAST)
+    end = tl.sum(key * tl.maximum(parts.to(tl.float32) - (LAST - 1), 0.0), axis=0)[None, :]
+    ends = target + LAST * ROPE + tl.arange(0, ROPE)[None, :]
+    tl.store(ends, rotate_pairs(end, cos, sin, 1, ROPE))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 
-SCORES_IN_A_TILE = 2048
+SCORES_IN_A_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["padding", "rows"])
