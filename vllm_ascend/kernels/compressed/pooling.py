@@ -11,8 +11,41 @@ import triton
 import triton.language as tl
 
 from vllm_ascend.kernels.compressed.keys import Layout
-from vllm_ascend.kernels.compressed.rows import Paged, load_angles, store_key
+from vllm_ascend.kernels.compressed.rows import ROPE, Paged, angles_at, store_key
 from vllm_ascend.kernels.layers.tiling import token_grid
+
+TILE = tl.constexpr(4)
+
+
+@triton.jit
+def _pooled(
+    states,
+    pages,
+    bias,
+    end,
+    FIRST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RATIO: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+):
+    """A softmax over the tokens before `end`, for each column on its own."""
+    tokens, columns = tl.arange(0, TILE)[:, None], FIRST + tl.arange(0, COLUMNS)[None, :]
+    peak = tl.full((COLUMNS,), -1e30, tl.float32)
+    total, pooled = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    # Twice as wide, a token's first half serves the next group, and its second its own.
+    for first in range(tl.maximum(end - RATIO * (WIDTH // SIZE), 0), end, TILE):
+        half = (first // RATIO - end // RATIO + 2) * (WIDTH - SIZE)
+        slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
+        values = states + slot * 2 * WIDTH + half + tokens * 2 * WIDTH + columns
+        gates = tl.load(values + WIDTH).to(tl.float32)
+        gates += tl.load(bias + first % RATIO * WIDTH + half + tokens * WIDTH + columns)
+        higher = tl.maximum(peak, tl.max(gates, axis=0))
+        kept, gates = tl.exp(peak - higher), tl.exp(gates - higher[None, :])
+        pooled = pooled * kept + tl.sum(gates * tl.load(values).to(tl.float32), axis=0)
+        peak, total = higher, total * kept + tl.sum(gates, axis=0)
+    return pooled / total
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "rows", "state_width", "entry_width"])
@@ -34,36 +67,25 @@ def pool_kernel(
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
-    TILE: tl.constexpr,
     STATE_PAGE: tl.constexpr,
     ENTRY_PAGE: tl.constexpr,
 ):
-    tokens, columns = tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
     # Neighbouring rows, since a stride could bring every group's last row to the same cores.
     share = tl.cdiv(rows, tl.num_programs(0))
     for row in range(tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, rows)):
         request, end = tl.load(requests + row), tl.load(positions + row).to(tl.int32) + 1
         if (request >= 0) & (end % RATIO == 0):  # noqa: SIM102 - padding may have no slot.
             if tl.load(slots + row) >= STATE_PAGE:
-                peak = tl.full((SIZE,), -1e30, tl.float32)
-                total, pooled = tl.zeros((SIZE,), tl.float32), tl.zeros((SIZE,), tl.float32)
-                # Twice as wide, a token's first half serves the next group, and its second its own.
-                for first in range(tl.maximum(end - RATIO * (WIDTH // SIZE), 0), end, TILE):
-                    half = (first // RATIO - end // RATIO + 2) * (WIDTH - SIZE)
-                    page = tl.load(state_table + request * state_width + first // STATE_PAGE)
-                    slot = page.to(tl.int64) * STATE_PAGE + first % STATE_PAGE
-                    values = states + slot * 2 * WIDTH + half + tokens * 2 * WIDTH + columns
-                    gates = tl.load(values + WIDTH).to(tl.float32)
-                    gates += tl.load(bias + first % RATIO * WIDTH + half + tokens * WIDTH + columns)
-                    higher = tl.maximum(peak, tl.max(gates, axis=0))
-                    kept, gates = tl.exp(peak - higher), tl.exp(gates - higher[None, :])
-                    pooled = pooled * kept + tl.sum(gates * tl.load(values).to(tl.float32), axis=0)
-                    peak, total = higher, total * kept + tl.sum(gates, axis=0)
+                pages = state_table + request * state_width
+                key = _pooled(states, pages, bias, end, 0, SIZE, RATIO, WIDTH, SIZE, STATE_PAGE)
+                last = _pooled(
+                    states, pages, bias, end, SIZE - ROPE, ROPE, RATIO, WIDTH, SIZE, STATE_PAGE
+                )
                 entry = end // RATIO - 1
                 block = tl.load(entry_table + request * entry_width + entry // ENTRY_PAGE)
                 target = entries + (block.to(tl.int64) * ENTRY_PAGE + entry % ENTRY_PAGE) * SIZE
-                cos, sin = load_angles(table, end - RATIO)
-                store_key(target, pooled / total, weight, eps, cos, sin, SIZE)
+                cos, sin = angles_at(table, end - RATIO)
+                store_key(target, key, last, weight, eps, cos, sin, SIZE)
 
 
 def pool(
@@ -84,7 +106,6 @@ def pool(
         RATIO=ratio,
         WIDTH=width,
         SIZE=len(weight),
-        TILE=4,
         STATE_PAGE=state_page,
         ENTRY_PAGE=entries.cache.shape[1],
     )

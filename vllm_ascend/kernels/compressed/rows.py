@@ -21,22 +21,19 @@ HEADS_IN_A_TILE = 4
 
 
 @triton.jit
-def load_angles(table, position):
+def angles_at(table, position):
     return load_halves(table + position * ROPE, ROPE // 2, ROPE // 2)
 
 
 @triton.jit
-def store_key(target, key, weight, eps, cos, sin, SIZE: tl.constexpr):
-    """Normalises an fp32 key, and rotates its end."""
-    key *= tl.rsqrt(tl.sum(key * key, axis=0) * (1.0 / SIZE) + eps)
-    parts = tl.arange(0, SIZE // ROPE)[:, None]
-    offsets = parts * ROPE + tl.arange(0, ROPE)[None, :]
-    key = tl.reshape(key, (SIZE // ROPE, ROPE)) * tl.load(weight + offsets).to(tl.float32)
-    LAST: tl.constexpr = SIZE // ROPE - 1
-    tl.store(target + offsets, key, mask=parts < LAST)
-    end = tl.sum(key * tl.maximum(parts.to(tl.float32) - (LAST - 1), 0.0), axis=0)[None, :]
-    ends = target + LAST * ROPE + tl.arange(0, ROPE)[None, :]
-    tl.store(ends, rotate_pairs(end, cos, sin, 1, ROPE))
+def store_key(target, key, end, weight, eps, cos, sin, SIZE: tl.constexpr):
+    """Normalises an fp32 key, and rotates its `end`, which the compiler cannot slice off it."""
+    columns, last = tl.arange(0, SIZE), SIZE - ROPE + tl.arange(0, ROPE)
+    scale = tl.rsqrt(tl.sum(key * key, axis=0) * (1.0 / SIZE) + eps)
+    key *= scale * tl.load(weight + columns).to(tl.float32)
+    end *= scale * tl.load(weight + last).to(tl.float32)
+    tl.store(target + columns, key, mask=columns < SIZE - ROPE)
+    tl.store(target + last[None, :], rotate_pairs(end, cos, sin, 1, ROPE))
 
 
 @triton.jit
@@ -91,10 +88,12 @@ def compressed_inputs_kernel(
         if requests is not None:
             request = tl.load(requests + row)
         if request >= 0:
-            cos, sin = load_angles(table, tl.load(positions + row))
+            cos, sin = angles_at(table, tl.load(positions + row))
             if tl.load(slots + row) >= PAGE:
                 key = tl.load(kv + row * KV_STRIDE + columns).to(tl.float32)
-                store_key(window + tl.load(slots + row) * HEAD, key, weight, eps, cos, sin, HEAD)
+                end = tl.load(kv + row * KV_STRIDE + HEAD - ROPE + tl.arange(0, ROPE))
+                target = window + tl.load(slots + row) * HEAD
+                store_key(target, key, end.to(tl.float32), weight, eps, cos, sin, HEAD)
             if query is not None:
                 for first in range(0, HEADS, TILE):
                     heads = first + tl.arange(0, TILE)[:, None]
@@ -116,13 +115,13 @@ def compressed_inputs_kernel(
                     place, each = place_by_phase(starts, request, token), tl.arange(0, INDEX_HEADS)
                     weights = tl.load(source + STATE + 4 * INDEX + each)
                     tl.store(placed_weights + place * INDEX_HEADS + each, weights)
-                    for head in range(0, INDEX_HEADS, 16):
-                        halves = (head + tl.arange(0, 16)[:, None]) * INDEX + rope
+                    for head in range(0, INDEX_HEADS, 8):
+                        halves = (head + tl.arange(0, 8)[:, None]) * INDEX + rope
                         given = index_query + row * INDEX_HEADS * INDEX + halves
                         placed = placed_query + place * INDEX_HEADS * INDEX + halves
                         tl.store(placed, tl.load(given))
                         pairs = tl.load(given + ROPE)
-                        tl.store(placed + ROPE, rotate_pairs(pairs, cos, sin, 16, ROPE))
+                        tl.store(placed + ROPE, rotate_pairs(pairs, cos, sin, 8, ROPE))
 
 
 @triton.jit(do_not_specialize=["positions", "rows"])
@@ -133,7 +132,7 @@ def turn_back_kernel(
         row = tl.cast(token, tl.int64)
         own = mixed + row * HEADS * HEAD
         if tl.load(requests + row) >= 0:
-            cos, sin = load_angles(table, tl.load(positions + row))
+            cos, sin = angles_at(table, tl.load(positions + row))
             for first in range(0, HEADS, TILE):
                 heads = first + tl.arange(0, TILE)[:, None]
                 ends = own + heads * HEAD + HEAD - ROPE + tl.arange(0, ROPE)[None, :]
