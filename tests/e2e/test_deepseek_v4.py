@@ -1,10 +1,20 @@
 """DeepSeek-V4 against transformers, and its two drafts against our references."""
 
+import numpy as np
 import pytest
 
-from tests.e2e.test_latent import assert_one_key_fewer_would_show, graphs, join_one_by_one
-from tests.support import deepseek_v4, probe
+from tests.e2e import test_adaptive, test_endurance, test_planned_memory
+from tests.e2e.test_latent import (
+    assert_one_key_fewer_would_show,
+    graphs,
+    join_one_by_one,
+    median_draft_error,
+    scored_with_fp16_results,
+)
+from tests.support import deepseek_v4, probe, quantised
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.planning import Deployment
+from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 from tools.bench.steps import measure
 
@@ -12,6 +22,14 @@ nightly = pytest.mark.nightly
 LONG, *SHORT = random_prompts([300, 5, 43, 1, 13], seed=3)
 # The long ones pass the token budget and share 256 tokens. Others verify across a group's end.
 PROMPTS = [SHORT[0], LONG, *SHORT[1:], LONG[:269]]
+TP2 = dict(tensor_parallel_size=2)
+DP2 = dict(data_parallel_size=2, enable_expert_parallel=True)
+
+
+def assert_exact(checkpoints, target, draft, prompts, answers, drafts):
+    model = checkpoints.models[target]
+    assert_greedy(model, prompts, answers, EXACT)
+    assert worst_draft_error(checkpoints.models[target, draft], model, drafts) < tolerance(EXACT)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +55,133 @@ def test_the_target_and_its_draft_equal_their_references(checkpoints, draft, mod
         )
         captured, planned = engine.on_workers(probe.captured_and_planned)[0]
         costs = EXACT and engine.call(measure, 2)
-    model = checkpoints.models[target]
-    assert_greedy(model, PROMPTS, answers, EXACT)
-    assert worst_draft_error(checkpoints.models[target, draft], model, drafts) < tolerance(EXACT)
+    assert_exact(checkpoints, target, draft, PROMPTS, answers, drafts)
     assert cached == 256 and captured == planned and 0 < accepted < drafted
     assert {step[0] for step in steps} - {"NONE"} == {m for m in ("FULL", "PIECEWISE") if m in mode}
     if EXACT:
-        assert_one_key_fewer_would_show(model, PROMPTS, answers)
+        assert_one_key_fewer_would_show(checkpoints.models[target], PROMPTS, answers)
         assert costs["blocking_reads"] == costs["task_updates"] == 0
+
+
+@nightly
+def test_the_published_window_ratios_and_top_k(checkpoints):
+    """The indexer begins to drop entries at 2,048 tokens, and a cached prefix is as long."""
+    target, (long,) = deepseek_v4.write(checkpoints, short=False), random_prompts([2557])
+    options = dict(max_model_len=2816, max_num_batched_tokens=1000, block_size=128)
+    options = graphs("FULL_DECODE_ONLY") | options
+    with Engine(target, speculative_config=deepseek_v4.speculation("mtp", 2), **options) as engine:
+        engine.watch()
+        answers = engine.tokens([long], greedy(6))
+        later, cached = engine.call(join_one_by_one, [long[:2173]], greedy(6))
+        drafts = engine.drafts()
+    assert_exact(checkpoints, target, "mtp", [long, long[:2173]], answers + later, drafts)
+    assert cached == 2048
+
+
+@nightly
+@pytest.mark.parametrize(
+    ("draft", "options"),
+    [("mtp", DP2), ("dspark", DP2 | dict(enable_expert_parallel=False)), ("dspark", TP2)],
+    ids=["mtp-dp2-ep", "dspark-dp2", "dspark-tp2"],
+)
+def test_two_ranks_of_which_one_may_idle(checkpoints, draft, options):
+    target, options = deepseek_v4.write(checkpoints, draft), options | graphs("FULL_DECODE_ONLY")
+    with Engine(target, speculative_config=deepseek_v4.speculation(draft), **options) as engine:
+        engine.watch()
+        answers = engine.tokens(PROMPTS[:2], greedy(6), ranks=[0, 0])
+        answers += engine.tokens(PROMPTS[2:5], greedy(6), ranks=[1, 0, 1])
+        assert_exact(checkpoints, target, draft, PROMPTS[:5], answers, engine.drafts())
+
+
+@nightly
+def test_adaptive_verification(checkpoints):
+    target, prompts = deepseek_v4.write(checkpoints, "dspark"), random_prompts([5, 40, 1, 60, 17])
+    with Engine(
+        target,
+        env={"VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN": "16"},
+        speculative_config=deepseek_v4.speculation("dspark", enable_adaptive_verification=True),
+        max_num_seqs=6,
+        max_num_batched_tokens=256,
+    ) as engine:
+        engine.watch()
+        engine.on_workers(test_adaptive.make_rows_costly)
+        engine.on_workers(test_adaptive.watch_budgets)
+        answers = engine.tokens(prompts, greedy(12))
+        assert_exact(checkpoints, target, "dspark", prompts, answers, engine.drafts())
+        assert any(map(np.ptp, engine.on_workers(test_adaptive.take_budgets)[0]))
+
+
+@nightly
+def test_ngram_drafts_and_a_reload(checkpoints):
+    first, second = deepseek_v4.write(checkpoints), deepseek_v4.write(checkpoints, seed=3)
+    options = dict(speculative_config=dict(method="ngram", num_speculative_tokens=5))
+    options["speculative_config"].update(prompt_lookup_min=1, prompt_lookup_max=3)
+    with Engine(first, **options, **graphs("PIECEWISE")) as engine:
+        engine.on_workers(lambda worker: worker.reload_weights(weights_path=second))
+        assert_greedy(checkpoints.models[second], SHORT, engine.tokens(SHORT, greedy(16)), EXACT)
+        assert engine.counter("vllm:spec_decode_num_draft_tokens") > 0
+
+
+@nightly
+def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints):
+    target, prompts = deepseek_v4.write(checkpoints), random_prompts([*range(5, 75, 10), 200])
+    with Engine(target, dtype="bfloat16", enforce_eager=True) as engine:
+        answers = engine.tokens(prompts, greedy(32))
+    assert_as_close_as_transformers(checkpoints.models[target], prompts, answers)
+
+
+@pytest.mark.parametrize(
+    ("draft", "options"),
+    [("dspark", {}), pytest.param("mtp", TP2 | dict(enable_expert_parallel=True), marks=nightly)],
+    ids=["dspark", "mtp-tp2-ep"],
+)
+def test_w8a8_with_a_head_of_the_drafts_own(checkpoints, draft, options):
+    # An indexer that keeps every entry: int8 noise would otherwise swap some, which shows more.
+    source = deepseek_v4.write(checkpoints, draft, index_topk=32)
+    target, prompts = (
+        deepseek_v4.write_w8a8(checkpoints, source, draft),
+        random_prompts([5, 25, 55]),
+    )
+    options = options | dict(speculative_config=deepseek_v4.speculation(draft), dtype="float16")
+    with Engine(target, **options, **graphs("FULL_DECODE_ONLY")) as engine:
+        engine.watch()
+        answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
+    model = checkpoints.models[target]
+    ours, floor = (
+        quantised.logprob_errors(model, prompts, each)
+        for each in (answers, scored_with_fp16_results(model, prompts, answers))
+    )
+    of_drafts = median_draft_error(checkpoints.models[source, draft], model, drafts)
+    print(f"From the rounding reference: ours {ours}, its own {floor}; drafts {of_drafts}")
+    assert (ours <= 2 * floor).all() and of_drafts < 1
+
+
+@nightly
+@pytest.mark.parametrize("draft", ["mtp", "dspark"])
+def test_the_plan_counts_what_an_engine_takes(checkpoints, draft):
+    """With many heads and rows, so that attention decides the activations."""
+    deployment = Deployment(
+        deepseek_v4.write(checkpoints, draft, num_attention_heads=16),
+        speculative_config=deepseek_v4.speculation(draft),
+        max_num_batched_tokens=2048,
+        compilation_config={"decode_cudagraph_capture_request_sizes": [8]},
+    )
+    ratios = test_planned_memory.compare(deployment)
+    assert ratios["models"] == pytest.approx(1, rel=0.01)
+    assert 0.95 < ratios["activations"] < 1.1 and 0.95 < ratios["graphs"] < 2
+    assert ratios["kv_cache"] == pytest.approx(1, rel=0.01)
+
+
+@nightly
+def test_soak(checkpoints):
+    """Every page is soon one that another kind of cache has used."""
+    target, outcomes = deepseek_v4.write(checkpoints), []
+    options = dict(num_gpu_blocks_override=400, max_num_batched_tokens=256, max_model_len=320)
+    with Engine(target, speculative_config=deepseek_v4.speculation("mtp"), **options) as engine:
+        for seed in range(2):
+            *counts, survivors = engine.call(test_endurance.churn, seed, 30)
+            outcomes.append(counts)
+            assert_greedy(checkpoints.models[target], *zip(*survivors, strict=True), EXACT)
+        assert engine.counter("vllm:num_preemptions") > 0
+    finished, aborted = map(sum, zip(*outcomes, strict=True))
+    assert finished + aborted == 60 and aborted > 0

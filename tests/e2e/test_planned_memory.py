@@ -14,6 +14,7 @@ from vllm_ascend import support
 
 GIB = 2**30
 NIGHTLY = pytest.mark.nightly
+WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
 # With a draft, where it changes the weights or the cache in a way of its own.
 CASES = {
     "Qwen3ForCausalLM": ("qwen3", {}, "dflash-window"),
@@ -58,7 +59,7 @@ def compare(deployment):
     return ratios | {"tokens": memory["kv_cache_tokens"] / tokens}
 
 
-@pytest.mark.parametrize("family", [f for f in support.FAMILIES if f not in latent.ARCHITECTURES])
+@pytest.mark.parametrize("family", [f for f in support.FAMILIES if f not in WITH_OWN_TESTS])
 def test_weights_and_cache_of_each_family(checkpoints, family):
     kind, shape, draft = CASES[family]
     write = (

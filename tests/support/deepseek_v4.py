@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import DeepseekV4Config, DeepseekV4ForCausalLM, DeepseekV4Model
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     DeepseekV4RMSNorm,
@@ -21,7 +21,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 
 from tests.support.checkpoints import EOS, MASK, VOCAB, byte_tokenizer, favour, randomize
 from tests.support.mtp_layers import randomize_routing_bias
-from tests.support.quantised import _single_experts
+from tests.support.quantised import DESCRIPTION, _single_experts, modelslim
 
 TINY = dict(
     vocab_size=VOCAB,
@@ -130,12 +130,9 @@ class Mtp(torch.nn.Module):
         layer, outputs = self.model.layers[0], []
         for token in drafted:
             embeddings = target.model.embed_tokens(torch.tensor([tokens]))
-            embeddings[:, 0] = (
-                0  # As vLLM and the official plugin do, and DeepSeek's code does not.
-            )
-            given = self.e_proj(self.enorm(embeddings))[:, :, None] + self.h_proj(
-                self.hnorm(streams)
-            )
+            embeddings[:, 0] = 0  # As vLLM does. DeepSeek's code does not.
+            embedded = self.e_proj(self.enorm(embeddings))
+            given = embedded[:, :, None] + self.h_proj(self.hnorm(streams))
             with (
                 layer.register_forward_pre_hook(lambda *_, given=given: (given,)),
                 layer.register_forward_hook(lambda _, __, y: outputs.append(y[:, -1:])),
@@ -210,6 +207,24 @@ def write(checkpoints, draft="mtp", short=True, seed=1, **overrides):
     Path(folder, "config.json").write_text(json.dumps(options | names))
     save_file(published(model) | dict(_draft_tensors(module)), f"{folder}/model.safetensors")
     checkpoints.models[folder], checkpoints.models[folder, draft] = model, module.logits
+    return folder
+
+
+def write_w8a8(checkpoints, source, draft):
+    """With the final norms folded into the heads, as ModelSlim's rotation leaves them."""
+    folder = modelslim(checkpoints, source, RECIPE)
+    path, described = Path(folder, "quant_model_weights.safetensors"), Path(folder, DESCRIPTION)
+    saved = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    head, stages = saved["head.weight"], ["", "mtp.0." if draft == "mtp" else "mtp.1."]
+    own = {f"{stage}head.weight": head * saved[f"{stage}norm.weight"] for stage in stages}
+    own |= {f"{stage}norm.weight": torch.ones_like(head[0]) for stage in stages}
+    if draft == "dspark":  # Only the draft reads this row, so the target's copy will not do.
+        own["mtp.0.embed.weight"] = saved["embed.weight"].clone()
+        saved["embed.weight"][MASK] *= -1
+    save_file(saved | own, path)
+    described.write_text(
+        json.dumps(json.loads(described.read_text()) | dict.fromkeys(own, "FLOAT"))
+    )
     return folder
 
 

@@ -67,9 +67,9 @@ def _fake_experts(experts, hidden, ids, weights):
     for index, (gate_up, down) in enumerate(
         zip(experts.gate_up_proj, experts.down_proj, strict=True)
     ):
-        gate, up = (fake_rows(hidden) @ gate_up.T).chunk(2, -1)
+        gated = experts._apply_gate(fake_rows(hidden) @ gate_up.T)
         share = (weights * (ids == index)).sum(-1, keepdim=True)
-        result += share * (fake_rows(F.silu(gate) * up) @ down.T)
+        result += share * (fake_rows(gated) @ down.T)
     return result
 
 

@@ -30,6 +30,7 @@ IN_WORKER = (
     "tensor_check",
     "weak_ref",
 )
+FOR_DEEPSEEK_V4 = "compressed_attention"  # It imports that model, which no other worker needs.
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def apply() -> None:
 
 
 def apply_for_deepseek_v4() -> None:
-    _apply("compressed_attention")  # It imports that model, which no other worker needs.
+    _apply(FOR_DEEPSEEK_V4)
 
 
 def apply_in_worker() -> None:

@@ -19,9 +19,10 @@ def causes(config: VllmConfig) -> Iterator[str]:
         return
     if sizes := list(_sizes(model)):
         yield f"The model {model.model} has {', '.join(sizes)}, which is not supported on Ascend."
+    scheduler = config.scheduler_config
     flags = {
         "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
-        "--disable-hybrid-kv-cache-manager": config.scheduler_config.disable_hybrid_kv_cache_manager,
+        "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
         "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
         "--model-impl transformers": model.using_transformers_backend(),
     }
@@ -36,7 +37,7 @@ def causes(config: VllmConfig) -> Iterator[str]:
             'Use the method mtp or dspark without a "model", or ngram.'
         )
     elif spec.method == "mtp" and hasattr(draft.hf_config, "dspark_target_layer_ids"):
-        yield f"The model {draft.model} holds a DSpark draft in place of MTP. Use the method dspark."
+        yield f"{draft.model} holds a DSpark draft in place of MTP. Use the method dspark."
     elif spec.draft_tensor_parallel_size != config.parallel_config.tensor_parallel_size:
         yield "DeepSeek-V4's draft is split as its target is. Remove draft_tensor_parallel_size."
 

@@ -16,8 +16,8 @@ def base_two(real, *args):
     return output, lse / 0.693
 
 
-def one_key_fewer(real, query, keys, selected, scale):
-    return real(query, keys, selected[:, :-1], scale)
+def one_key_fewer(real, query, keys, selected, *rest):
+    return real(query, keys, selected[:, :-1], *rest)
 
 
 FAULTS = {

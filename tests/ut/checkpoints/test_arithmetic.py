@@ -11,6 +11,7 @@ def test_every_listed_family_is_compared():
     served = {NAMES[kind] for kind, _ in (families.SERVED | families.MORE_OPTIONS).values()}
     assert served == {NAMES[kind] for kind in families.REFUSED}
     others = {kind for kind, _ in (latent.FAMILIES | routed.FAMILIES).values()} | {"qwen3_next"}
+    others.add("deepseek_v4")
     assert served | {NAMES[kind] for kind in others} == support.FAMILIES.keys()
 
 

@@ -42,7 +42,8 @@ def source(*paths):
 
 def test_every_patch_is_applied_and_has_a_test():
     names = {module.name for module in pkgutil.iter_modules(patches.__path__)}
-    assert names == {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER}
+    applied = {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER, patches.FOR_DEEPSEEK_V4}
+    assert names == applied
     names.remove("triton_ascend")  # It is tested with the kernels.
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
     assert [name for name in names if f"def test_{name}(" not in tests] == []

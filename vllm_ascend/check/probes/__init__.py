@@ -4,6 +4,7 @@ from vllm_ascend.check.probes import (  # noqa: F401
     attention,
     batches,
     collectives,
+    compressed,
     flash,
     graphs,
     int8,

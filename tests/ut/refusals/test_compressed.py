@@ -1,0 +1,45 @@
+"""What DeepSeek-V4 rules out, in the words of `plan` and of the server."""
+
+import json
+
+import pytest
+
+from tests.support import deepseek_v4
+from tests.support.checkpoints import edit_config
+from tests.support.planning import run_plan
+
+FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+RELEASE = dict(quantization_config=FP8 | dict(fmt="e4m3", scale_fmt="ue8m0"), expert_dtype="fp4")
+
+
+def drafting(method, **options):
+    return ["--speculative-config", json.dumps(deepseek_v4.speculation(method, **options))]
+
+
+def refusal(model, *flags):
+    return run_plan(model, "--dtype", "bfloat16", "--skip-tokenizer-init", *flags)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "words"),
+    [
+        (RELEASE, [], "FP8 and MXFP4 release, and A2 and A3 have neither format"),
+        ({}, ["-pp", 3], "--pipeline-parallel-size is not supported for DeepSeek-V4"),
+        ({}, ["--disable-hybrid-kv-cache-manager"], "manager is not supported for DeepSeek-V4"),
+        ({}, ["--kv-cache-dtype", "bfloat16"], "--kv-cache-dtype is not supported for"),
+        (dict(head_dim=256, hc_mult=2), [], "hc_mult 2"),
+        (dict(num_attention_heads=4), ["-tp", 4], "output groups"),
+        (deepseek_v4.DSPARK, drafting("mtp"), "holds a DSpark draft in place of MTP"),
+        ({}, drafting("dspark"), "Use the method mtp"),
+        ({}, ["-tp", 2, *drafting("mtp", draft_tensor_parallel_size=1)], "split as its target"),
+    ],
+)
+def test_refusals(checkpoints, tmp_path, changes, flags, words):
+    assert words in refusal(
+        edit_config(deepseek_v4.write(checkpoints), tmp_path, **changes), *flags
+    )
+
+
+def test_a_draft_from_another_checkpoint(checkpoints):
+    flags = drafting("dflash", model=checkpoints.draft("dflash", checkpoints.target("qwen3")))
+    assert "only the draft in its own checkpoint" in refusal(deepseek_v4.write(checkpoints), *flags)
