@@ -68,6 +68,7 @@ def test_the_published_window_ratios_and_top_k(checkpoints):
     """The indexer begins to drop entries at 2,048 tokens, and a cached prefix is as long."""
     target, (long,) = deepseek_v4.write(checkpoints, short=False), random_prompts([2557])
     options = dict(max_model_len=2816, max_num_batched_tokens=1000, block_size=128)
+    options.update(kv_cache_memory_bytes=1 << 28)
     options = graphs("FULL_DECODE_ONLY") | options
     with Engine(target, speculative_config=deepseek_v4.speculation("mtp", 2), **options) as engine:
         engine.watch()
@@ -176,7 +177,7 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints, draft):
 def test_soak(checkpoints):
     """Every page is soon one that another kind of cache has used."""
     target, outcomes = deepseek_v4.write(checkpoints), []
-    options = dict(num_gpu_blocks_override=400, max_num_batched_tokens=256, max_model_len=320)
+    options = dict(num_gpu_blocks_override=230, max_num_batched_tokens=256, max_model_len=288)
     with Engine(target, speculative_config=deepseek_v4.speculation("mtp"), **options) as engine:
         for seed in range(2):
             *counts, survivors = engine.call(test_endurance.churn, seed, 30)

@@ -11,7 +11,8 @@ from tools.bench.comparison import TURNS, RemoteEngine, environments_of
 
 DELTA = dict(linear_key_head_dim=128, linear_value_head_dim=128, head_dim=256)
 LATENT = dict(num_attention_heads=16, num_key_value_heads=16)
-# The layers and heads of Qwen3.5-27B, and of one rank in eight of DeepSeek-V3 and V3.2.
+V4_RATIOS = [0, 0, *[4, 128] * 20, 4]
+# The layers and heads of Qwen3.5-27B, and of one rank in eight of DeepSeek-V3, V3.2 and V4-Flash.
 MODELS = {
     "hybrid": (
         64,
@@ -21,6 +22,7 @@ MODELS = {
     ),
     "MLA": (61, LATENT),
     "sparse": (61, LATENT | dict(index_n_heads=64, index_topk=2048)),
+    "V4": (43, dict(num_attention_heads=8, index_n_heads=64, compress_ratios=V4_RATIOS)),
 }
 CONTEXTS = {"decode": 2048, "prefill": 8192}
 OPTIONS = dict(max_num_seqs=4, max_model_len=170_000, kv_cache_memory_bytes=20 << 30)

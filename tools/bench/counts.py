@@ -28,6 +28,9 @@ SETUPS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "MTP, MLA": ("MLA", "mtp", {}),
     "MTP, MLA, W8A8": ("MLA-W8A8", "mtp", {}),
     "MTP, sparse": ("sparse", "mtp", {}),
+    "MTP, V4": ("V4", "mtp", {}),
+    "DSpark, V4": ("V4", "dspark", {}),
+    "MTP, V4, W8A8": ("V4-W8A8", "mtp", {}),
     "DFlash, `FLASH_ATTN`": ("dense", "dflash", {"attention_backend": "FLASH_ATTN"}),
     "DFlash, no graphs": ("dense", "dflash", {"enforce_eager": True}),
 }
@@ -47,7 +50,7 @@ def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         llm = LLM(
             **models.engine_options(Path(folder), kind, method, LAYERS, VOCABULARY),
-            kv_cache_memory_bytes=2 << 30 if kind == "hybrid" else 1 << 29,
+            kv_cache_memory_bytes=2 << 30 if kind in ("hybrid", "V4", "V4-W8A8") else 1 << 29,
             kernel_config={"enable_jit_warmup": False},
             **options,
         )

@@ -49,6 +49,21 @@ TARGETS = {
     "sparse": LATENT
     | dict(model_type="deepseek_v32", architectures=["DeepseekV32ForCausalLM"])
     | dict(index_n_heads=2, index_topk=16),
+    "V4": dict(
+        model_type="deepseek_v4",
+        architectures=["DeepseekV4ForCausalLM"],
+        compress_ratios=[0, 128, *[4] * 6],  # So that the usual layer is of the costliest kind.
+        head_dim=512,
+        q_lora_rank=128,
+        o_groups=2,
+        o_lora_rank=64,
+        index_n_heads=16,
+        n_routed_experts=32,
+        moe_intermediate_size=64,
+        num_hash_layers=1,
+        topk_method="noaux_tc",
+        rope_scaling=dict(type="yarn", factor=4, original_max_position_embeddings=65536),
+    ),
 }
 STATIC, DYNAMIC = "W8A8", "W8A8_DYNAMIC"
 # The model, the type of its attention and that of the rest, as in ModelSlim's recipes.
@@ -57,6 +72,7 @@ RECIPES = {
     "dense-static": ("dense", STATIC, STATIC),
     "MoE-W8A8": ("MoE", STATIC, DYNAMIC),
     "MLA-W8A8": ("MLA", STATIC, DYNAMIC),
+    "V4-W8A8": ("V4", DYNAMIC, DYNAMIC),
 }
 TARGETS |= {name: TARGETS[kind] for name, (kind, *_) in RECIPES.items()}
 TENSORS = {
@@ -69,6 +85,19 @@ TENSORS = {
 def samplings_of(kind: str, wanted: list[str]) -> list[str]:
     """Sampling costs the same after any model, so only the first two are measured with each."""
     return [name for name in wanted if name == "greedy" or kind in ("dense", "MoE")]
+
+
+def describe_v4(folder: Path, drafts: int) -> None:
+    """Under DeepSeek's own names. The first expert speaks for all, and each draft has a head."""
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    linears = [f"attn.{name}" for name in ("wq_a", "wkv", "wq_b", "indexer.wq_b")]
+    linears += [f"ffn.{block}.w{n}" for block in ("shared_experts", "experts.0") for n in (1, 2, 3)]
+    layer = {f"{name}.{part}": DYNAMIC for name in linears for part in TENSORS[DYNAMIC]}
+    layer |= {f"{name}.weight": "FLOAT" for name in ("attn.wo_b", "e_proj", "h_proj", "main_proj")}
+    types = dict.fromkeys(["embed.weight", "head.weight", f"mtp.{drafts - 1}.head.weight"], "FLOAT")
+    for stage in (*(f"layers.{n}" for n in range(layers)), *(f"mtp.{n}" for n in range(drafts))):
+        types |= {f"{stage}.{name}": kind for name, kind in layer.items()}
+    (folder / "quant_model_description.json").write_text(json.dumps(types))
 
 
 def describe(folder: Path, recipe: str) -> None:
@@ -111,7 +140,7 @@ def _draft(method: str, layers: int, vocabulary: int) -> dict[str, Any]:
 
 
 def engine_options(
-    folder: Path, kind: str, method: str | None, layers: int, vocabulary: int, **sizes: int
+    folder: Path, kind: str, method: str | None, layers: int, vocabulary: int, **sizes: Any
 ) -> dict[str, Any]:
     """Writes a target and its draft under `folder`, and returns the arguments of vllm.LLM."""
 
@@ -121,6 +150,10 @@ def engine_options(
         (folder / name / "config.json").write_text(text)
         return str(folder / name)
 
+    is_own = method == "mtp" or kind.startswith("V4")
+    if is_own and method == "dspark":
+        sizes |= dict(dspark_target_layer_ids=[layers - 1], dspark_block_size=DRAFT_TOKENS)
+        sizes |= dict(dspark_noise_token_id=vocabulary - 1, dspark_markov_rank=16, n_mtp_layers=3)
     options = dict(
         model=write(kind, TARGETS[kind] | {"num_hidden_layers": layers} | sizes),
         load_format="dummy",
@@ -131,13 +164,13 @@ def engine_options(
         disable_log_stats=True,
         use_tqdm_on_load=False,
     )
-    if kind in RECIPES:
+    if kind == "V4-W8A8":
+        describe_v4(folder / kind, sizes.get("n_mtp_layers", 1))
+    elif kind in RECIPES:
         describe(folder / kind, kind)
     if method:
         width = {"hidden_size": (THIN | TARGETS[kind] | sizes)["hidden_size"]}
-        draft = (
-            None if method == "mtp" else write(method, _draft(method, layers, vocabulary) | width)
-        )
+        draft = None if is_own else write(method, _draft(method, layers, vocabulary) | width)
         options["speculative_config"] = dict(
             method=method, model=draft, num_speculative_tokens=DRAFT_TOKENS
         )

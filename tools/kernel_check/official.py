@@ -132,9 +132,10 @@ def main() -> None:
         for kernel, tokens in (("RoPE", 4096), ("Fused", 4096), ("Fused", 16)):
             print("\n".join(compare(*rotary, kernel, tokens)))
         compare_verification(verify)
-        from tools.kernel_check import delta_work
+        from tools.kernel_check import compressed_work, delta_work
 
         delta_work.compare(CORES)
+        compressed_work.compare(CORES)
 
 
 if __name__ == "__main__":

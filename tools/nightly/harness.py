@@ -26,6 +26,7 @@ class Case:
     max_accuracy_loss: float = 0.03
     arguments: list[str] = field(default_factory=list)
     needs_card: bool = True
+    devices: int = 1
     questions: int = 500
     questions_file: str | None = None
     concurrency: int = 32

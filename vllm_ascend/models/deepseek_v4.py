@@ -28,6 +28,7 @@ RENAMED = {
     r"(?<=\.experts\.0\.)w1\b": "gate_proj",
     r"(?<=\.experts\.0\.)w3\b": "up_proj",
     r"(\.experts\.0|\.shared_experts)\.w2\b": r"\1.down_proj",
+    r"\.gate\.bias$": ".gate.e_score_correction_bias",
     r"^mtp\.0\.(?=main_)": "model.",
     r"^layers\.": "model.layers.",
 }
