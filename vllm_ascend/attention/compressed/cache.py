@@ -10,10 +10,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata, MultipleOf
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import (
-    KVCacheLayerConfig,
-    MLAAttentionSpec,
-)
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from vllm_ascend.attention.latent.base import NoMetadata, PlaneBackend
 from vllm_ascend.attention.latent.layer import Plane

@@ -69,7 +69,8 @@ class _ByGroups(linear.UnquantizedLinearMethod):
 
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
-        layer.weight.data = layer.weight.data.unflatten(0, (self.groups, -1)).mT.contiguous()
+        saved = layer.weight.data.unflatten(0, (self.groups, -1))
+        layer.weight.data = saved.view(saved.mT.shape).copy_(saved.mT.clone())  # Graphs keep it.
 
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -97,23 +98,14 @@ class CompressedAttention(nn.Module):
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         number, ranks = extract_layer_index(prefix), get_tensor_model_parallel_world_size()
-        kind = (
-            config.layer_types[number] if number < len(config.layer_types) else "sliding_attention"
-        )
-        self.ratio, self.heads = (
-            config.compress_rates.get(kind, 1),
-            config.num_attention_heads // ranks,
-        )
-        self.max_model_len, self.dtype = (
-            vllm_config.model_config.max_model_len,
-            torch.get_default_dtype(),
-        )
+        kind = dict(enumerate(config.layer_types)).get(number, "sliding_attention")  # Or a draft's.
+        self.ratio, self.dtype = config.compress_rates.get(kind, 1), torch.get_default_dtype()
+        self.heads = config.num_attention_heads // ranks
+        self.max_model_len = vllm_config.model_config.max_model_len
         self.block = 0  # DSpark's rows, which see each other.
         hidden, narrow, eps = config.hidden_size, config.q_lora_rank, config.rms_norm_eps
-        width, grouped = (
-            config.num_attention_heads * LATENT_SIZE,
-            config.o_groups * config.o_lora_rank,
-        )
+        width = config.num_attention_heads * LATENT_SIZE
+        grouped = config.o_groups * config.o_lora_rank
 
         def project(layer: type, name: str, *sizes: Any, int8: bool = True, **options: Any) -> Any:
             options.update(quant_config=vllm_config.quant_config if int8 else None)
@@ -203,15 +195,8 @@ class CompressedAttention(nn.Module):
 
     def _keys(self, positions: Tensor, kv: Tensor, slots: Tensor) -> tuple[Any, ...]:
         norm, table = self.kv_norm, self.rotary_emb.cos_sin_cache
-        return (
-            positions,
-            table,
-            kv,
-            norm.weight,
-            norm.variance_epsilon,
-            self.swa_cache_layer.kv_cache,
-            slots,
-        )
+        window = self.swa_cache_layer.kv_cache
+        return positions, table, kv, norm.weight, norm.variance_epsilon, window, slots
 
     def _lay_out(self, step: Step, rows: int) -> Layout:
         common, window = step.common, self.config.sliding_window
