@@ -82,10 +82,15 @@ def test_the_published_window_ratios_and_top_k(checkpoints):
 @nightly
 @pytest.mark.parametrize(
     ("draft", "options"),
-    [("mtp", DP2), ("dspark", DP2 | dict(enable_expert_parallel=False)), ("dspark", TP2)],
-    ids=["mtp-dp2-ep", "dspark-dp2", "dspark-tp2"],
+    [
+        ("mtp", DP2),
+        ("dspark", DP2 | dict(enable_expert_parallel=False)),
+        ("dspark", TP2),
+        ("dspark", DP2 | TP2),
+    ],
+    ids=["mtp-dp2-ep", "dspark-dp2", "dspark-tp2", "dspark-dp2-tp2-ep"],
 )
-def test_two_ranks_of_which_one_may_idle(checkpoints, draft, options):
+def test_ranks_of_which_one_may_idle(checkpoints, draft, options):
     target, options = deepseek_v4.write(checkpoints, draft), options | graphs("FULL_DECODE_ONLY")
     with Engine(target, speculative_config=deepseek_v4.speculation(draft), **options) as engine:
         engine.watch()
@@ -141,7 +146,7 @@ def test_w8a8_with_a_head_of_the_drafts_own(checkpoints, draft, options):
     source = deepseek_v4.write(checkpoints, draft, index_topk=32)
     target, prompts = (
         deepseek_v4.write_w8a8(checkpoints, source, draft),
-        random_prompts([5, 25, 55]),
+        random_prompts(range(5, 65, 10)),
     )
     options = options | dict(speculative_config=deepseek_v4.speculation(draft), dtype="float16")
     with Engine(target, **options, **graphs("FULL_DECODE_ONLY")) as engine:
@@ -170,14 +175,14 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints, draft):
     ratios = test_planned_memory.compare(deployment)
     assert ratios["models"] == pytest.approx(1, rel=0.01)
     assert 0.95 < ratios["activations"] < 1.1 and 0.95 < ratios["graphs"] < 2
-    assert ratios["kv_cache"] == pytest.approx(1, rel=0.01)
+    assert ratios["kv_cache"] == pytest.approx(ratios["tokens"], rel=0.01)
 
 
 @nightly
 def test_soak(checkpoints):
     """Every page is soon one that another kind of cache has used."""
     target, outcomes = deepseek_v4.write(checkpoints), []
-    options = dict(num_gpu_blocks_override=230, max_num_batched_tokens=256, max_model_len=288)
+    options = dict(num_gpu_blocks_override=130, max_num_batched_tokens=64, max_model_len=288)
     with Engine(target, speculative_config=deepseek_v4.speculation("mtp"), **options) as engine:
         for seed in range(2):
             *counts, survivors = engine.call(test_endurance.churn, seed, 30)

@@ -11,7 +11,7 @@ if __name__ == "__main__":
     from vllm_ascend import spec_decode, support
 
     served = support.FAMILIES | support.MEDIA_FAMILIES | spec_decode.DRAFTS | spec_decode.MTP_DRAFTS
-    for name in (*served, "Qwen3_5ForCausalLM", "TransformersForCausalLM"):
+    for name in (*served, "DSparkDraftModel", "Qwen3_5ForCausalLM", "TransformersForCausalLM"):
         model = ModelRegistry.models[name]
         facts = _ModelInfo.from_model_cls(model.load_model_cls())
         model._save_modelinfo_to_cache(facts, model._get_module_hash())

@@ -14,7 +14,7 @@ NAMES = [
 
 
 def without_the_sink(real, query, keys, selected, *rest):
-    return real(query, keys, selected[:, 1:], *rest)
+    return real(query, keys, selected.where(selected != 0, selected[:, 1:2]), *rest)
 
 
 FAULTS = {

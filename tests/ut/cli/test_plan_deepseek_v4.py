@@ -28,18 +28,17 @@ FLASH = dict(
 )
 DSPARK = dict(dspark_target_layer_ids=[40, 41, 42], dspark_markov_rank=256, n_mtp_layers=3)
 INT8 = r"experts|(q_a|q_b|attn\.kv)_proj"
-SPLIT = r"attn\.(q_b|o_a|o_b)_proj|embed_tokens|lm_head"
+SPLIT = r"attn\.(q_b|o_a|o_b)_proj|embed_tokens|lm_head|shared_experts"
 
 
 def share_of_a_rank(tp, dp):
-    """By hand, from transformers' parameters. Under data parallelism the shared expert is whole."""
+    """By hand, from transformers' parameters."""
     with torch.device("meta"):
         model = DeepseekV4ForCausalLM(DeepseekV4Config(**json.loads(json.dumps(FLASH))))
     total = 2 * model.config.max_position_embeddings * 64 * 4  # The two rotary tables.
     for name, weight in model.named_parameters():
         size = weight.numel() * (1 if re.search(INT8, name) else 4 if "hc" in name else 2)
-        is_split = re.search(SPLIT, name) or (dp == 1 and "shared_experts" in name)
-        total += size / (tp * dp if ".experts." in name else tp if is_split else 1)
+        total += size / (tp * dp if ".experts." in name else tp if re.search(SPLIT, name) else 1)
     return total / 2**30
 
 
@@ -63,6 +62,10 @@ def test_the_command_fits_and_its_weights_add_up(tmp_path, chip, draft):
     facts = run_plan(tmp_path, "--chip", chip, "--skip-tokenizer-init", *flags)
     assert isinstance(facts, dict), facts
     tp, dp = (int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp"))
-    print("FIG", chip, draft, facts["memory"], facts["limits"], share_of_a_rank(tp, dp))
+    print(chip, draft, facts["memory"], facts["limits"], share_of_a_rank(tp, dp))
     assert facts["memory"]["weights_gib"] == pytest.approx(share_of_a_rank(tp, dp), rel=0.01)
     assert not facts["limits"]
+    if chip == "a3":  # A request of a million tokens, against its entries in bf16 alone.
+        entries = 2 * (V4_RATIOS.count(4) * (512 + 128) / 4 + V4_RATIOS.count(128) * 512 / 128)
+        taken = facts["memory"]["kv_cache_gib"] * 2**30 / facts["memory"]["kv_cache_tokens"]
+        assert entries < taken < 1.2 * entries
