@@ -182,12 +182,18 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints, draft):
 def test_soak(checkpoints):
     """Every page is soon one that another kind of cache has used."""
     target, outcomes = deepseek_v4.write(checkpoints), []
-    options = dict(num_gpu_blocks_override=130, max_num_batched_tokens=64, max_model_len=288)
+    options = dict(
+        num_gpu_blocks_override=130, max_num_seqs=10, max_num_batched_tokens=64, max_model_len=288
+    )
     with Engine(target, speculative_config=deepseek_v4.speculation("mtp"), **options) as engine:
         for seed in range(2):
             *counts, survivors = engine.call(test_endurance.churn, seed, 30)
             outcomes.append(counts)
             assert_greedy(checkpoints.models[target], *zip(*survivors, strict=True), EXACT)
+        growing = random_prompts([1] * 10)  # All are let in, and then need twice the pages.
+        assert_greedy(
+            checkpoints.models[target], growing, engine.tokens(growing, greedy(40)), EXACT
+        )
         assert engine.counter("vllm:num_preemptions") > 0
     finished, aborted = map(sum, zip(*outcomes, strict=True))
     assert finished + aborted == 60 and aborted > 0

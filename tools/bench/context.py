@@ -22,7 +22,10 @@ MODELS = {
     ),
     "MLA": (61, LATENT),
     "sparse": (61, LATENT | dict(index_n_heads=64, index_topk=2048)),
-    "V4": (43, dict(num_attention_heads=8, index_n_heads=64, compress_ratios=V4_RATIOS)),
+    "V4": (
+        43,
+        dict(num_attention_heads=8, index_n_heads=64, index_topk=512, compress_ratios=V4_RATIOS),
+    ),
 }
 CONTEXTS = {"decode": 2048, "prefill": 8192}
 OPTIONS = dict(max_num_seqs=4, max_model_len=170_000, kv_cache_memory_bytes=20 << 30)

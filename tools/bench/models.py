@@ -58,6 +58,7 @@ TARGETS = {
         o_groups=2,
         o_lora_rank=64,
         index_n_heads=16,
+        index_topk=16,
         n_routed_experts=32,
         moe_intermediate_size=64,
         num_hash_layers=1,
