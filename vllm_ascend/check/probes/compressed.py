@@ -152,8 +152,8 @@ def routing() -> Pairs:
     logits, bias = torch.randn(67, 256) * 4 - 4, torch.randn(256)
     scores, fixed = F.softplus(logits).sqrt(), torch.rand(67, 256).topk(6).indices
     best = (scores + bias).topk(6).indices
-    for ids, options in ((best, (npu(bias), None)), (fixed, (None, npu(fixed.int())))):
-        weights, chosen = route_by_roots(npu(logits), 6, 1.5, *options, None)
+    for ids, offsets, table in ((best, npu(bias), None), (fixed, None, npu(fixed.int()))):
+        weights, chosen = route_by_roots(npu(logits), 6, 1.5, offsets, table, None)
         yield chosen, ids
         yield weights, 1.5 * F.normalize(scores.gather(1, ids), p=1)
 

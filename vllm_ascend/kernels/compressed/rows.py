@@ -159,6 +159,7 @@ def store_keys(
     eps: float,
     window: torch.Tensor,
     slots: torch.Tensor,
+    /,
     **more: Any,
 ) -> None:
     check_positions(positions, kv, "kv")
