@@ -115,13 +115,13 @@ def compressed_inputs_kernel(
                     place, each = place_by_phase(starts, request, token), tl.arange(0, INDEX_HEADS)
                     weights = tl.load(source + STATE + 4 * INDEX + each)
                     tl.store(placed_weights + place * INDEX_HEADS + each, weights)
-                    for head in range(0, INDEX_HEADS, 8):
-                        halves = (head + tl.arange(0, 8)[:, None]) * INDEX + rope
+                    for head in range(0, INDEX_HEADS, 2 * TILE):
+                        halves = (head + tl.arange(0, 2 * TILE)[:, None]) * INDEX + rope
                         given = index_query + row * INDEX_HEADS * INDEX + halves
                         placed = placed_query + place * INDEX_HEADS * INDEX + halves
                         tl.store(placed, tl.load(given))
                         pairs = tl.load(given + ROPE)
-                        tl.store(placed + ROPE, rotate_pairs(pairs, cos, sin, 8, ROPE))
+                        tl.store(placed + ROPE, rotate_pairs(pairs, cos, sin, 2 * TILE, ROPE))
 
 
 @triton.jit(do_not_specialize=["positions", "rows"])
