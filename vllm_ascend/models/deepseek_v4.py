@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models.interfaces import SpeculativeDraftModel
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
 from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4MoE
@@ -80,14 +81,14 @@ class AscendDeepSeekV4Mtp(AscendMtp, _AscendV4, DeepSeekV4MTP):
         self.has_own_lm_head = "mtp.0.head.weight" in _described(vllm_config.model_config)
 
 
-class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM):
+class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, SpeculativeDraftModel):
     """A rotated conversion holds an embedding and a head of the draft's own."""
 
     speculator_config_class = AscendDSparkConfig
-    _keys_to_ignore_on_load_unexpected = [r"^(?!mtp\.)"]
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._keys_to_ignore_on_load_unexpected = [r"^(?!mtp\.)"]
         for layer in self.model.layers:
             layer.attn.block = vllm_config.speculative_config.num_speculative_tokens
         head = f"mtp.{len(self.model.layers) - 1}.head.weight"

@@ -108,15 +108,12 @@ def layout_kernel(
             for phase in range(PHASES):
                 part, end = request * PHASES + phase, _phase_start(rows, phase + 1)
                 members = end - _phase_start(rows, phase)
-                seen = ((length - rows + phase + 1) // PHASES + members - 1) * tl.minimum(
-                    members, 1
-                )
+                seen = (length - rows + phase + 1) // PHASES + members - 1
+                seen *= tl.minimum(members, 1)
                 tl.store(phase_ends + part, start + end)
                 tl.store(phase_lens + part, seen)
-                source, target = (
-                    index_table + request * index_width,
-                    phase_table + part * phase_width,
-                )
+                source = index_table + request * index_width
+                target = phase_table + part * phase_width
                 _copy_pages(source, index_width, target, tl.cdiv(seen, INDEX_PAGE))
 
 
