@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import deepseek_v4
+from tests.support import deepseek_v4, quantised
 from tests.support.checkpoints import edit_config
 from tests.support.planning import run_plan
 
@@ -43,3 +43,10 @@ def test_refusals(checkpoints, tmp_path, changes, flags, words):
 def test_a_draft_from_another_checkpoint(checkpoints):
     flags = drafting("dflash", model=checkpoints.draft("dflash", checkpoints.target("qwen3")))
     assert "only the draft in its own checkpoint" in refusal(deepseek_v4.write(checkpoints), *flags)
+
+
+@pytest.mark.parametrize("layer", ["wo_a", "compressor.wgate"])
+def test_int8_where_only_floats_are_served(checkpoints, layer):
+    recipe = {f"attn.{layer}": quantised.DYNAMIC} | deepseek_v4.RECIPE
+    words = refusal(quantised.modelslim(checkpoints, deepseek_v4.write(checkpoints), recipe))
+    assert isinstance(words, str) and layer in words
