@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torch_npu
 from vllm import envs
 from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import ForwardContext, get_forward_context
 
 from vllm_ascend.graph.acl_graph import AclGraph
 from vllm_ascend.kernels.layers.root_routing import route_by_roots
@@ -109,7 +109,8 @@ def padding_rows(moe: Any) -> torch.Tensor | None:
 
 def _of_all_ranks(marks: Any, moe: Any, filler: int) -> torch.Tensor:
     """vLLM gathers the rows before routing, but not their marks or their token ids."""
-    marks, context = marks[:, None], get_forward_context()
+    context: ForwardContext = get_forward_context()
+    marks = marks[:, None]
     if moe.sp_size > 1:  # Sequence parallelism splits the rows evenly among a replica's ranks.
         marks = F.pad(marks, (0, 0, 0, -len(marks) % moe.sp_size), value=filler)
         marks = marks.chunk(moe.sp_size)[get_tp_group().rank_in_group]
