@@ -91,9 +91,8 @@ def test_modelslims_own_experts():
 
 @NIGHTLY
 @pytest.mark.parametrize(("folder", "dtype"), [(SMOOTHED, "bfloat16"), (ROTATED, "float16")])
-def test_in_the_other_dtype_and_after_a_layerwise_reload(folder, dtype):
-    env = {"VLLM_RELOAD_MODE": "layerwise"}
-    with Engine(folder, env, dtype=dtype, skip_tokenizer_init=True, **FEW) as engine:
+def test_in_the_other_dtype_and_after_a_reload(folder, dtype):
+    with Engine(folder, dtype=dtype, skip_tokenizer_init=True, **FEW) as engine:
         assert is_close(errors := errors_beside_modelslim(engine, folder), "bfloat16")
         engine.on_workers(drop_the_offset)
         engine.on_workers(reload)

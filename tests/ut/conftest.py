@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 
@@ -32,3 +35,10 @@ def configure():
         return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
     return configure
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Commands and defaults set variables, which a later test's servers would inherit."""
+    with mock.patch.dict(os.environ):
+        yield

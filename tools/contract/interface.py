@@ -19,7 +19,7 @@ def names_in_use(package: Path) -> set[str]:
         if "sim" in file.relative_to(package).parts:
             continue
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Attribute):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
                 names.add(ast.unparse(node))
             elif isinstance(node, ast.ImportFrom):
                 names.update(f"{node.module}.{alias.name}" for alias in node.names)

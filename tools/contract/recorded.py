@@ -40,15 +40,16 @@ def _allocate(tensor: dict[str, Any]) -> torch.Tensor:
     return torch.ops.npu.npu_format_cast(plain, tensor["format"]) if "format" in tensor else plain
 
 
-def _as_on_a_card(tensor: dict[str, Any]) -> dict[str, Any]:
+def _as_on_a_card(tensor: dict[str, Any], has_lse: bool) -> dict[str, Any]:
     """Undoes the tests' fp32 attention. A log-sum-exp is fp32 on a card too."""
-    relaxed = tensor["dtype"] == "torch.float32" and tensor["shape"][-1] > 1
+    relaxed = tensor["dtype"] == "torch.float32" and (tensor["shape"][-1] > 1 or not has_lse)
     return tensor | {"dtype": "torch.bfloat16"} if relaxed else tensor
 
 
 def _fault_in(call: dict[str, Any]) -> str | None:
     if any(name in call["op"] for name in ATTENTION):
-        call = _map_tensors(_as_on_a_card, call)
+        has_lse = "lightning_indexer" not in call["op"]
+        call = _map_tensors(lambda tensor: _as_on_a_card(tensor, has_lse), call)
     args, kwargs = _map_tensors(_allocate, (call["args"], call["kwargs"]))
     vendor.take_cann_calls()
     try:
@@ -71,6 +72,7 @@ def _fault_in(call: dict[str, Any]) -> str | None:
 
 
 def calls(recorded: list[dict[str, Any]]) -> Verdicts:
+    torch.npu.config.allow_internal_format = True  # As the plugin has it, once it casts to NZ.
     for call in recorded:
         yield call["op"], _fault_in(call)
 

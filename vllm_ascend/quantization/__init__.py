@@ -1,8 +1,10 @@
 """W8A8: int8 weights and activations, from ModelSlim's checkpoints or compressed-tensors'."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import file_or_path_exists, try_get_local_file
 
@@ -25,6 +27,9 @@ def detect(config: VllmConfig) -> None:
             model.quantization = description.METHOD
             if model is target:
                 config.quant_config = config.get_quantization_config(model, config.load_config)
+    # A direct reload writes into the weights in place, and these have been laid out anew.
+    if target.quantization and envs.VLLM_RELOAD_MODE == "auto":
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise"
 
 
 def causes(model: ModelConfig, subject: str) -> Iterator[str]:
@@ -57,5 +62,7 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
             f"{subject} uses {', '.join(dict.fromkeys(found))}, which is not supported on Ascend. "
             "Use a W8A8 checkpoint of ModelSlim or compressed-tensors, or an unquantised one."
         )
+    if model.quantization and envs.VLLM_RELOAD_MODE == "direct":
+        yield f"{subject} is quantised, and so reloads only layer by layer. Unset VLLM_RELOAD_MODE."
     if wrong:
         yield f"{subject} disagrees with its {description.FILE}: {tensors.listed(wrong)}."

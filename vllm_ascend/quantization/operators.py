@@ -19,6 +19,8 @@ def lay_out(weight: Tensor) -> None:
     """From (N, K) to (K, N), in the cube units' tiles. Two steps, so that one copy is extra."""
     weight.data = weight.data.mT.contiguous()
     if fills_tiles(weight) and not weight.is_meta:
+        # Without this the cast only warns, and keeps the plain layout (FormatCastKernelNpu.cpp).
+        torch.npu.config.allow_internal_format = True
         weight.data = torch_npu.npu_format_cast(weight.data, NZ)
 
 

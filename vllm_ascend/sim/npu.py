@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from vllm_ascend.sim.graphs import (  # noqa: F401
     graph_task_update_end,
     is_current_stream_capturing,
 )
+
+config = SimpleNamespace(allow_internal_format=False)
 
 
 @dataclass(frozen=True)

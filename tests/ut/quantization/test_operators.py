@@ -16,6 +16,7 @@ def ones(*shape, dtype=BF16):
 
 
 def tiled(*shape):
+    torch.npu.config.allow_internal_format = True
     return torch_npu.npu_format_cast(ones(*shape, dtype=INT8), 29)
 
 

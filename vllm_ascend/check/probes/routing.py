@@ -33,5 +33,5 @@ def gating(experts: int, groups: tuple[int, int] = (1, 1), sigmoid: bool = True)
     weights, ids, _ = on_device.route(npu(logits), npu(torch.arange(ROWS) >= ROWS - PADDED))
     yield ids[-PADDED:], torch.full((PADDED, rule.top_k), experts)
     weights, ids, logits = weights[:-PADDED].cpu(), ids[:-PADDED].cpu(), logits[:-PADDED]
-    spread = weights.new_zeros(logits.shape).scatter(1, ids.long(), weights)
+    spread = ((ids[..., None] == torch.arange(experts)) * weights[..., None]).sum(dim=1)
     yield spread, shares(rule, logits.float())

@@ -44,7 +44,7 @@ def _has(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) ->
 
 
 @vendor_op(
-    "npu_format_cast(Tensor self, int acl_format, *, int? customize_dtype=None,"
+    "npu_format_cast(Tensor input, int acl_format, *, int? customize_dtype=None,"
     " int? input_dtype=None) -> Tensor"
 )
 def format_cast(self: Tensor, acl_format: int) -> Tensor:
@@ -52,10 +52,11 @@ def format_cast(self: Tensor, acl_format: int) -> Tensor:
     # torch_npu's FormatCastKernelNpu.cpp gives a view to a legacy operator, which may not cast it.
     whole = self.is_contiguous() and self.nbytes == self.untyped_storage().nbytes()
     require(whole and self.dim() >= 2, "the input is a matrix or several, and no view")
-    return mark_tiled(launch("format_cast", torch.clone, self))
+    result = launch("format_cast", torch.clone, self)
+    return mark_tiled(result) if torch.npu.config.allow_internal_format else result
 
 
-@vendor_op("get_npu_format(Tensor self) -> int")
+@vendor_op("get_npu_format(Tensor input) -> int")
 def get_format(self: Tensor) -> int:
     return layout_of(self)
 
@@ -70,7 +71,7 @@ def dynamic_quant(input: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @vendor_op(
-    "npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1,"
+    "npu_quantize(Tensor input, Tensor scales, Tensor? zero_points, int dtype, int axis=1,"
     " bool div_mode=True) -> Tensor"
 )
 def quantize(

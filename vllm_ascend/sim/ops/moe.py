@@ -175,7 +175,7 @@ def grouped_matmul(
     "npu_grouped_matmul_swiglu_quant_v2(Tensor x, Tensor[] weight, Tensor[] weight_scale,"
     " Tensor x_scale, Tensor group_list, *, Tensor? smooth_scale=None,"
     " Tensor[]? weight_assist_matrix=None, Tensor? bias=None, int? dequant_mode=0,"
-    " int? dequant_dtype=0, int? quant_mode=0, int? quant_dtype=1, int? group_list_type=0,"
+    " int? dequant_dtype=6, int? quant_mode=0, int? quant_dtype=1, int? group_list_type=0,"
     " int[]? tuning_config=None, int? x_dtype=None, int? weight_dtype=None,"
     " int? weight_scale_dtype=None, int? x_scale_dtype=None) -> (Tensor, Tensor)"
 )
