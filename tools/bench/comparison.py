@@ -19,7 +19,7 @@ from tools.contract import vendor
 
 # The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each.
 MODELS = {"dense": (64, "dflash"), "MoE": (48, "dflash"), "MLA": (61, "mtp")}
-MODELS |= {f"{name}-W8A8": shape for name, shape in MODELS.items()}
+MODELS |= {f"{name}-W8A8": MODELS[name] for name in ("dense", "MoE")}
 TURNS = 6
 STEPS_IN_A_TURN = {"decode": 12, "prefill": 3}
 CASE = ("model", "step", "sampling")

@@ -133,3 +133,8 @@ def test_plan_counts_int8_weights(checkpoints, tmp_path):
     matrices = [weight for weight in weights if weight.dtype == torch.int8]
     saved = sum(matrix.numel() - 4 * len(matrix) for matrix in matrices)  # Less an fp32 scale each.
     assert (plain - int8) * 2**30 == pytest.approx(saved, rel=0.01)
+
+
+def test_a_direct_reload(checkpoints, target, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    assert "Unset VLLM_RELOAD_MODE" in run_plan(quantised.modelslim(checkpoints, target))
