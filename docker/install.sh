@@ -60,7 +60,7 @@ step_flash_attn() {
 
 # What tests/ needs. The two reference implementations pin other releases of torch.
 step_tests() {
-    install_without_triton --requirements "$here/../pyproject.toml" --extra test
+    install_without_triton --requirements "$here/../pyproject.toml" --extra test "modelscope>=1.18.1"
     install --no-deps --constraints "$here/../constraints.txt" dflash speculators hs-connectors
 }
 

@@ -52,4 +52,6 @@ jobs:
       - name: Check the card
         run: docker/run.sh "$IMAGE" vllm-ascend check
       - name: Run tests/e2e, with the full-size cases
-        run: docker/run.sh --volume huggingface:/root/.cache/huggingface "$IMAGE"
+        run: >-
+          docker/run.sh --volume huggingface:/root/.cache/huggingface
+          --volume modelscope:/root/.cache/modelscope "$IMAGE"

@@ -62,13 +62,13 @@ def acceptance(engine, prompts, label):
     return 1 + accepted / drafts
 
 
-def assuming(gain, rotation):
-    """Gives the draft another guess at the final norm's weight."""
+def forgetting_the_norm(rotation):
+    """As beside a model whose head was not tied, which leaves the norm's weight unknown."""
 
     @torch.inference_mode()
     def set_matrix(worker):
         scorer = worker.model_runner.get_draft_model().logits_processor
-        scorer._apply_head.args[-1].copy_(rotation / gain[:, None])
+        scorer._apply_head.args[-1].copy_(rotation)
 
     return set_matrix
 
@@ -96,15 +96,8 @@ def test_perplexity_and_acceptance(tmp_path):
             )
             if name == "rotated":
                 turn = load_file(rotated / "optional/quarot.safetensors")["global_rotation"]
-                (file,) = rotated.glob("*.safetensors")
-                saved = load_file(file)
-                columns = (saved["lm_head.weight"].float() @ turn.T).square().mean(dim=0)
-                estimate = (
-                    columns / saved["model.embed_tokens.weight"].float().square().mean()
-                ).sqrt()
-                for label, gain in {"estimated norm": estimate, "no norm": estimate**0}.items():
-                    engine.on_workers(assuming(gain, turn))
-                    lengths[label] = acceptance(engine, prompts, label)
+                engine.on_workers(forgetting_the_norm(turn))
+                lengths["no norm"] = acceptance(engine, prompts, "no norm")
     silent = shutil.copytree(rotated, tmp_path / "unadapted") / DESCRIPTION
     silent.write_text(json.dumps(json.loads(silent.read_text()) | {"optional": {}}))
     with serving(silent.parent) as engine:
@@ -113,4 +106,4 @@ def test_perplexity_and_acceptance(tmp_path):
     assert max(scores["W8A8"], scores["rotated"]) < 1.2 * scores["bf16"]
     assert lengths["W8A8"] > 0.95 * lengths["bf16"]
     assert lengths["rotated"] == pytest.approx(lengths["W8A8"], rel=0.03)
-    assert lengths["unadapted"] < 1.05
+    assert lengths["unadapted"] < 1.05 < lengths["no norm"] < lengths["rotated"]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import tomllib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ class Case:
     arguments: list[str] = field(default_factory=list)
     needs_card: bool = True
     devices: int = 1
+    modelscope: bool = False
     questions: int = 500
     questions_file: str | None = None
     concurrency: int = 32
@@ -51,8 +53,9 @@ def measure(case: Case, speculate: bool) -> Result:
     flags = ["--max-model-len", "2048", "--max-num-seqs", str(case.concurrency), *case.arguments]
     if speculate:
         flags += ["--speculative-config", json.dumps(case.speculation)]
+    env = os.environ | ({"VLLM_USE_MODELSCOPE": "true"} if case.modelscope else {})
     with (
-        serve(case.model, *flags, cwd=ROOT, start_seconds=3600) as server,  # It may download.
+        serve(case.model, *flags, cwd=ROOT, env=env, start_seconds=3600) as server,  # It downloads.
         ThreadPoolExecutor(case.concurrency) as pool,
     ):
         ask = functools.partial(server.ask, max_tokens=case.max_tokens)

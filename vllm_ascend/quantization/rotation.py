@@ -124,8 +124,8 @@ def _final_norm(embedding: Tensor, head: Tensor, rotation: Tensor, saved: Tensor
         return saved.to(plain)
     logger.warning_once(
         "QuaRot has folded the model's final norm into its output head, and the draft needs them "
-        "apart. They are parted by an estimate, so fewer draft tokens will be accepted, perhaps "
-        "far fewer. The text is unaffected. To avoid this, add the unquantised model's final norm "
-        'weight (model.norm.weight) to the draft\'s checkpoint, as "verifier_norm.weight".'
+        "apart. So fewer draft tokens will be accepted, perhaps far fewer. The text is unaffected. "
+        "To avoid this, add the unquantised model's final norm weight (model.norm.weight) to the "
+        'draft\'s checkpoint, as "verifier_norm.weight".'
     )
-    return (scaled / plain.mean()).sqrt()  # As if every column had been of the embedding's size.
+    return torch.ones_like(plain)  # Guessing it from the columns' sizes gains no acceptance.
