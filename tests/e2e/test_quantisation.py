@@ -150,7 +150,8 @@ def test_experts_in_parallel(checkpoints, prompts, parallel):
 )
 def test_checkpoints_that_are_saved_fused(checkpoints, prompts, kind, options):
     target = quantised.modelslim(checkpoints, checkpoints.target(kind, **options), MIXED)
-    with Engine(target, dtype="float16", enforce_eager=True) as engine:
+    dtype = "bfloat16" if kind == "glm4" else "float16"  # vLLM refuses GLM-4 in fp16.
+    with Engine(target, dtype=dtype, enforce_eager=True) as engine:
         assert_serves(checkpoints, engine, target, prompts, "bfloat16")
 
 

@@ -55,7 +55,7 @@ def test_a_rotated_target_changes_no_draft(checkpoints, prompts, tmp_path, kind,
     source = checkpoints.target("qwen3", num_hidden_layers=layers, tie_word_embeddings=tied)
     speculation = checkpoints.speculation(kind, source)
     models = checkpoints.models[speculation["model"]], checkpoints.models[source]
-    if kind == "dflash" and not tied:
+    if "reduced" not in kind and not tied:  # It shares the head.
         speculation = with_the_final_norm(checkpoints, speculation, source, tmp_path)
     target = quantised.rotated(checkpoints, source)
     answers, drafts = drafts_of(target, speculation, prompts, **options)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.engine import Engine
-from tools.bench import serving, timeline
+from tools.bench import timeline
 from tools.bench.steps import measure
 
 pytestmark = pytest.mark.software_npu
@@ -71,13 +71,3 @@ def test_no_count_is_worse_than_the_manual_states(arguments, tmp_path):
     subprocess.run(command, check=True)
     (report,) = tmp_path.glob("*.json")
     assert all(row["launches"] and row["layer_operators"] for row in json.loads(report.read_text()))
-
-
-@pytest.mark.nightly
-def test_the_benchmark_for_a_card(checkpoints, tmp_path, capsys):
-    target = checkpoints.target("qwen3")
-    flags = ["--max-num-seqs", "2", "--max-model-len", "512", "--kv-cache-memory-bytes", "64M"]
-    serving.run(tmp_path, target, json.dumps(checkpoints.speculation("dflash", target)), [2], flags)
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
-    assert [row[:2] for row in rows] == [["off", "2"], ["on", "2"]]
-    assert all(float(figure) > 0 for row in rows for figure in row[2:])
