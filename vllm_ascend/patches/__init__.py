@@ -23,7 +23,6 @@ IN_WORKER = (
     "draft_graph_sizes",
     "empty_grid",
     "graph_capture",
-    "int8_layers",
     "layer_check",
     "no_uva",
     "thinking_warm_up",

@@ -1,7 +1,9 @@
-"""Refuses a model by its layers, between building them and loading their weights.
+"""Shows us a model between building it and loading its weights: to ready it for W8A8, and to
+refuse it by its layers.
 
 Cause: the platform is asked only about a model's name, and a layer that raised by itself would
-give one cause of several. Remove when vLLM shows the platform the built model.
+give one cause of several. A quantization config is asked about linear layers, but not about norms.
+Remove when vLLM shows either of them the built model.
 """
 
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+from vllm_ascend.quantization.layers import prepare
 from vllm_ascend.refusals import layers, refuse
 
 create_model = BaseModelLoader.create_model
@@ -16,6 +19,7 @@ create_model = BaseModelLoader.create_model
 
 def _create_supported_model(*args: Any, **kwargs: Any) -> torch.nn.Module:
     model = create_model(*args, **kwargs)
+    prepare(model)
     refuse(layers.causes(model))
     return model
 
