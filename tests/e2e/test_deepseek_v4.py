@@ -8,14 +8,19 @@ from tests.e2e.test_latent import (
     assert_one_key_fewer_would_show,
     graphs,
     join_one_by_one,
-    median_draft_error,
     scored_with_fp16_results,
 )
 from tests.support import deepseek_v4, probe, quantised
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.planning import Deployment
 from tests.support.quantiles import assert_as_close_as_transformers
-from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
+from tests.support.reference import (
+    assert_greedy,
+    median_draft_error,
+    random_prompts,
+    tolerance,
+    worst_draft_error,
+)
 from tools.bench.steps import measure
 
 nightly = pytest.mark.nightly

@@ -18,6 +18,7 @@ from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import (
     Answer,
     assert_greedy,
+    median_draft_error,
     random_prompts,
     tolerance,
     worst_draft_error,
@@ -159,10 +160,6 @@ def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints, case)
     with Engine(target, dtype="bfloat16", enforce_eager=True, max_num_batched_tokens=512) as engine:
         answers = engine.tokens(prompts, greedy(32))
     assert_as_close_as_transformers(checkpoints.models[target], prompts, answers)
-
-
-def median_draft_error(reference, model, drafts):
-    return np.median([worst_draft_error(reference, model, dict([d])) for d in drafts.items()])
 
 
 @nightly

@@ -1,11 +1,10 @@
 """GLM-4.5 and MiniMax-M2, whose experts are chosen by sigmoid scores and a bias."""
 
-import numpy as np
 import pytest
 
 from tests.support import probe, quantiles, quantised, routed
 from tests.support.engine import Engine, greedy
-from tests.support.reference import random_prompts, worst_draft_error
+from tests.support.reference import median_draft_error, random_prompts
 
 EXPERT_PARALLEL = dict(tensor_parallel_size=2, enable_expert_parallel=True)
 GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 3, 8]}
@@ -70,6 +69,6 @@ def test_w8a8(checkpoints, case, kind, recipe, options):
         for model in (target, source)
     )
     model = checkpoints.models[target]
-    of_drafts = np.median([worst_draft_error(draft, model, dict([d])) for d in drafts.items()])
+    of_drafts = median_draft_error(draft, model, drafts)
     print(f"From the rounding reference {rounded}, the float one {exact}; drafts {of_drafts}")
     assert rounded[0] < exact[0] and rounded[0] < 0.25 and of_drafts < 1

@@ -1,6 +1,7 @@
 """What implementations that we did not write say: transformers, `dflash` and `speculators`."""
 
 import random
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -198,3 +199,8 @@ def worst_draft_error(draft, target, drafts):
         expected, logits = draft_logits(draft, target, list(context), tokens), torch.tensor(logits)
         errors.append((logits - expected).masked_fill(logits == expected, 0).abs().max())
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
+
+
+def median_draft_error(draft, target, drafts):
+    """For int8 and 16 bits, where a flipped expert decides the worst."""
+    return statistics.median(worst_draft_error(draft, target, dict([d])) for d in drafts.items())

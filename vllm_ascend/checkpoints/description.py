@@ -40,6 +40,11 @@ def read(model: ModelConfig) -> dict[str, Any]:
     return found
 
 
+def of(model: ModelConfig) -> dict[str, Any]:
+    """Empty for a checkpoint that is not ModelSlim's."""
+    return read(model) if model.quantization == METHOD else {}
+
+
 def _types(description: dict[str, Any]) -> dict[str, str]:
     return {name: str(kind) for name, kind in description.items() if "." in name}
 
@@ -83,7 +88,7 @@ def disagreements(description: dict[str, Any], files: list[Path], whole: bool) -
 
 def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
     """Leaves out what a quantised checkpoint has to spare, and puts the rest into one form."""
-    types = read(model) if model.quantization == METHOD else {}
+    types = of(model)
     for name, tensor in weights:
         layer, _, last = name.rpartition(".")
         kind = types.get(f"{layer}.weight")

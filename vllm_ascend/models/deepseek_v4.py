@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from typing_extensions import override
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import SpeculativeDraftModel
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
@@ -33,10 +33,6 @@ RENAMED = {
     r"^mtp\.0\.(?=main_)": "model.",
     r"^layers\.": "model.layers.",
 }
-
-
-def _described(model: ModelConfig) -> dict[str, Any]:
-    return description.read(model) if model.quantization == description.METHOD else {}
 
 
 class _AscendV4(torch.nn.Module):
@@ -78,7 +74,7 @@ class AscendDeepSeekV4Mtp(AscendMtp, _AscendV4, DeepSeekV4MTP):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self.has_own_lm_head = "mtp.0.head.weight" in _described(vllm_config.model_config)
+        self.has_own_lm_head = "mtp.0.head.weight" in description.of(vllm_config.model_config)
 
 
 class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, SpeculativeDraftModel):
@@ -94,7 +90,7 @@ class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, Speculative
         head = f"mtp.{len(self.model.layers) - 1}.head.weight"
         self._own = {"mtp.0.embed.weight": "model.embed_tokens.weight", head: "lm_head.weight"}
         # So that a plan counts them. Without weights, vLLM takes both for the target's.
-        own = self._own.keys() & _described(self.draft_model_config)
+        own = self._own.keys() & description.of(self.draft_model_config)
         self.kept = torch.nn.ParameterList(self.get_parameter(self._own[name]) for name in own)
 
     @override

@@ -27,8 +27,7 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
         for part in self.model.layers.values():
             # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
             part.mtp_block.layer_idx = 0
-        model = vllm_config.model_config
-        saved = description.read(model) if model.quantization == description.METHOD else {}
+        saved = description.of(vllm_config.model_config)
         layer, width = self.config.num_hidden_layers, self.config.hidden_size
         self.has_own_lm_head = f"model.layers.{layer}.shared_head.head.weight" in saved
         self.rot = torch.nn.Linear(width, width, bias=False) if saved.get("is_rot_used") else None

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch_npu
 from torch import Tensor, nn
 from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
@@ -17,10 +16,10 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
 from vllm_ascend.attention.compressed.cache import Pages, Step, Window
-from vllm_ascend.attention.dense.fused import CAUSAL
+from vllm_ascend.attention.dense.fused import NO_MASK
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE, WORKSPACE_BYTES
-from vllm_ascend.attention.latent.sparse import ABSORBED
+from vllm_ascend.attention.latent.sparse import Batch, attend_to, best_keys
 from vllm_ascend.graph.acl_graph import AclGraph
 from vllm_ascend.kernels.compressed.keys import Layout, lay_out, list_keys
 from vllm_ascend.kernels.compressed.pooling import pool
@@ -31,33 +30,17 @@ def select_entries(
     query: Tensor, weights: Tensor, keys: Tensor, layout: Layout, count: int
 ) -> Tensor:
     """The model's scales are left out: they are positive, and only the order counts."""
-    return torch_npu.npu_lightning_indexer(
-        *(query, keys[:, :, None], weights),
-        actual_seq_lengths_query=layout.phase_ends,
-        actual_seq_lengths_key=layout.phase_lens,
-        block_table=layout.phase_table,
-        layout_query="TND",
-        layout_key="PA_BSND",
-        sparse_count=count,
-        sparse_mode=CAUSAL,
-    )[0]
+    phases = Batch(layout.phase_ends, layout.phase_lens, layout.phase_table)
+    return best_keys(query, weights, keys, phases, count)
 
 
 def mix_listed(
     query: Tensor, sinks: Tensor, keys: Tensor, sink_keys: Tensor, layout: Layout, listed: Tensor
 ) -> Tensor:
-    return torch_npu.npu_sparse_flash_attention(
-        *(query, keys[:, :, None], keys[:, :, None], listed, LATENT_SIZE**-0.5),
-        block_table=layout.table,
-        actual_seq_lengths_query=layout.starts[1:],
-        actual_seq_lengths_kv=layout.kv_lens,
-        query_rope=sinks,
-        key_rope=sink_keys,
-        layout_query="TND",
-        layout_kv="PA_BSND",
-        sparse_mode=0,  # The lists are causal already.
-        attention_mode=ABSORBED,
-    )[0]
+    """The lists are causal already, so no mask is needed."""
+    batch = Batch(layout.starts[1:], layout.kv_lens, layout.table)
+    parts = keys[:, :, None], sink_keys
+    return attend_to(listed, (query, sinks), parts, batch, LATENT_SIZE**-0.5, NO_MASK)
 
 
 class _ByGroups(linear.UnquantizedLinearMethod):
