@@ -10,19 +10,18 @@ from vllm_ascend.device import runtime
 
 
 def extend_vllm() -> None:
-    from vllm_ascend import models, quantization, spec_decode
+    from vllm_ascend import models, quantization
 
-    patches.apply()
+    patches.apply(*patches.EVERYWHERE)
     quantization.register()
-    spec_decode.register_drafts()
-    models.register_families()
+    models.register()
 
 
 if software_chip():
     importlib.import_module("vllm_ascend.sim").install(software_chip())
 else:
     runtime.load_torch_npu()
-    patches.apply_on_card()
+    patches.apply(*patches.ON_CARD)
 # Piecewise graphs without torch.compile, whose Inductor has no code for this device.
 os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 

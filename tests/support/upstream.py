@@ -96,7 +96,7 @@ def pytest_sessionstart():
     from vllm_ascend import patches
     from vllm_ascend.kernels.runner import overrides
 
-    patches.apply_in_worker()
+    patches.apply(*patches.IN_WORKER)
     overrides.register()
 
 

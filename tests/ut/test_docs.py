@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.planning import run_plan
 from vllm_ascend.cli import plan
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +44,7 @@ def test_the_plan(capsys):
 def test_the_flags_for_a_card_on_small_models(checkpoints, target):
     _, flag, speculation = arguments_of("vllm", "serve")
     speculation = re.sub(r'z-lab/[^"]*', checkpoints.draft("dflash", target), speculation)
-    assert plan.facts_for([target, flag, speculation], 61)["requests_with_graphs"] == 256
+    assert run_plan(target, flag, speculation)["requests_with_graphs"] == 256
 
 
 @pytest.mark.parametrize(

@@ -66,5 +66,5 @@ def builds() -> Verdicts:
         fault = _launch(home / "cache")
         needed = fault is not None and "C++20" in fault
         yield "as C++17", None if needed else fault or "it builds, so remove launcher_cxx20.py"
-        patches.apply_on_card()
+        patches.apply(*patches.ON_CARD)
         yield "with our patch", _launch(home / "cache")

@@ -49,8 +49,7 @@ from tools.kernel_check.step import (
     tensor,
 )
 from vllm_ascend.kernels.layers import tiling
-from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
-from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 

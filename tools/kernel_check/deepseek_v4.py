@@ -36,7 +36,7 @@ def _attention(dtype: torch.dtype, heads: int, ratio: int) -> None:
     tables = [table] * (1 + len(compressors))
     layout = keys.lay_out(*lengths, tables, TOKENS, MODEL_LEN, WINDOW, ratio)
     kv, query = tensor(dtype, TOKENS, 1536)[:, 1024:], tensor(dtype, TOKENS, heads, 512)
-    window = positions, angles, kv, tensor(dtype, 512), 1e-6, paged(512).cache, slots
+    window = rows.Keys(positions, angles, kv, tensor(dtype, 512), 1e-6, paged(512).cache, slots)
     states = [paged(2 * width) for _, width in compressors]
     scoring = [tensor(dtype, TOKENS, 2624), tensor(dtype, TOKENS, 64, 128)][: len(states)]
     rows.prepare_rows(window, layout, query, tensor(float32, heads), states, *scoring)
@@ -46,7 +46,7 @@ def _attention(dtype: torch.dtype, heads: int, ratio: int) -> None:
     keys.list_keys(layout, tensor(int32, TOKENS, 1, 512) if ratio == 4 else None)
     rows.turn_back(positions, angles, layout, query)
     if ratio == 1:  # DSpark's.
-        rows.store_keys(*window)
+        rows.store_keys(window)
         keys.list_keys(layout, block=7)
 
 

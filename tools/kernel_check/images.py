@@ -4,8 +4,7 @@ from torch import bfloat16, float16, float32, int32, int64
 from vllm.model_executor.models.qwen3_vl import triton_pos_embed_interpolate
 
 from tools.kernel_check.step import REQUESTS, TOKENS, Step, tensor
-from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
-from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 

@@ -67,7 +67,7 @@ def compare(rope: ModuleType, fused: ModuleType, kernel: str, tokens: int) -> li
     import torch
 
     from tools.kernel_check.step import MODEL_LEN, tensor
-    from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+    from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
     from vllm_ascend.kernels.layers.rotary import rotate
 
     positions, table = tensor(torch.int64, tokens), tensor(torch.bfloat16, MODEL_LEN, HEAD_SIZE)

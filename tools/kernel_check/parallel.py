@@ -7,7 +7,7 @@ from vllm.model_executor.layers.minimax_rms_norm import rms_norm_tp
 from vllm.v1.worker.gpu import input_batch
 
 from tools.kernel_check.step import MODEL_LEN, TOKENS, Step, tensor
-from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
 
 HEAD = 128
 

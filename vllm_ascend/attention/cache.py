@@ -13,8 +13,8 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
 from vllm_ascend.attention.compressed import groups as compressed
+from vllm_ascend.attention.kinds import is_compressed
 from vllm_ascend.attention.recurrent.groups import regroup
-from vllm_ascend.refusals.compressed import is_compressed
 
 
 class AscendCacheBuilder(DefaultKVCacheConfigBuilder):

@@ -20,7 +20,7 @@ def start_device(index: int = 0) -> dict[str, str]:
     chip = runtime.current_chip()
     torch.npu.set_device(index)
     load_general_plugins()
-    patches.apply_in_worker()
+    patches.apply(*patches.IN_WORKER)
     current_platform.register_triton_kernel_overrides()
     free, total = (size / 2**30 for size in torch.npu.mem_get_info())
     kind = ", software NPU" if vllm_ascend.software_chip() else ""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from vllm.config import ModelConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
+from vllm_ascend.checkpoints import Weights
+
 METHOD, FILE = "ascend", "quant_model_description.json"
-Weights = Iterable[tuple[str, torch.Tensor]]
 
 # What each type of layer reads, besides `weight` and `bias`.
 READS = {

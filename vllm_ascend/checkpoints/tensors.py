@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.ep_weight_filter import parse_expert_id
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
-from vllm_ascend.checkpoints.description import Weights, needed_tensors
+from vllm_ascend.checkpoints import Weights
+from vllm_ascend.checkpoints.description import needed_tensors
 from vllm_ascend.checkpoints.flow import Flow
 from vllm_ascend.distributed.pipeline import in_every_stage
 
@@ -26,8 +28,7 @@ LEFTOVERS = (
     r"rotary\w*\.(original_)?(inv_freq|cos_cached|sin_cached)$",
     r"\.(attn|attention)\.(masked_)?bias$",
 )
-# Only a draft's training reads these, or only adaptive verification.
-DRAFT_LEFTOVERS = (r"(^|\.)t2d$", r"(^|\.)verifier_", r"(^|\.)confidence_head\.")
+DRAFT_LEFTOVERS = (r"(^|\.)confidence_head\.",)  # Only adaptive verification reads it.
 # Whole parts that a target may not have built. vLLM would stop at some, so it never sees them.
 SPARE_PARTS = (
     r"(^|\.)mtp(_layers)?\.",
@@ -78,7 +79,7 @@ class _Account:
         first = {parameter: name for name, parameter in model.named_parameters()}
         every = model.named_parameters(remove_duplicate=False)
         self._ties = {name: first[p] for name, p in every if first[p] != name}
-        self._tied: dict[str, torch.Tensor] = {}
+        self._tied: dict[str, Tensor] = {}
 
     def load(self, load: Callable[[Weights], Any], weights: Weights) -> Any:
         # A layerwise reload fills stand-ins, and has replaced them by the time it returns.
@@ -152,7 +153,7 @@ class _Account:
             shared += ["lm_head", "head"]  # MTP's is `shared_head.head`.
         return self._is_draft and any(part in shared for part in name.split("."))
 
-    def _missing(self, parameters: dict[str, torch.Tensor]) -> set[str]:
+    def _missing(self, parameters: dict[str, Tensor]) -> set[str]:
         full, short = {}, {}
         for name, parameter in parameters.items():
             contents = self._flow.contents(parameter)
@@ -163,7 +164,7 @@ class _Account:
                 short[name] = contents.sources
         return {tensor for name in short for tensor in _absent(name, short[name], full)}
 
-    def _untaken(self, places: dict[str, torch.Tensor]) -> set[str]:
+    def _untaken(self, places: dict[str, Tensor]) -> set[str]:
         taken = set().union(*(self._flow.contents(place).sources for place in places.values()))
         for name in self._ties.keys() & self._tied.keys():
             if torch.equal(self._tied[name], self._tied.get(self._ties[name], self._tied[name])):
@@ -179,7 +180,7 @@ class _Account:
             name for name in self._sizes.keys() - taken if parse_expert_id(name) not in elsewhere
         }
 
-    def _oversized(self, places: dict[str, torch.Tensor]) -> set[str]:
+    def _oversized(self, places: dict[str, Tensor]) -> set[str]:
         """A linear layer cuts its rank's share out of a tensor, however large that is."""
         used: Counter[str] = Counter()
         for name, place in places.items():

@@ -12,14 +12,14 @@ That form is vLLM's own, with every setting where vLLM looks for it, and with:
 """
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
+from vllm_ascend.checkpoints import Weights
+
 Settings = dict[str, Any]
-Tensors = Iterable[tuple[str, torch.Tensor]]
 
 DFLASH, DFLASH2, DSPARK = "DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel"
 LLAMA_EAGLE3, QWEN3_EAGLE3 = "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
@@ -78,7 +78,7 @@ def _own_dspark(config: PreTrainedConfig) -> None:
 
 def unused_tensors(config: PreTrainedConfig) -> list[str]:
     """Patterns for what a trainer saves and drafting does not read."""
-    patterns = [r"^t2d$", r"^verifier_(norm|lm_head)\.", r"^parallel_draft_heads\."]
+    patterns = [r"(^|\.)t2d$", r"(^|\.)verifier_", r"^parallel_draft_heads\."]
     if config.draft_vocab_size == config.vocab_size:
         patterns.append(r"^d2t$")  # SpecForge saves its offsets even then, as zeros.
     if getattr(config, "is_headless_dspark", False):
@@ -86,7 +86,7 @@ def unused_tensors(config: PreTrainedConfig) -> list[str]:
     return patterns
 
 
-def convert_tensors(tensors: Tensors, config: PreTrainedConfig) -> Tensors:
+def convert_tensors(tensors: Weights, config: PreTrainedConfig) -> Weights:
     unused = re.compile("|".join(unused_tensors(config)))
     for name, tensor in tensors:
         if not unused.search(name):

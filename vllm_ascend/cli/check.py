@@ -23,10 +23,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--only", metavar="TEXT", default="", help="run only the checks whose names hold TEXT")
     add("--timeout", metavar="SECONDS", type=positive, default=600, help="for one check: 600")
-    add(
-        "--model",
-        help="with a draft: compare its acceptance under graphs with eager",
-    )
+    add("--model", help="with a draft: compare its acceptance under graphs with eager")
     add("--draft", help="the draft's name or folder")
     add("--method", help="vLLM's name for the draft's method: dflash")
     add("--draft-tokens", metavar="K", type=positive, help="drafted in a step: 4")

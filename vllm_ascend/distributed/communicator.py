@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from typing_extensions import override
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
@@ -22,7 +23,7 @@ class HcclCommunicator(DeviceCommunicatorBase):
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
     @override
-    def all_gather(self, input_: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         return super().all_gather(input_.contiguous(), dim)
 
     @override
@@ -36,8 +37,8 @@ class HcclCommunicator(DeviceCommunicatorBase):
 
     @override
     def reduce_scatterv(
-        self, input_: torch.Tensor, dim: int = -1, sizes: list[int] | None = None
-    ) -> torch.Tensor:
+        self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None
+    ) -> Tensor:
         if sizes is None or min(sizes) == max(sizes):
             return self.reduce_scatter(input_, dim)
         padded = torch.cat([_pad_rows(share, max(sizes)) for share in input_.split(sizes)])
@@ -49,10 +50,10 @@ class HcclCommunicator(DeviceCommunicatorBase):
         return self.all2all_manager.dispatch_router_logits(*args, **kwargs)
 
     @override
-    def combine(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def combine(self, *args: Any, **kwargs: Any) -> Tensor:
         assert self.all2all_manager is not None
         return self.all2all_manager.combine(*args, **kwargs)
 
 
-def _pad_rows(matrix: torch.Tensor, rows: int) -> torch.Tensor:
+def _pad_rows(matrix: Tensor, rows: int) -> Tensor:
     return F.pad(matrix, (0, 0, 0, rows - len(matrix)))

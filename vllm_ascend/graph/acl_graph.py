@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch_npu
 
 from vllm_ascend.plan.streams import ADVICE
 
+T = TypeVar("T")
 # CANN's code for it, and the text of older drivers (vllm-ascend's FAQ).
 OUT_OF_STREAMS = ("207008", "EL0009", "Alloc sq cq fail")
 
@@ -58,7 +59,7 @@ class AclGraph:
         self._graph = torch.npu.NPUGraph()
         self._tasks: list[_Tasks] = []
         self._preparations: dict[Hashable, Callable[[], object]] = {}
-        self.shared: dict[Hashable, Any] = {}  # What its layers compute once, during capture.
+        self._shared: dict[Hashable, Any] = {}
 
     def capture_begin(self, pool: Any = None) -> None:
         with _explaining_stream_shortage():
@@ -67,15 +68,15 @@ class AclGraph:
 
     def capture_end(self) -> None:
         AclGraph.capturing = None
-        self.shared.clear()
+        self._shared.clear()
         with _explaining_stream_shortage():
             self._graph.capture_end()
 
-    def shared_scratch(self, key: Hashable, make: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """One tensor for all of this graph's tasks that ask for `key`."""
-        if key not in self.shared:
-            self.shared[key] = make()
-        return weak_ref(self.shared[key])
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One result for all layers that ask for `key`. It is held until the capture ends."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def add_task(
         self,

@@ -1,1 +1,1 @@
-"""Triton kernels, one per file, and the table of vLLM kernels that they replace."""
+"""Triton kernels: ours for the layers, and replacements for some of vLLM's runner's."""

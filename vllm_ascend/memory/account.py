@@ -50,6 +50,9 @@ class Account:
             return f"--kv-cache-memory-bytes {size}", size
         return None
 
+    def _fixed_or(self, size: int) -> int:
+        return self.fixed_cache[1] if self.fixed_cache else size
+
     @property
     def budget(self) -> int:
         share = self.config.cache_config.resolved_gpu_memory_utilization
@@ -66,7 +69,7 @@ class Account:
     @property
     def blocks(self) -> int:
         """Every stage gets as many as the one with room for the fewest."""
-        return (self.fixed_cache[1] if self.fixed_cache else self.room) // self.block_bytes
+        return self._fixed_or(self.room) // self.block_bytes
 
     @property
     def least_len(self) -> int:
@@ -77,7 +80,11 @@ class Account:
 
     @property
     def cache_needed(self) -> int:
-        return self.fixed_cache[1] if self.fixed_cache else self.request_bytes(self.least_len)
+        return self._fixed_or(self.request_bytes(self.least_len))
+
+    @property
+    def fits(self) -> bool:
+        return self.cache_needed <= self.room
 
     def request_bytes(self, length: int) -> int:
         """The smallest cache that holds one request, with the block that vLLM keeps for padding."""
@@ -107,14 +114,14 @@ class Account:
         seqs = self.config.scheduler_config.max_num_seqs
         if not self.config.model_config.is_hybrid:
             return seqs
-        blocks = (self.fixed_cache[1] if self.fixed_cache else room) // self.block_bytes
+        blocks = self._fixed_or(room) // self.block_bytes
         drafts = drafts or self.config.num_spec_tokens_for_verification
         return min(states.requests_in(blocks, self._groups, drafts), seqs)
 
     def cache(self) -> Cache:
         """Call it only for a deployment that fits."""
         config = self._with_len(self.config.model_config.max_model_len)
-        available = self.fixed_cache[1] if self.fixed_cache else self.room
+        available = self._fixed_or(self.room)
         layers = [self.skeleton.cache_layers]
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.pipeline_parallel_size = 1  # It plans this stage alone.
@@ -142,7 +149,7 @@ def count(config: VllmConfig, card: int, tensor_parallel_size: int | None = None
 
 
 def tightest(stages: list[Account]) -> Account:
-    return min(stages, key=lambda stage: (stage.cache_needed <= stage.room, stage.blocks))
+    return min(stages, key=lambda stage: (stage.fits, stage.blocks))
 
 
 def count_stages(

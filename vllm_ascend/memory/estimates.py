@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.memory import media
 from vllm_ascend.memory.skeleton import Skeleton
+from vllm_ascend.plan.config import communicators
 from vllm_ascend.plan.model import Plan
 
 # For each logit: the sampler's fp32 copy, then top-k and top-p's sorted values, indices and result.
@@ -64,15 +65,12 @@ def _draft_logits(plan: Plan, config: VllmConfig) -> int:
 
 
 def _kept(config: VllmConfig) -> int:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
     seqs, vocabulary = config.scheduler_config.max_num_seqs, model.get_vocab_size()
     histories = 4 * seqs * (model.max_model_len + vocabulary)  # Tokens, and counts for penalties.
     mask_rows = next_power_of_2(seqs * config.uniform_decode_query_len)
     masks = (mask_rows * max(config.max_concurrent_batches, 2) + seqs) * cdiv(vocabulary, 8)
-    communicators = (parallel.tensor_parallel_size > 1) + (
-        model.is_moe and parallel.data_parallel_size > 1
-    )
-    return histories + masks + communicators * _hccl_buffers() + ATTENTION_MASK_BYTES
+    return histories + masks + communicators(config) * _hccl_buffers() + ATTENTION_MASK_BYTES
 
 
 def _between_stages(skeleton: Skeleton, outputs: int) -> int:
@@ -109,16 +107,26 @@ def _logits(config: VllmConfig, rows: int) -> int:
     return whole if tp == 1 else 2 * whole + whole // tp
 
 
+def _verified_at_once(config: VllmConfig) -> int:
+    """Requests. vLLM verifies more in chunks, to bound its fp32 copy of their logits."""
+    rows = rejection_sampler.get_max_chunk_logits(config.model_config.get_vocab_size())
+    return max(rows // config.uniform_decode_query_len, 1)
+
+
+def most_sampled(config: VllmConfig) -> int:
+    """The most requests whose rows of logits exist at once."""
+    scheduler, spec = config.scheduler_config, config.speculative_config
+    fitting = scheduler.max_num_batched_tokens // config.uniform_decode_query_len
+    adaptive = spec is not None and spec.enable_adaptive_verification
+    return min(scheduler.max_num_seqs, fitting, _verified_at_once(config) if adaptive else fitting)
+
+
 def _sampling(config: VllmConfig) -> int:
-    model, scheduler, spec = config.model_config, config.scheduler_config, config.speculative_config
+    model, scheduler = config.model_config, config.scheduler_config
     vocabulary, length = model.get_vocab_size(), config.uniform_decode_query_len
-    rows = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // length) * length
-    chunk = rows
-    if spec is not None:
-        chunk = min(
-            rows, max(rejection_sampler.get_max_chunk_logits(vocabulary) // length, 1) * length
-        )
-        rows = chunk if spec.enable_adaptive_verification else rows
+    rows = chunk = most_sampled(config) * length
+    if config.speculative_config is not None:
+        chunk = min(rows, _verified_at_once(config) * length)
     chunk = max(chunk, scheduler.max_num_seqs)  # vLLM's own profile filters a row of each.
     filtering = vocabulary * (max(rows, chunk) * model.dtype.itemsize + chunk * FILTER_BYTES)
     prompt = min(scheduler.max_num_batched_tokens, prompt_logprob.CHUNK_SIZE)

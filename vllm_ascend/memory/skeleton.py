@@ -51,7 +51,7 @@ class Skeleton:
 
 
 def build(config: VllmConfig, stage: Stage, tensor_parallel_size: int | None = None) -> Skeleton:
-    patches.apply_in_worker()  # With them, a model is refused by its layers.
+    patches.apply(*patches.IN_WORKER)  # With them, a model is refused by its layers.
     try:
         with on_meta(config, tensor_parallel_size, stage.number) as copy:
             return _build(copy, stage)

@@ -1,6 +1,5 @@
 """DeepSeek-V2 to V3.2, and what shares their layers: Kimi-K2 and GLM-5."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
 
+from vllm_ascend.checkpoints import Weights
 from vllm_ascend.models.sharded_logits import ShardedLogits
 
 MTP_ROTATION = "rot.weight"  # See latent_mtp.py.
@@ -33,7 +33,7 @@ class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
         self._keys_to_ignore_on_load_unexpected = [f"^{MTP_ROTATION}$"]
 
     @override
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    def load_weights(self, weights: Weights) -> set[str]:
         return super().load_weights(pair for pair in weights if pair[0] != MTP_ROTATION)
 
     @override

@@ -1,7 +1,6 @@
 """DeepSeek-V4, with the MTP layer or the DSpark draft that its checkpoint holds under `mtp.`."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,8 +14,7 @@ from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4M
 from vllm.models.deepseek_v4.xpu.mtp import DeepSeekV4MTP
 
 from vllm_ascend import patches
-from vllm_ascend.checkpoints import description
-from vllm_ascend.checkpoints.description import Weights
+from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.models.mtp import AscendMtp
 from vllm_ascend.models.sharded_logits import ShardedLogits
 from vllm_ascend.ops import hyper_connections  # noqa: F401
@@ -41,7 +39,7 @@ class _AscendV4(torch.nn.Module):
     packed_modules_mapping = DeepseekV4ForCausalLM.packed_modules_mapping
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        patches.apply_for_deepseek_v4()
+        patches.apply(patches.FOR_DEEPSEEK_V4)
         if vllm_config.quant_config is not None:
             layers = vllm_config.model_config.get_total_num_hidden_layers()
             drafts = {r"^mtp\.(\d+)": lambda found: f"model.layers.{layers + int(found[1])}"}
@@ -57,7 +55,7 @@ class _AscendV4(torch.nn.Module):
 class AscendDeepSeekV4(_AscendV4, DeepseekV4ForCausalLM, ShardedLogits):
     @override
     def load_weights(self, weights: Weights) -> set[str]:
-        def others() -> Iterator[tuple[str, Tensor]]:
+        def others() -> Weights:
             for name, weight in weights:
                 attention, _, part = name.removeprefix("model.").partition(".indexer.")
                 if part in INDEXER_PARTS:

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model
 
-from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
+from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context
 from vllm_ascend.models.qwen3 import is_fusable
 
 
@@ -20,14 +21,14 @@ class AscendContext(DFlashQwen3Model):
             layer.self_attn.attn.impl.causal = layer.self_attn.causal
 
     @override
-    def _normalize_context_states(self, context_states: torch.Tensor) -> torch.Tensor:
+    def _normalize_context_states(self, context_states: Tensor) -> Tensor:
         return self.hidden_norm(context_states)
 
     @override
     def precompute_and_store_context_kv(
         self,
-        context_states: torch.Tensor,
-        context_positions: torch.Tensor,
+        context_states: Tensor,
+        context_positions: Tensor,
         context_slot_mapping: Any = None,
     ) -> None:
         self._positions = context_positions
@@ -36,7 +37,7 @@ class AscendContext(DFlashQwen3Model):
         )
 
     @override
-    def _project_context_kv(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def _project_context_kv(self, *args: Any) -> tuple[Tensor, Tensor]:
         if not self._fused:
             return super()._project_context_kv(*args)
         kv = self._project_context_kv_token_major(*args)
@@ -46,14 +47,14 @@ class AscendContext(DFlashQwen3Model):
         )
 
     @override
-    def _normalize_context_k(self, all_k: torch.Tensor) -> torch.Tensor:
+    def _normalize_context_k(self, all_k: Tensor) -> Tensor:
         if self._fused:
             return all_k
         layers = zip(self.layers, all_k, strict=True)
         return torch.stack([layer.self_attn.k_norm(keys) for layer, keys in layers])
 
     @override
-    def _apply_context_rope(self, all_k: torch.Tensor, context_positions: torch.Tensor) -> None:
+    def _apply_context_rope(self, all_k: Tensor, context_positions: Tensor) -> None:
         if not self._fused:
             rows = all_k.flatten(0, 1)
             rope = self.layers[0].self_attn.rotary_emb

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -19,7 +20,8 @@ from vllm.model_executor.models.qwen3_dspark import (
 from vllm.model_executor.models.qwen3_eagle3 import Eagle3Qwen3ForCausalLM
 from vllm.v1.worker.gpu.spec_decode.dflash.utils import with_draft_dtype
 
-from vllm_ascend.checkpoints.trainers import Tensors, convert_tensors, unused_tensors
+from vllm_ascend.checkpoints import Weights
+from vllm_ascend.checkpoints.trainers import convert_tensors, unused_tensors
 from vllm_ascend.models.draft_context import AscendContext
 from vllm_ascend.models.markov import MixedMarkovHead
 from vllm_ascend.spec_decode import configs
@@ -39,7 +41,7 @@ class AscendDraft(torch.nn.Module):
         with set_current_vllm_config(own, prefix=prefix):
             super().__init__(vllm_config=own, prefix=prefix)
         self.dtype = dtype
-        self.verifier_norm: torch.Tensor | None = None  # The target's final norm, if saved here.
+        self.verifier_norm: Tensor | None = None  # The target's final norm, if saved here.
         # Sampling takes logits in the target's dtype. A head's input is normed, so it fits.
         for module in self.modules():
             if isinstance(module, ParallelLMHead | DSparkMarkovHead):
@@ -49,20 +51,20 @@ class AscendDraft(torch.nn.Module):
         self._keys_to_ignore_on_load_unexpected = unused_tensors(self.config)  # As in transformers.
 
     @override
-    def load_weights(self, weights: Tensors) -> Any:
+    def load_weights(self, weights: Weights) -> Any:
         saved = dict(weights)  # As vLLM's drafts do.
         self.verifier_norm = saved.get("verifier_norm.weight")
         return super().load_weights(convert_tensors(saved.items(), self.config))
 
     @override
-    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Over the draft's own vocabulary. The proposer turns its ids into the target's."""
         return self.logits_processor(self.lm_head, hidden_states)
 
 
 class _DFlashModel(AscendContext):
     @override
-    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         embeddings = super().embed_input_ids(input_ids)
         scale = self.config.dflash_config.get("input_embedding_scale", 1)
         return embeddings if scale == 1 else embeddings * scale
@@ -105,11 +107,11 @@ class AscendDSparkDraft(AscendDraft, Qwen3DSparkForCausalLM):
         # vLLM's proposer asks for this, and then calls markov_step.
         self.has_recurrent_markov_head = isinstance(self.model.markov_head, MixedMarkovHead)
 
-    def markov_step(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def markov_step(self, *args: Any) -> tuple[Tensor, Tensor | None]:
         return self.model.markov_head.step(*args)
 
     @override
-    def compute_confidence(self, hidden: torch.Tensor, markov_embed: torch.Tensor) -> torch.Tensor:
+    def compute_confidence(self, hidden: Tensor, markov_embed: Tensor) -> Tensor:
         embedding = markov_embed[:, -self.config.markov_rank :]
         return super().compute_confidence(hidden, embedding.to(self.dtype))
 
@@ -123,17 +125,17 @@ class _Eagle3Draft(AscendDraft):
             del layer.hidden_norm  # Only the first layer uses it, and trainers save only that.
 
     @override
-    def combine_hidden_states(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def combine_hidden_states(self, hidden_states: Tensor) -> Tensor:
         return super().combine_hidden_states(hidden_states.to(self.dtype))
 
     @override
     def forward(
         self,
-        input_ids: torch.Tensor,
-        positions: torch.Tensor,
-        hidden_states: torch.Tensor,
-        inputs_embeds: torch.Tensor | None = None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        input_ids: Tensor,
+        positions: Tensor,
+        hidden_states: Tensor,
+        inputs_embeds: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         return super().forward(input_ids, positions, hidden_states, embeddings.to(self.dtype))
 

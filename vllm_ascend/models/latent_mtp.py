@@ -1,17 +1,17 @@
 """The MTP drafts of the families with latent attention."""
 
 import functools
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP, DeepSeekMultiTokenPredictorLayer
 from vllm.model_executor.models.glm4_moe_lite_mtp import Glm4MoeLiteMTP
 
-from vllm_ascend.checkpoints import description
+from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.models.deepseek import MTP_ROTATION
 from vllm_ascend.models.mtp import AscendMtp
 
@@ -33,10 +33,10 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
         self.rot = torch.nn.Linear(width, width, bias=False) if saved.get("is_rot_used") else None
 
     @override
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    def load_weights(self, weights: Weights) -> set[str]:
         restored = set()
 
-        def others() -> Iterator[tuple[str, torch.Tensor]]:
+        def others() -> Weights:
             for name, weight in weights:
                 if name == MTP_ROTATION and self.rot is not None:
                     default_weight_loader(self.rot.weight, weight)
@@ -47,7 +47,7 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
         return super().load_weights(others()) | restored
 
     @override
-    def forward(self, *args: Any, hidden_states: torch.Tensor, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
         states = hidden_states if self.rot is None else self.rot(hidden_states)
         return super().forward(*args, hidden_states=states, **kwargs)
 
@@ -62,6 +62,6 @@ class AscendGlm4MoeLiteMtp(AscendMtp, Glm4MoeLiteMTP):
             layer.forward = functools.partial(_as_deepseek, layer)
 
 
-def _as_deepseek(layer: torch.nn.Module, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _as_deepseek(layer: torch.nn.Module, *args: Any) -> tuple[Tensor, Tensor]:
     normed = DeepSeekMultiTokenPredictorLayer.forward(layer, *args)[1]
     return normed, normed

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.qwen3_dspark import DSparkMarkovHead
@@ -26,8 +27,8 @@ class MixedMarkovHead(DSparkMarkovHead):
         )
 
     def step(
-        self, previous: torch.Tensor, hidden: torch.Tensor, state: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        self, previous: Tensor, hidden: Tensor, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         embedding = self.embed(previous)
         hidden = hidden.to(embedding.dtype)
         if self.recurrent:
@@ -40,9 +41,9 @@ class MixedMarkovHead(DSparkMarkovHead):
         return torch.cat([mixture, embedding], -1), state
 
     @override
-    def bias(self, markov_embed: torch.Tensor, *args: Any) -> torch.Tensor:
+    def bias(self, markov_embed: Tensor, *args: Any) -> Tensor:
         return super().bias(markov_embed[:, : self.rank], *args)
 
     @override
-    def apply_bias_gathered(self, markov_embed: torch.Tensor, *args: Any) -> torch.Tensor:
+    def apply_bias_gathered(self, markov_embed: Tensor, *args: Any) -> Tensor:
         return super().apply_bias_gathered(markov_embed[:, : self.rank], *args)

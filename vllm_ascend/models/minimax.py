@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-import torch
 import torch_npu
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.minimax_m2 import MiniMaxM2Attention, MiniMaxM2ForCausalLM
 from vllm.model_executor.models.utils import WeightsMapper
@@ -28,7 +28,7 @@ class AscendMiniMaxM2(MiniMaxM2ForCausalLM, ShardedLogits):
                 layer.forward = functools.partial(_attend_alone, layer)
 
 
-def _attend_alone(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
+def _attend_alone(layer: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
     q, k, v = layer.qkv_proj(hidden_states)[0].split([layer.q_size, *[layer.kv_size] * 2], dim=-1)
     q, k = (
         torch_npu.npu_rms_norm(rows, norm.weight, norm.variance_epsilon)[0]

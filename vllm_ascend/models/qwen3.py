@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models.glm4_moe import Glm4MoeAttention
 from vllm.model_executor.models.qwen3 import Qwen3Attention
@@ -14,7 +15,8 @@ from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Attention
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
 from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 
-from vllm_ascend.kernels.layers.qkv_norm_rotary import can_fuse, split_norm_rotate
+from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.rotary import can_rotate
 from vllm_ascend.ops.rotary import AscendMRotaryEmbedding
 
 LAYERS = (
@@ -35,11 +37,12 @@ def is_fusable(layer: Any) -> bool:
         hasattr(layer, "q_norm")
         and getattr(layer, "v_scale", None) is None
         and type(rope).forward_native in ROTATIONS
-        and can_fuse(rope.head_size, rope.rotary_dim, rope.is_neox_style)
+        and rope.is_neox_style
+        and can_rotate(rope.head_size, rope.rotary_dim)
     )
 
 
-def _forward(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
+def _forward(layer: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
     qkv = layer.qkv_proj(hidden_states)[0]
     q, k, v, *gate = split_norm_rotate(
         positions,

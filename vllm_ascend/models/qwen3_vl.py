@@ -7,7 +7,7 @@ from typing_extensions import override
 from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 from vllm.model_executor.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGeneration
 
-from vllm_ascend.checkpoints.tensors import Weights
+from vllm_ascend.checkpoints import Weights
 
 
 class AscendQwen3VL(Qwen3VLForConditionalGeneration):

@@ -37,20 +37,7 @@ def _apply(name: str) -> None:
     importlib.import_module(f"{__name__}.{name}").apply()
 
 
-def apply_on_card() -> None:
-    for name in ON_CARD:
-        _apply(name)
-
-
-def apply() -> None:
-    for name in EVERYWHERE:
-        _apply(name)
-
-
-def apply_for_deepseek_v4() -> None:
-    _apply(FOR_DEEPSEEK_V4)
-
-
-def apply_in_worker() -> None:
-    for name in IN_WORKER:
+def apply(*names: str) -> None:
+    """Each only once."""
+    for name in names:
         _apply(name)

@@ -10,18 +10,15 @@ from vllm_ascend.plan.stages import Stage, upper_bound
 from vllm_ascend.plan.streams import stream_budget
 
 
+def communicators(config: VllmConfig) -> int:
+    """Within a stage. A dense model's data-parallel ranks are separate engines, and share none."""
+    parallel, is_moe = config.parallel_config, config.model_config.is_moe
+    return (parallel.tensor_parallel_size > 1) + (is_moe and parallel.data_parallel_size > 1)
+
+
 def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Deployment:
     stage = stage or upper_bound(config)
-    scheduler, parallel, spec = (
-        config.scheduler_config,
-        config.parallel_config,
-        config.speculative_config,
-    )
-    is_moe = config.model_config.is_moe
-    # A dense model's data-parallel ranks are separate engines, which share no communicator.
-    communicators = (parallel.tensor_parallel_size > 1) + (
-        is_moe and parallel.data_parallel_size > 1
-    )
+    scheduler, spec = config.scheduler_config, config.speculative_config
     mode = config.compilation_config.cudagraph_mode
     adaptive = spec is not None and spec.enable_adaptive_verification
     if adaptive and mode == CUDAGraphMode.FULL:  # As vLLM's runner will.
@@ -47,8 +44,8 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         layers=stage.layers,
         streams=stream_budget(
             chip,
-            communicators,
-            expert_parallel=is_moe and parallel.enable_expert_parallel,
+            communicators(config),
+            config.model_config.is_moe and config.parallel_config.enable_expert_parallel,
             aiv=runtime.hccl_uses_vector_cores(),
             outside_graphs=stage.communicators,
         ),
@@ -59,6 +56,12 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         eagle_layers=eagle_layers,
         batched_tokens=scheduler.max_num_batched_tokens,
     )
+
+
+def has_row_keyed_graphs(config: VllmConfig) -> bool:
+    """Whether some whole graph replays any batch that has few enough rows."""
+    spec, mode = config.speculative_config, config.compilation_config.cudagraph_mode
+    return mode == CUDAGraphMode.FULL or (spec is not None and spec.enable_adaptive_verification)
 
 
 def draft_token_cap(config: VllmConfig) -> int:

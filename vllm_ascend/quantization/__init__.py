@@ -11,6 +11,11 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists, try_get_loca
 from vllm_ascend import support
 from vllm_ascend.checkpoints import description, tensors
 
+FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
+    "fp8": "uses the quantization fp8, and A2 and A3 have no FP8",
+    "deepseek_v4_fp8": "is DeepSeek-V4's FP8 and MXFP4 release, and A2 and A3 have neither format",
+}
+
 
 def register() -> None:
     from vllm_ascend.quantization import compressed, modelslim  # noqa: F401
@@ -45,15 +50,10 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
             wrong = set(description.disagreements(described, files, whole))
     elif model.quantization in support.QUANTIZATIONS:
         found = list(VllmConfig.get_quantization_config(model, LoadConfig()).unsupported())
-    elif model.quantization == "fp8":  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
+    elif model.quantization in FP8_RELEASES:
         yield (
-            f"{subject} uses the quantization fp8, and A2 and A3 have no FP8. Use its W8A8 "
-            "conversion by ModelSlim (`msmodelslim quant --quant_type w8a8`)."
-        )
-    elif model.quantization == "deepseek_v4_fp8":
-        yield (
-            f"{subject} is DeepSeek-V4's FP8 and MXFP4 release, and A2 and A3 have neither format. "
-            "Use its W8A8 conversion by ModelSlim (`msmodelslim quant --quant_type w8a8`)."
+            f"{subject} {FP8_RELEASES[model.quantization]}. Use its W8A8 conversion by ModelSlim "
+            "(`msmodelslim quant --quant_type w8a8`)."
         )
     elif model.quantization:
         found = [f"the quantization {model.quantization}"]

@@ -45,16 +45,14 @@ def run_int8_experts(
     limit: float | None = None,
 ) -> Tensor:
     def compute(rows: Tensor, scales: Tensor, counts: Tensor) -> Tensor:
-        if limit is not None:  # Neither fused operator clamps these halves.
-            activated = Quantizer()(swiglu(gate_up.times(rows, scales, counts, x.dtype), limit))
-            rows, scales = activated.data, activated.scale
-        elif is_fused(gate_up.weight):
+        if limit is None and is_fused(gate_up.weight):  # Neither fused operator clamps.
             rows, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
                 rows, [gate_up.weight], [gate_up.scales], scales, counts, group_list_type=1
             )
         else:
-            activated = Quantizer().swiglu(gate_up.times(rows, scales, counts, x.dtype))
-            rows, scales = activated.data, activated.scale
+            halves, quantize = gate_up.times(rows, scales, counts, x.dtype), Quantizer()
+            codes = quantize.swiglu(halves) if limit is None else quantize(swiglu(halves, limit))
+            rows, scales = codes.data, codes.scale
         return down.times(rows, scales, counts, x.dtype)
 
     return through_experts(compute, x, routes, len(down.weight), local_ids, quantize=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
@@ -24,7 +25,7 @@ class _Uses:
     others: set[str] = field(default_factory=set)  # Whatever else touched it, by name.
 
 
-class _Watched(torch.Tensor):
+class _Watched(Tensor):
     uses: _Uses
 
     @classmethod
@@ -51,7 +52,7 @@ def fuse_after_first_pass(model: torch.nn.Module) -> None:
         if inputs and isinstance(x := inputs[0], _Watched):
             x.uses.readers.append(layer.quant_method.quantizer)
             with torch._C.DisableTorchFunctionSubclass():
-                return (x.as_subclass(torch.Tensor), *inputs[1:])
+                return (x.as_subclass(Tensor), *inputs[1:])
 
     def finished(*_: Any) -> None:
         for hook in hooks:
@@ -68,7 +69,7 @@ def fuse_after_first_pass(model: torch.nn.Module) -> None:
             hooks.append(layer.register_forward_pre_hook(read))
 
 
-def _has_operator(layer: Any, result: torch.Tensor, adds_residual: bool) -> bool:
+def _has_operator(layer: Any, result: Tensor, adds_residual: bool) -> bool:
     if isinstance(layer, SiluAndMul):
         return True
     whole = getattr(layer, "variance_size_override", None) is None
@@ -76,7 +77,7 @@ def _has_operator(layer: Any, result: torch.Tensor, adds_residual: bool) -> bool
     return adds_residual and whole and gamma is not None and gamma.dtype == result.dtype
 
 
-def _gamma(norm: Any) -> torch.Tensor | None:
+def _gamma(norm: Any) -> Tensor | None:
     """What a norm multiplies by. Gemma's is not its weight."""
     return getattr(norm, "gamma", None) if isinstance(norm, GemmaRMSNorm) else norm.weight
 
@@ -92,7 +93,7 @@ def _fuse(layer: Any, uses: _Uses) -> None:
         layer.register_forward_hook(_share)
 
 
-def _add_norm(norm: Any, quantizer: Quantizer, x: torch.Tensor, residual: torch.Tensor) -> Any:
+def _add_norm(norm: Any, quantizer: Quantizer, x: Tensor, residual: Tensor) -> Any:
     bias = getattr(norm, "bias", None)
     return quantizer.add_norm(x, residual, _gamma(norm), bias, norm.variance_epsilon)
 

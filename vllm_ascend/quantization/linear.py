@@ -48,10 +48,8 @@ class Int8LinearMethod(linear.LinearMethodBase):
             getattr(layer, name).dummy_weight_value = 1  # Random scales would not agree.
 
         scheme, rows, shards = self.scheme, sum(output_partition_sizes), len(output_partition_sizes)
-        by_channel, by_shard = (
-            parameter.ChannelQuantScaleParameter,
-            parameter.PerTensorScaleParameter,
-        )
+        by_channel = parameter.ChannelQuantScaleParameter
+        by_shard = parameter.PerTensorScaleParameter
         shape, dims = (rows, input_size_per_partition), {"output_dim": 0, "input_dim": 1}
         add("weight", parameter.ModelWeightParameter, *shape, dtype=torch.int8, **dims)
         if scheme.folded:

@@ -29,9 +29,9 @@ def _file_of(spec: SpeculativeConfig) -> str | None:
     """MTP is rotated with its target. Only the drafts of checkpoints/trainers.py are apart."""
     target, config = spec.target_model_config, spec.draft_model_config.hf_config
     apart = hasattr(config, "saved") and not config.saved.get("trained_on_rotated_target")
-    if not apart or target.quantization != description.METHOD:
+    if not apart:
         return None
-    quarot = (description.read(target).get("optional") or {}).get("quarot", {})
+    quarot = (description.of(target).get("optional") or {}).get("quarot", {})
     return quarot.get("rotation_map", {}).get("global_rotation")
 
 

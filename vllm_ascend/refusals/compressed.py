@@ -4,13 +4,9 @@ from collections.abc import Iterator
 
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_ascend.attention.kinds import is_compressed
 from vllm_ascend.attention.latent import limits
-
-DSPARK = "DSparkDraftModel"
-
-
-def is_compressed(model: ModelConfig) -> bool:
-    return model.hf_text_config.model_type == "deepseek_v4"
+from vllm_ascend.models import OWN_DSPARK
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -31,7 +27,7 @@ def causes(config: VllmConfig) -> Iterator[str]:
     if spec is None or spec.method.startswith("ngram"):
         return
     draft = spec.draft_model_config
-    if spec.method != "mtp" and getattr(draft, "architecture", None) != DSPARK:
+    if spec.method != "mtp" and getattr(draft, "architecture", None) not in OWN_DSPARK:
         yield (
             "On Ascend, DeepSeek-V4 takes only the draft in its own checkpoint. "
             'Use the method mtp or dspark without a "model", or ngram.'

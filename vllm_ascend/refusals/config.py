@@ -7,17 +7,19 @@ from contextlib import suppress
 from enum import Enum
 
 from vllm import envs
-from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, SpeculativeConfig, VllmConfig
+from vllm.config import CompilationMode, ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend import migration, quantization, support
+from vllm_ascend.attention.kinds import is_compressed
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
+from vllm_ascend.models import MTP_DRAFTS
+from vllm_ascend.plan.config import has_row_keyed_graphs
 from vllm_ascend.refusals import compressed, latent, media, parallel
-from vllm_ascend.spec_decode import MTP_DRAFTS
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -77,7 +79,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield from _mtp_causes(spec)
     elif not method.startswith("ngram"):
         yield from _model_causes(spec.draft_model_config, "The draft")
-        yield from () if compressed.is_compressed(model) else drafts.causes(spec)
+        yield from () if is_compressed(model) else drafts.causes(spec)
 
 
 def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
@@ -159,8 +161,7 @@ def _size_causes(config: VllmConfig) -> Iterator[str]:
         )
 
     most = MAX_REQUESTS
-    adaptive = spec is not None and spec.enable_adaptive_verification
-    if adaptive or config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
+    if has_row_keyed_graphs(config):
         most -= cdiv(scheduler.max_num_batched_tokens, max(length, BLOCK_SIZE))  # For fillers.
     if scheduler.max_num_seqs > most:
         yield (

@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
+from vllm_ascend.attention.kinds import most_draft_tokens
 from vllm_ascend.checkpoints.drafts import trained_block_advice
-from vllm_ascend.refusals.latent import most_draft_tokens
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
@@ -18,17 +19,17 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 class FollowsMRope(TargetDependentARSpeculator):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._target_positions: torch.Tensor | None = None
+        self._target_positions: Tensor | None = None
         self._is_first_pass = False
 
-    def follow(self, target_positions: torch.Tensor) -> None:
+    def follow(self, target_positions: Tensor) -> None:
         """Takes the buffer that the target reads, so that graphs see each step's."""
         self._target_positions = target_positions
         self._offsets = torch.zeros_like(self.input_buffers.positions)
         self.model.forward = functools.partial(self._forward, self.model.forward, target_positions)
 
     def _forward(
-        self, forward: Callable, targets: torch.Tensor, *, positions: torch.Tensor, **inputs: Any
+        self, forward: Callable, targets: Tensor, *, positions: Tensor, **inputs: Any
     ) -> Any:
         rows = len(positions)
         if self._is_first_pass:  # It has the target's rows.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
@@ -41,12 +42,12 @@ class AscendProposer(DraftModelSpeculator):
         return False
 
     @override
-    def compute_draft_logits(self, *args: Any) -> torch.Tensor:
+    def compute_draft_logits(self, *args: Any) -> Tensor:
         logits = super().compute_draft_logits(*args)
         return self._reduced.widen(logits) if self._reduced and self.use_draft_logits else logits
 
     @override
-    def sample_draft(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
         ids = super().sample_draft(*args, **kwargs)
         are_tokens = self.use_draft_logits or self.use_local_argmax_reduction
         return self._reduced.tokens(ids) if self._reduced and not are_tokens else ids
@@ -62,11 +63,11 @@ class AscendProposer(DraftModelSpeculator):
         input_batch: Any,
         attn_metadata: Any,
         slot_mappings: Any,
-        last_hidden_states: torch.Tensor,
-        aux_hidden_states: list[torch.Tensor] | None,
+        last_hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
         *args: Any,
         **kwargs: Any,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         if aux_hidden_states:
             given = [*aux_hidden_states, last_hidden_states]
             aux_hidden_states = [given[index] for index in self._state_order]
@@ -89,14 +90,14 @@ class AscendDSparkProposer(AscendProposer, DSparkSpeculator):
         self._d2t_scatter_index = self._draft_scatter_buf = None  # The logits come widened.
 
     @override
-    def _sample_logits(self, logits: torch.Tensor, *args: Any) -> torch.Tensor:
+    def _sample_logits(self, logits: Tensor, *args: Any) -> Tensor:
         if self._reduced and self.use_draft_logits:
             logits = self._reduced.widen(logits)
         return super()._sample_logits(logits, *args)
 
 
 class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
-    hidden_states: torch.Tensor
+    hidden_states: Tensor
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
@@ -12,11 +12,11 @@ class AscendRejectionSampler(RejectionSampler):
     @override
     def _verify_in_chunks(
         self,
-        logits: torch.Tensor,
+        logits: Tensor,
         input_batch: InputBatch,
         draft_logits: Any,
-        draft_sampled: torch.Tensor,
-        pos: torch.Tensor,
+        draft_sampled: Tensor,
+        pos: Tensor,
         max_chunk_logits: int,
         logprobs_dims: tuple[int, int] | None,
     ) -> Any:

@@ -2,10 +2,11 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 
 class ReducedVocabulary:
-    def __init__(self, offsets: torch.Tensor, vocab_size: int) -> None:
+    def __init__(self, offsets: Tensor, vocab_size: int) -> None:
         """`offsets` is the checkpoint's d2t: how far each draft id lies below its token."""
         size = len(offsets)
         ids = torch.arange(size)
@@ -13,9 +14,9 @@ class ReducedVocabulary:
         columns[tokens] = ids
         self._tokens, self._columns = tokens.to(offsets.device), columns.to(offsets.device)
 
-    def tokens(self, ids: torch.Tensor) -> torch.Tensor:
+    def tokens(self, ids: Tensor) -> Tensor:
         return self._tokens.index_select(0, ids)
 
-    def widen(self, logits: torch.Tensor) -> torch.Tensor:
+    def widen(self, logits: Tensor) -> Tensor:
         """Only probabilistic drafts need this: verification compares them token by token."""
         return F.pad(logits, (0, 1), value=-torch.inf).index_select(-1, self._columns)

@@ -25,9 +25,8 @@ from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.tune.arguments import LISTENING, Arguments, take
 from vllm_ascend.tune.choice import Setting
 
-Runs = dict[
-    int, list[dict[str, Any]]
-]  # What `vllm bench serve` reports, by concurrency and repeat.
+# What `vllm bench serve` reports, by concurrency and repeat.
+Runs = dict[int, list[dict[str, Any]]]
 START_SECONDS = 3600  # The first start may download the weights.
 # The kernel ends the server even if this process is killed.
 SERVE = ["setpriv", "--pdeathsig", "TERM", "env", "VLLM_LOGGING_LEVEL=INFO", sys.executable]

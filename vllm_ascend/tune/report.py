@@ -57,19 +57,15 @@ def chart(rates: Rates, chosen: Setting, machine: str) -> str:
         return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
     parts = [text(LEFT, 20, "Tokens a second, relative to no speculation. Bars span the repeats.")]
-    parts += [
-        text(LEFT, 38, machine),
-        text((LEFT + RIGHT) / 2, BOTTOM + 40, "Concurrency", "middle"),
-    ]
+    parts.append(text(LEFT, 38, machine))
+    parts.append(text((LEFT + RIGHT) / 2, BOTTOM + 40, "Concurrency", "middle"))
     parts += [text(x, BOTTOM + 18, load, "middle") for x, load in zip(xs, rates[OFF], strict=True)]
     for tick in (n * step for n in range(low, high + 1)):
         parts.append(line([(LEFT, y(tick)), (RIGHT, y(tick))], "#ddd"))
         parts.append(text(LEFT - 8, y(tick), f"{tick:.2f}×", "end"))
     for i, (setting, loads) in enumerate(gains.items()):
-        colour, width = (
-            COLOURS[(i - 1) % len(COLOURS)] if i else "#000",
-            2 + 2 * (setting == chosen),
-        )
+        colour = COLOURS[(i - 1) % len(COLOURS)] if i else "#000"
+        width = 2 + 2 * (setting == chosen)
         shift, key = 4 * i - 2 * len(gains), TOP + 22 * i  # So that no bar hides another.
         points = [(x + shift, y(mean(repeats))) for x, repeats in zip(xs, loads, strict=True)]
         for (x, middle), repeats in zip(points, loads, strict=True):

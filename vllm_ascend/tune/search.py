@@ -8,7 +8,6 @@ from typing import Any
 
 from vllm_ascend import software_chip
 from vllm_ascend.check.isolation import isolated
-from vllm_ascend.cli.plan import facts_for
 from vllm_ascend.cli.serve_arguments import read
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.refusals.errors import sentence_of
@@ -26,8 +25,10 @@ def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[dict[str, An
     """Each setting's plan, or why it cannot be timed."""
     for setting in settings:
         try:
-            config = read(command := arguments.serving(setting))[1]
-            facts = facts_for(command, None)
+            given, config = read(arguments.serving(setting))
+            from vllm_ascend.cli.plan_facts import facts_of  # Reading has brought up the device.
+
+            facts = facts_of(given, config, None)
         except Exception as error:
             yield f"`vllm serve` would refuse it: {sentence_of(error)}"
             continue

@@ -14,7 +14,8 @@ from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch, expand_idx_mapping
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample import prompt_logprob
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
+
+from vllm_ascend.memory.estimates import most_sampled
 
 
 def rehearse_sampling(runner: GPUModelRunner) -> None:
@@ -43,10 +44,7 @@ def rehearse_sampling(runner: GPUModelRunner) -> None:
 
 
 def _largest_batch(runner: GPUModelRunner) -> InputBatch:
-    length = runner.decode_query_len
-    requests = min(runner.max_num_reqs, runner.max_num_tokens // length)
-    if runner.speculative_config and runner.speculative_config.enable_adaptive_verification:
-        requests = min(requests, max(get_max_chunk_logits(runner.vocab_size) // length, 1))
+    requests, length = most_sampled(runner.vllm_config), runner.decode_query_len
     rows = requests * length
     batch = InputBatch.make_dummy(requests, rows, runner.input_buffers)
     states, depths = expand_idx_mapping(batch.idx_mapping, rows, batch.query_start_loc, length)

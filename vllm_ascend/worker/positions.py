@@ -8,6 +8,7 @@ position is the token's index plus an offset, so only a step before that point u
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -19,8 +20,8 @@ from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 class HostRopeState(RopeState):
     def __init__(self, stock: RopeState) -> None:
         super().__init__(stock.num_dims, stock.max_num_reqs, stock.max_num_tokens, 1, stock.device)
-        self._prompts: dict[int, torch.Tensor] = {}  # By slot, as far as the offset is not enough.
-        self._pending: list[tuple[int, torch.Tensor]] = []  # By their first row in this step.
+        self._prompts: dict[int, Tensor] = {}  # By slot, as far as the offset is not enough.
+        self._pending: list[tuple[int, Tensor]] = []  # By their first row in this step.
 
     @override
     def init_prefill_positions(
@@ -44,10 +45,10 @@ class HostRopeState(RopeState):
     @override
     def prepare_positions(
         self,
-        idx_mapping: torch.Tensor,
-        query_start_loc: torch.Tensor,
-        prefill_lens: torch.Tensor,
-        input_positions: torch.Tensor,
+        idx_mapping: Tensor,
+        query_start_loc: Tensor,
+        prefill_lens: Tensor,
+        input_positions: Tensor,
     ) -> None:
         offsets = self.prefill_delta.gpu
         offset_positions(self.positions, input_positions, offsets, idx_mapping, query_start_loc)

@@ -22,8 +22,7 @@ from vllm_ascend import patches
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.distributed.pipeline import warm_up_updates
 from vllm_ascend.memory.account import Account, count_stages, tightest
-from vllm_ascend.memory.admission import state_limit
-from vllm_ascend.memory.fit import check_fit
+from vllm_ascend.memory.advice import check_fit, state_limit
 from vllm_ascend.memory.skeleton import Unbuildable
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import plan_of
@@ -46,7 +45,7 @@ class AscendWorker(Worker):
 
     @override
     def init_device(self) -> None:
-        patches.apply_in_worker()
+        patches.apply(*patches.IN_WORKER)
         parallel = self.parallel_config
         assigned = parallel.assigned_physical_gpu_ids
         # Off CUDA, vLLM's launcher has already given each data-parallel rank only its own cards.

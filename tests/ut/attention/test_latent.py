@@ -9,6 +9,7 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tests.support import latent
+from vllm_ascend.attention.backend import Step
 from vllm_ascend.attention.latent import fused, limits, sparse
 from vllm_ascend.check.probes.base import difference, noise, npu
 from vllm_ascend.check.probes.latent import LatentLayer
@@ -27,7 +28,7 @@ def as_vllm_gives_it(layer, requests, rows=None):
         num_actual_tokens=rows or int(starts[-1]),
         max_query_len=max(n for n, _ in requests),
         max_seq_len=max(length for _, length in requests),
-        block_table_tensor=layer.device_table[: len(requests)],
+        block_table_tensor=layer.buffers.table[: len(requests)],
         slot_mapping=None,
     )
 
@@ -39,11 +40,11 @@ def test_any_eager_batch_equals_plain_attention():
         counts = chance.choices([1, 4, 16, 17, 191, 192, 200], k=chance.randint(1, 4))
         counts = sorted(counts) if chance.random() < 0.8 else counts
         requests = [(n, n + chance.choice([0, 1, 128, 400, 401, 560])) for n in counts]
-        query, parts = layer.queries(sum(counts) + chance.choice([0, 7]))
-        result = layer.impl.attend(layer, *parts, metadata := layer.schedule(requests))
+        layer.schedule(requests)
+        result = layer.attend(npu(query := layer.queries(sum(counts) + chance.choice([0, 7]))))
         assert difference(result[: sum(counts)], layer.reference(query, requests)) is None, requests
         assert not result[sum(counts) :].any()
-        forms.update((len(g.key_ends) > 1, bool(g.earlier)) for g in metadata.parts(True)[1])
+        forms.update((len(g.key_ends) > 1, bool(g.earlier)) for g in layer.latest.parts(True)[1])
     assert len(forms) == 3  # One request, several in a call, and one in several calls.
 
 
@@ -64,19 +65,18 @@ def test_fillers_stay_within_the_operators_rows(configure, checkpoints):
 
 def attend_once(layer, rows, context):
     """Its launches, and the peak of its memory."""
-    requests, parts = [(rows, context + rows)], layer.queries(rows)[1]
+    requests, parts = [(rows, context + rows)], layer.parts(npu(layer.queries(rows)))
     scoring = npu(noise(rows, 2, 128)), npu(noise(rows, 2))
-    common = as_vllm_gives_it(layer, requests)
-    lengths = common.query_start_loc, common.seq_lens, common.block_table_tensor
+    step = Step(as_vllm_gives_it(layer, requests))
+    layer.schedule(requests)
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()
     with trace.record() as events:
         if layer.impl.is_sparse:
-            metadata = sparse.SparseMetadata(*lengths)
-            chosen = sparse.select_keys(*scoring, layer.planes[2], metadata, 64)
-            layer.impl.attend(layer, *parts, metadata, chosen)
+            chosen = sparse.best_keys(*scoring, layer.planes[2], sparse.Batch.of(step), 64)
+            layer.impl.attend(layer, *parts, step, chosen)
         else:
-            layer.impl.attend(layer, *parts, layer.schedule(requests))
+            layer.impl.attend(layer, *parts, layer.latest)
     return sum(e.kind == "launch" for e in events), torch.npu.max_memory_allocated() - before
 
 

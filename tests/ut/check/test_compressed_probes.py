@@ -4,13 +4,11 @@ import pytest
 
 from tests.ut.check.test_probes import wrapped
 from vllm_ascend.check import probes
-from vllm_ascend.check.probes import compressed
 from vllm_ascend.sim.ops import sparse
 
 pytestmark = pytest.mark.software_npu
-NAMES = [
-    name for name, each in probes.PROBES.items() if each.func.__module__ == compressed.__name__
-]
+KERNELS = "the compressor", "hyper-connections", "DeepSeek-V4", "Clamped"
+NAMES = [name for name in probes.PROBES if any(part in name for part in ("Compressed", *KERNELS))]
 
 
 def without_the_sink(real, query, keys, selected, *rest):

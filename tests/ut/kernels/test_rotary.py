@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding, get_rope
 
-from vllm_ascend.kernels.layers.context_norm_rotary import norm_rotate_context
-from vllm_ascend.kernels.layers.qkv_norm_rotary import can_fuse, split_norm_rotate
+from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import can_rotate, rotate
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -224,4 +223,3 @@ def test_shapes_that_do_not_fit_are_refused(device):
 
 def test_what_the_kernels_offer_to_serve():
     assert can_rotate(192, 48) and not can_rotate(512, 512) and not can_rotate(64, 33)
-    assert can_fuse(128, 128, True) and can_fuse(256, 64, True) and not can_fuse(128, 128, False)

@@ -11,7 +11,7 @@ from vllm.model_executor.layers import rotary_embedding
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import run_plan
 from vllm_ascend.memory.account import count
-from vllm_ascend.memory.fit import check_fit
+from vllm_ascend.memory.advice import check_fit
 
 GIB = 2**30
 QWEN3 = dict(vocab_size=151_936, head_dim=128, max_position_embeddings=40_960)

@@ -6,6 +6,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
+from vllm_ascend import support
 from vllm_ascend.kernels.layers.rotary import can_rotate
 from vllm_ascend.ops.moe.experts import run_experts
 from vllm_ascend.ops.moe.routing import Routes
@@ -77,10 +78,9 @@ def test_each_rotary_layer_keeps_its_own_table():
         assert_rotates(rope_for(64, theta))
 
 
-@pytest.mark.parametrize("neox", [True, False])
-def test_the_vendors_operator_serves_what_the_kernel_cannot(neox):
-    assert not can_rotate(512, 512)
-    assert_rotates(rope_for(512, 1e4, neox))
+def test_the_kernel_serves_every_head_that_attention_does():
+    assert all(can_rotate(size, size) for size in support.HEAD_SIZES)
+    assert_rotates(rope_for(max(support.HEAD_SIZES), 1e4, neox=False))
 
 
 def test_mismatched_positions_and_rows():

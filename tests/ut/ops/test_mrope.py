@@ -8,7 +8,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
-from vllm_ascend.kernels.layers.qkv_norm_rotary import split_norm_rotate
+from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
 
 LIMIT, ROWS = 512, 53
 QWEN3_5 = dict(mrope_section=[11, 11, 10], mrope_interleaved=True, partial_rotary_factor=0.25)

@@ -154,7 +154,7 @@ def test_no_uva():
 
 
 def test_thinking_warm_up():
-    patches._apply("thinking_warm_up")
+    patches.apply("thinking_warm_up")
     stock, ours = thinking_warm_up.stock_params(), vllm.SamplingParams.for_sampler_warmup()
     assert stock.thinking_token_budget is None
     assert (ours.thinking_token_budget, ours.top_k) == (1, stock.top_k)
@@ -164,7 +164,7 @@ def test_weak_ref():
     from vllm.utils.torch_utils import weak_ref_tensor
 
     assert "torch.ops._C.weak_ref_tensor(" in inspect.getsource(weak_ref_tensor)
-    patches._apply("weak_ref")
+    patches.apply("weak_ref")
     tensor = torch.ones(1 << 20, device="npu")
     address, before = tensor.data_ptr(), torch.npu.memory_allocated()
     tensor = weak_ref_tensor(tensor)
@@ -191,11 +191,11 @@ def test_empty_grid():
 
 
 def test_adaptive_confidence():
-    """Upstream still arms placeholders, which spec_decode/placeholders.py undoes."""
+    """Upstream still arms placeholders, which worker/runner.py undoes."""
     from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
     from vllm.v1.worker.gpu.states import RequestState
 
-    patches._apply("no_uva")
+    patches.apply("no_uva")
     requests = RequestState(2, 16, 16, 3, 8, torch.device("npu"))
     requests.add_request("new", 1, [5], 0, 4)
     slot = requests.req_id_to_index["new"]
@@ -203,7 +203,7 @@ def test_adaptive_confidence():
     adaptive.add_request(slot)
     assert requests.draft_tokens[slot].tolist() == [0, 0, 0]
     assert adaptive._confidence_probs[slot].tolist() == [1, 1, 1]
-    patches._apply("adaptive_confidence")
+    patches.apply("adaptive_confidence")
     adaptive.clear_confidence(slot)
     assert adaptive._confidence_probs[slot].tolist() == [0, 0, 0]
     assert not adaptive._stale_confidences[adaptive._stale_idx].np[slot].any()

@@ -12,7 +12,7 @@ from tests.support import latent
 from tests.support.ranks import on_two_ranks
 from tests.ut.plan import test_property as dense
 from vllm_ascend.attention.latent import limits
-from vllm_ascend.attention.latent.sparse import select_keys
+from vllm_ascend.attention.latent.sparse import Batch, best_keys
 from vllm_ascend.check.probes.base import difference, noise, npu
 from vllm_ascend.check.probes.latent import LatentLayer
 
@@ -29,6 +29,9 @@ class LatentRig(dense.Rig):
         )
         self.layer = LatentLayer(heads=1, width=2, kind=type(inner.impl))
 
+    def queries(self, rows):
+        return (query := self.layer.queries(rows)), self.layer.parts(npu(query))
+
     def query_ends(self, metadata, graph):
         return metadata.arguments(graph.num_tokens)["actual_seq_qlen"]
 
@@ -39,7 +42,7 @@ class LatentRig(dense.Rig):
             assert lengths[: len(rows)] == kv_lens and len(table) == len(ends)
             assert max(b - a for a, b in itertools.pairwise([0, *ends])) <= limits.MAX_ROWS
             if graph.num_tokens <= MOST_COMPUTED:
-                query, parts = self.layer.queries(graph.num_tokens)
+                query, parts = self.queries(graph.num_tokens)
                 padded = metadata.arguments(graph.num_tokens)
                 self.compare(
                     self.layer.impl._absorbed(self.layer, *parts, metadata, padded),
@@ -49,7 +52,7 @@ class LatentRig(dense.Rig):
                 )
             return ends
         if graph.num_tokens <= MOST_COMPUTED:
-            query, parts = self.layer.queries(graph.num_tokens)
+            query, parts = self.queries(graph.num_tokens)
             self.compare(self.layer.impl.attend(self.layer, *parts, metadata), query, rows, kv_lens)
 
     def compare(self, result, query, rows, kv_lens, chosen=None):
@@ -63,17 +66,19 @@ class SparseRig(LatentRig):
 
     def query_ends(self, metadata, graph):
         """A graph reads these buffers where its dummy batch had them."""
-        buffers = metadata.starts, metadata.lengths, metadata.block_table
+        common = metadata.common
+        buffers = common.query_start_loc, common.seq_lens, common.block_table_tensor
         return [(buffer.data_ptr(), buffer.shape) for buffer in buffers]
 
     def check_attention(self, metadata, graph, rows, kv_lens):
         if graph.num_tokens <= MOST_COMPUTED:
-            spare = len(metadata.lengths) - len(rows)
-            metadata.starts.copy_(torch.tensor([0, *rows, *[0] * spare]).cumsum(0))
-            metadata.lengths[: len(rows)].copy_(torch.tensor(kv_lens))  # The others are stale.
-            query, parts = self.layer.queries(graph.num_tokens)
+            starts, lengths = metadata.common.query_start_loc, metadata.common.seq_lens
+            spare = len(lengths) - len(rows)
+            starts.copy_(torch.tensor([0, *rows, *[0] * spare]).cumsum(0))
+            lengths[: len(rows)].copy_(torch.tensor(kv_lens))  # The others are stale.
+            query, parts = self.queries(graph.num_tokens)
             scoring = npu(noise(len(query), 2, 128)), npu(noise(len(query), 2))
-            chosen = select_keys(*scoring, self.layer.planes[2], metadata, 8)
+            chosen = best_keys(*scoring, self.layer.planes[2], Batch.of(metadata), 8)
             result = self.layer.impl.attend(self.layer, *parts, metadata, chosen)
             self.compare(result, query, rows, kv_lens, chosen.cpu())
         return self.query_ends(metadata, graph)

@@ -226,7 +226,7 @@ class Rig:
 
 
 def join_the_other_rank(rank, store):
-    patches.apply_in_worker()
+    patches.apply(*patches.IN_WORKER)
     torch.set_default_dtype(torch.bfloat16)
     torch.npu.set_device(rank)
     world = VllmConfig()

@@ -115,11 +115,6 @@ def test_the_cache_write_skips_negative_slots():
     assert scatter([-1, 7], cache_mode="Norm").any(-1).flatten().nonzero().tolist() == [[7]]
 
 
-def mrope(head=64, dtype=BF16, rows=2, **options):
-    tensors = npu(rows, head), npu(rows, head), npu(4, head, dtype=dtype)
-    return torch_npu.npu_mrope(ints([0, 1]), *tensors, head, **options)
-
-
 def matmul(groups, **options):
     return torch_npu.npu_grouped_matmul([npu(4, 8)], [npu(2, 8, 8)], group_list=groups, **options)
 
@@ -143,10 +138,6 @@ GROUPED = dict(split_item=2, group_type=0)
         ("even", lambda: torch_npu.npu_swiglu(npu(2, 7))),
         ("contiguous", lambda: torch_npu.npu_swiglu(npu(2, 16)[:, :8])),
         ("not empty", lambda: torch_npu.npu_swiglu(npu(0, 8))),
-        ("'interleave'", lambda: mrope(rotary_mode="interleaved")),
-        ("multiples of 32", lambda: mrope(head=48)),
-        ("one dtype", lambda: mrope(dtype=torch.float32)),
-        ("one position", lambda: mrope(rows=3)),
         ("k is 1 to", lambda: torch_npu.npu_moe_gating_top_k_softmax_v2(npu(2, 4), k=5)),
         ("int32", lambda: torch_npu.npu_moe_init_routing_v2(npu(1, 8), ints([[0]], torch.int64))),
         ("group_type=0", lambda: matmul(ints([2, 4], torch.int64), split_item=2)),

@@ -1,54 +1,23 @@
 """The caches of compressed attention, and what they know of a step. See groups.py too."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backend import CommonAttentionMetadata, MultipleOf
+from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
-from vllm_ascend.attention.latent.base import NoMetadata, PlaneBackend
+from vllm_ascend.attention.backend import Step
+from vllm_ascend.attention.latent.base import PlaneBackend
 from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.latent.limits import ROPE_SIZE
-from vllm_ascend.graph.acl_graph import AclGraph
 from vllm_ascend.kernels.compressed.rows import NULL_BLOCK, Paged
 
 
-@dataclass(eq=False)
-class Step:
-    """vLLM's own buffers. Every length stays on the device."""
-
-    common: CommonAttentionMetadata
-    _shared: dict[str, Any] = field(default_factory=dict)
-
-    def once(self, name: str, make: Callable[[], Any]) -> Any:
-        """For all layers. A graph must compute it again, whatever an eager run has left."""
-        graph = AclGraph.capturing
-        shared, key = (graph.shared, (self, name)) if graph else (self._shared, name)
-        if key not in shared:
-            shared[key] = make()  # type: ignore[index]
-        return shared[key]  # type: ignore[index]
-
-
-class StepBuilder(NoMetadata):
-    @override
-    def build(  # type: ignore[override]
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
-    ) -> Step:
-        return Step(common_attn_metadata)
-
-
 class CompressedBackend(PlaneBackend):
-    @staticmethod
-    @override
-    def get_builder_cls() -> type[StepBuilder]:
-        return StepBuilder
-
     @staticmethod
     @override
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
@@ -87,12 +56,12 @@ class Pages(Plane):
 
 class Window(Pages):
     @override
-    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+    def bind_kv_cache(self, kv_cache: Tensor) -> None:
         super().bind_kv_cache(kv_cache)
         self.sink_keys = sink_keys(self.kv_cache)
 
 
-def sink_keys(cache: torch.Tensor) -> torch.Tensor:
+def sink_keys(cache: Tensor) -> Tensor:
     """The operator's second part of each key, which follows the caches. Only the sink has any."""
     blocks, rows, _ = cache.shape
     start = cache.untyped_storage().nbytes() // cache.itemsize - blocks * rows * ROPE_SIZE

@@ -15,15 +15,15 @@ from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
-from vllm_ascend.attention.compressed.cache import Pages, Step, Window
-from vllm_ascend.attention.dense.fused import NO_MASK
+from vllm_ascend.attention.backend import NO_MASK, Step
+from vllm_ascend.attention.compressed.cache import Pages, Window
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE, WORKSPACE_BYTES
 from vllm_ascend.attention.latent.sparse import Batch, attend_to, best_keys
 from vllm_ascend.graph.acl_graph import AclGraph
 from vllm_ascend.kernels.compressed.keys import Layout, lay_out, list_keys
 from vllm_ascend.kernels.compressed.pooling import pool
-from vllm_ascend.kernels.compressed.rows import prepare_rows, store_keys, turn_back
+from vllm_ascend.kernels.compressed.rows import Keys, prepare_rows, store_keys, turn_back
 
 
 def select_entries(
@@ -174,12 +174,12 @@ class CompressedAttention(nn.Module):
     def store_context(self, positions: Tensor, hidden_states: Tensor, slots: Tensor | None) -> None:
         kv = self.fused_wqa_wkv(hidden_states)[:, -LATENT_SIZE:]
         if slots is not None:
-            store_keys(*self._keys(positions, kv, slots))
+            store_keys(self._keys(positions, kv, slots))
 
-    def _keys(self, positions: Tensor, kv: Tensor, slots: Tensor) -> tuple[Any, ...]:
+    def _keys(self, positions: Tensor, kv: Tensor, slots: Tensor) -> Keys:
         norm, table = self.kv_norm, self.rotary_emb.cos_sin_cache
         window = self.swa_cache_layer.kv_cache
-        return positions, table, kv, norm.weight, norm.variance_epsilon, window, slots
+        return Keys(positions, table, kv, norm.weight, norm.variance_epsilon, window, slots)
 
     def _lay_out(self, step: Step, rows: int) -> Layout:
         common, window = step.common, self.config.sliding_window

@@ -1,44 +1,26 @@
-"""What both attention backends share: capabilities, the cache layout and the cache write."""
+"""What both dense backends share: capabilities, the cache layout and the cache write."""
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
 import torch_npu
+from torch import Tensor
 from typing_extensions import override
 from vllm.utils.torch_utils import get_dtype_size
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
+from vllm.v1.kv_cache_interface import AttentionSpec
 
-from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.attention.backend import AscendBackend
 from vllm_ascend.kernels.layers.paired_cache import write_pairs
 from vllm_ascend.support import HEAD_SIZES
 
 
-class AscendBackend(AttentionBackend):
-    forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", "float16", "bfloat16"]
-
-    @staticmethod
-    @override
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [BLOCK_SIZE]
-
+class DenseBackend(AscendBackend):
     @classmethod
     @override
     def get_supported_head_sizes(cls) -> list[int]:
         return list(HEAD_SIZES)
-
-    @classmethod
-    @override
-    def supports_dtype(cls, dtype: torch.dtype) -> bool:
-        return True  # The platform has checked it.
-
-    @classmethod
-    @override
-    def supports_sliding_window(cls) -> bool:
-        return True
 
     @classmethod
     @override
@@ -51,11 +33,6 @@ class AscendBackend(AttentionBackend):
         """Two head slots make vLLM allocate all of a layer's keys, then all of its values."""
         row_bytes = spec.num_kv_heads * spec.head_size * get_dtype_size(spec.dtype)
         return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
-
-    @classmethod
-    @override
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LHBNC, KVCacheLayout.LBHNC)
 
 
 class AscendAttention(AttentionImpl):
@@ -92,7 +69,7 @@ class AscendAttention(AttentionImpl):
             return None
         return self.window - 1, 0 if causal else self.window - 1
 
-    def planes(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def planes(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
         heads = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size))
         if kv_cache.is_contiguous():  # A hybrid's: block b is entry 2b of two overlapping views.
@@ -105,37 +82,35 @@ class AscendAttention(AttentionImpl):
     def forward(
         self,
         layer: Any,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
         attn_metadata: Any,
-        output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
         if attn_metadata is None:  # Memory profiling, before there is a cache.
             self.claim_workspace(query.contiguous())
             return output.zero_()
         self.attend(query.contiguous(), kv_cache, attn_metadata, output)
         return output
 
-    def claim_workspace(self, query: torch.Tensor) -> None:
+    def claim_workspace(self, query: Tensor) -> None:
         """Briefly takes the memory that the operator would, so that profiling counts it."""
 
     @abstractmethod
-    def attend(
-        self, query: torch.Tensor, kv_cache: torch.Tensor, metadata: Any, output: torch.Tensor
-    ) -> None:
+    def attend(self, query: Tensor, kv_cache: Tensor, metadata: Any, output: Tensor) -> None:
         """Fills `output`. Padding rows must be finite too, since later layers compute on them."""
 
     def do_kv_cache_update(
         self,
         layer: Any,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        slot_mapping: torch.Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
     ) -> None:
         rows = min(len(key), len(slot_mapping))
         if kv_cache.is_contiguous():  # The operator would need other slots, in every layer.

@@ -6,14 +6,14 @@ from typing import Any
 
 import flash_attn_npu_3
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
 
-from vllm_ascend.attention.dense.base import AscendAttention, AscendBackend
+from vllm_ascend.attention.backend import Step, StepBuilder
+from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
 from vllm_ascend.attention.lengths import query_ends
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
@@ -44,11 +44,10 @@ def load_scheduler(num_heads: int, num_kv_heads: int, head_size: int) -> None:
     torch.npu.synchronize()
 
 
-@dataclass
-class FlashMetadata:
+@dataclass(eq=False, kw_only=True)
+class FlashMetadata(Step):
     builder: "FlashMetadataBuilder"
-    common: CommonAttentionMetadata
-    schedules: dict[Variant, torch.Tensor] = field(default_factory=dict)
+    schedules: dict[Variant, Tensor] = field(default_factory=dict)
 
     @property
     def num_real_requests(self) -> int:
@@ -56,21 +55,14 @@ class FlashMetadata:
         return ends.index(ends[-1]) + 1
 
 
-class FlashMetadataBuilder(AttentionMetadataBuilder[FlashMetadata]):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.latest: FlashMetadata
+class FlashMetadataBuilder(StepBuilder):
+    latest: FlashMetadata
 
     @override
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
     ) -> FlashMetadata:
-        self.latest = FlashMetadata(self, common_attn_metadata)
+        self.latest = FlashMetadata(common_attn_metadata, builder=self)
         return self.latest
 
     @override
@@ -107,7 +99,7 @@ class FlashAttention(AscendAttention):
             "window_size": self.reach(causal) or (-1, -1),
         }
 
-    def _schedule(self, metadata: FlashMetadata, num_requests: int) -> torch.Tensor:
+    def _schedule(self, metadata: FlashMetadata, num_requests: int) -> Tensor:
         return flash_attn_npu_3.get_scheduler_metadata(
             batch_size=num_requests,
             max_seqlen_k=metadata.common.block_table_tensor.shape[1] * BLOCK_SIZE,
@@ -119,7 +111,7 @@ class FlashAttention(AscendAttention):
             **self._options(metadata.common),
         )
 
-    def schedule_for(self, metadata: FlashMetadata) -> torch.Tensor:
+    def schedule_for(self, metadata: FlashMetadata) -> Tensor:
         variant = self._variant
         if variant not in metadata.schedules:
             metadata.schedules[variant] = self._schedule(metadata, metadata.num_real_requests)
@@ -127,10 +119,10 @@ class FlashAttention(AscendAttention):
 
     def attend(
         self,
-        query: torch.Tensor,
-        kv_cache: torch.Tensor,
+        query: Tensor,
+        kv_cache: Tensor,
         metadata: FlashMetadata,
-        output: torch.Tensor,
+        output: Tensor,
     ) -> None:
         common, builder = metadata.common, metadata.builder
         schedule = self.schedule_for(metadata)
@@ -147,28 +139,10 @@ class FlashAttention(AscendAttention):
             scheduler_metadata=schedule,
             **self._options(common),
         )
-
-        def find_padding() -> torch.Tensor:
-            rows = torch.arange(len(query), dtype=torch.int32, device=query.device)
-            return (rows >= common.query_start_loc[-1])[:, None, None]
-
-        # The package leaves padding rows unwritten.
-        padding = graph.shared_scratch(builder, find_padding) if graph else find_padding()
-        torch.where(padding, self._zero, result, out=output)
+        torch.where(metadata.padding(len(query)), self._zero, result, out=output)
 
 
-class FlashAttentionBackend(AscendBackend):
-    @staticmethod
-    @override
-    def get_name() -> str:
-        return "FLASH_ATTN"
-
-    @staticmethod
-    @override
-    def get_impl_cls() -> type[FlashAttention]:
-        return FlashAttention
-
-    @staticmethod
-    @override
-    def get_builder_cls() -> type[FlashMetadataBuilder]:
-        return FlashMetadataBuilder
+class FlashAttentionBackend(DenseBackend):
+    NAME = "FLASH_ATTN"
+    IMPL = FlashAttention
+    BUILDER = FlashMetadataBuilder

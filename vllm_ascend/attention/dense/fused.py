@@ -7,27 +7,26 @@ from typing import Any, ClassVar
 
 import torch
 import torch_npu
+from torch import Tensor
 from typing_extensions import override
-from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
-from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from vllm_ascend.attention import lengths
-from vllm_ascend.attention.dense.base import AscendAttention, AscendBackend
+from vllm_ascend.attention.backend import BAND, CAUSAL, NO_MASK
+from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
 from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
-
-NO_MASK, CAUSAL, BAND = 0, 3, 4  # The operator's sparse_mode.
+from vllm_ascend.plan.config import has_row_keyed_graphs
 
 
 @functools.cache
-def mask_template(device: int) -> torch.Tensor:
+def mask_template(device: int) -> Tensor:
     """The operator stretches this one mask over any length. 1 hides a key."""
     return torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1).to(f"npu:{device}")
 
@@ -37,7 +36,7 @@ class FusedMetadata:
     NAMES: ClassVar = ("actual_seq_lengths", "actual_seq_lengths_kv", "block_table")
 
     builder: "FusedMetadataBuilder"
-    block_table: torch.Tensor
+    block_table: Tensor
     lengths: lengths.Lengths
     causal: bool
     one_row_each: bool = False
@@ -57,18 +56,18 @@ class FusedMetadata:
         graph: AclGraph,
         variant: Hashable,
         operator: Callable[..., object],
-        max_workspace: Callable[..., torch.Tensor],
-        inputs: tuple[torch.Tensor, ...],
+        max_workspace: Callable[..., Tensor],
+        inputs: tuple[Tensor, ...],
         options: dict[str, Any],
-        out: list[torch.Tensor],
+        out: list[Tensor],
     ) -> None:
         """Adds a task that takes the lengths of whatever batch was built last before a replay."""
         (query, *caches), builder = inputs, self.builder
         rows = len(query)
-        workspace = graph.shared_scratch(
+        workspace = graph.once(
             (builder, variant), lambda: max_workspace(*inputs, **options, **self.arguments(rows))
         )
-        options = options | {"out": [weak_ref(out[0]), out[1]], "workspace": workspace}
+        options = options | {"out": [weak_ref(out[0]), out[1]], "workspace": weak_ref(workspace)}
         graph.add_task(
             functools.partial(operator, weak_ref(query), *caches, **options),
             lambda: builder.latest.arguments(rows),
@@ -79,30 +78,19 @@ class FusedMetadata:
 class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[FusedMetadata]):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
-    def __init__(
-        self,
-        kv_cache_spec: KVCacheSpec,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self.latest: FusedMetadata
         self._make_metadata: Callable[..., FusedMetadata] = FusedMetadata
         self._filler_rows: int | None = None  # For an operator that limits a request's rows.
-        self._roomy_table: torch.Tensor | None = None
-        self._doubled: torch.Tensor | None = None
+        self._roomy_table: Tensor | None = None
+        self._doubled: Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
-        spec, mode = vllm_config.speculative_config, vllm_config.compilation_config.cudagraph_mode
-        adaptive = spec is not None and spec.enable_adaptive_verification
-        self._has_row_keyed_graphs = adaptive or mode == CUDAGraphMode.FULL
+        self._has_row_keyed_graphs = has_row_keyed_graphs(self.vllm_config)
 
     @override
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
     ) -> FusedMetadata:
         return self._build(common_attn_metadata, self.length_source)
 
@@ -123,7 +111,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         )
         return self.latest
 
-    def _table_of(self, common: CommonAttentionMetadata) -> torch.Tensor:
+    def _table_of(self, common: CommonAttentionMetadata) -> Tensor:
         """The block table as the operator reads it. A graph keeps its address."""
         table = common.block_table_tensor
         if not self.vllm_config.model_config.is_hybrid:
@@ -133,9 +121,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
             self._doubled = table.new_zeros(most, table.shape[1])
         return torch.mul(table, 2, out=self._doubled[: len(table)])
 
-    def _with_room_for_fillers(
-        self, table: torch.Tensor, common: CommonAttentionMetadata
-    ) -> torch.Tensor:
+    def _with_room_for_fillers(self, table: Tensor, common: CommonAttentionMetadata) -> Tensor:
         """The block table, extended if its padded requests cannot hold the spare rows."""
         requests = common.num_reqs
         if not self._has_row_keyed_graphs:
@@ -177,7 +163,7 @@ class FusedAttention(AscendAttention):
             options.update(atten_mask=self._mask)
         return options
 
-    def claim_workspace(self, query: torch.Tensor) -> None:
+    def claim_workspace(self, query: Tensor) -> None:
         page = query.new_empty(1, BLOCK_SIZE, self.num_kv_heads * self.head_size)
         torch_npu._npu_fused_infer_attention_score_get_max_workspace(
             *(query[:1], page, page),
@@ -189,10 +175,10 @@ class FusedAttention(AscendAttention):
 
     def attend(
         self,
-        query: torch.Tensor,
-        kv_cache: torch.Tensor,
+        query: Tensor,
+        kv_cache: Tensor,
         metadata: FusedMetadata,
-        output: torch.Tensor,
+        output: Tensor,
     ) -> None:
         caches = [plane.flatten(-2) for plane in self.planes(kv_cache)]
         options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
@@ -212,18 +198,6 @@ class FusedAttention(AscendAttention):
         metadata.capture(graph, variant, *calls, (query, *caches), options, [output, lse])
 
 
-class FusedAttentionBackend(AscendBackend):
-    @staticmethod
-    @override
-    def get_name() -> str:
-        return "CUSTOM"
-
-    @staticmethod
-    @override
-    def get_impl_cls() -> type[FusedAttention]:
-        return FusedAttention
-
-    @staticmethod
-    @override
-    def get_builder_cls() -> type[FusedMetadataBuilder]:
-        return FusedMetadataBuilder
+class FusedAttentionBackend(DenseBackend):
+    IMPL = FusedAttention
+    BUILDER = FusedMetadataBuilder

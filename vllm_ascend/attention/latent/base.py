@@ -1,23 +1,20 @@
 """What dense and sparse latent attention share: the cache's layout and the absorbed products."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 import torch_npu
+from torch import Tensor
 from typing_extensions import override
 from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
     AttentionImplBase,
-    AttentionMetadataBuilder,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec
 
-from vllm_ascend.attention.dense.base import AscendBackend
+from vllm_ascend.attention.backend import AscendBackend
 from vllm_ascend.attention.latent.limits import LATENT_SIZE, ROPE_SIZE
 
 
-def per_head(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def per_head(rows: Tensor, weights: Tensor) -> Tensor:
     """(rows, heads, K) by (heads, K, N) to a contiguous (rows, heads, N)."""
     rows = rows[:, : len(weights)]
     if rows.shape[1] * rows.shape[2] < 65536:  # The operator's limit for transposing by itself.
@@ -45,54 +42,15 @@ class LatentAttention(AttentionImplBase):
         return self.padded_heads * (2 * query + 3 * LATENT_SIZE + self.value_size)
 
 
-class NoMetadata(AttentionMetadataBuilder[None]):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-
-    @override
-    def build(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-
 class PlaneBackend(AscendBackend):
     """A cache of one contiguous (blocks, block size, width), and no attention of its own."""
 
-    @staticmethod
-    @override
-    def get_name() -> str:
-        return "CUSTOM"
-
-    @staticmethod
-    @override
-    def get_impl_cls() -> type[LatentAttention]:
-        return LatentAttention
-
-    @staticmethod
-    @override
-    def get_builder_cls() -> type[AttentionMetadataBuilder]:
-        return NoMetadata
+    IMPL: ClassVar[type] = LatentAttention
 
     @classmethod
     @override
     def is_mla(cls) -> bool:
         return True
-
-    @classmethod
-    @override
-    def get_supported_head_sizes(cls) -> list[int]:
-        return []  # refusals/latent.py names the sizes.
-
-    @classmethod
-    @override
-    def supports_non_causal(cls) -> bool:
-        return False
-
-    @classmethod
-    @override
-    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        return spec
 
 
 class NoPrefillBackend:

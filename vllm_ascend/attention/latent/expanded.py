@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import torch_npu
+from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
-from vllm_ascend.attention.dense.fused import CAUSAL
+from vllm_ascend.attention.backend import CAUSAL
 from vllm_ascend.attention.latent.limits import LATENT_SIZE, ROPE_SIZE
 from vllm_ascend.device.chips import BLOCK_SIZE
 
@@ -36,11 +37,11 @@ class Group:
     rows: slice
     query_ends: list[int]
     key_ends: list[int]
-    slots: torch.Tensor
-    earlier: list[torch.Tensor] = field(default_factory=list)
+    slots: Tensor
+    earlier: list[Tensor] = field(default_factory=list)
 
 
-def group(starts: list[int], kv_lens: list[int], table: torch.Tensor, budget: int) -> list[Group]:
+def group(starts: list[int], kv_lens: list[int], table: Tensor, budget: int) -> list[Group]:
     if not kv_lens:
         return []
     most, groups, first = KEYS_PER_ROW * budget, [], 0
@@ -64,12 +65,10 @@ def group(starts: list[int], kv_lens: list[int], table: torch.Tensor, budget: in
     return groups
 
 
-def attend(
-    layer: Any, query: torch.Tensor, group: Group, scale: float, mask: torch.Tensor
-) -> torch.Tensor:
+def attend(layer: Any, query: Tensor, group: Group, scale: float, mask: Tensor) -> Tensor:
     heads = query.shape[1]
 
-    def over(slots: torch.Tensor, key_ends: list[int], **masking: Any) -> Any:
+    def over(slots: Tensor, key_ends: list[int], **masking: Any) -> Any:
         latents, ropes = (plane.flatten(0, 1).index_select(0, slots) for plane in layer.planes)
         plain, values = layer.kv_b_proj(latents)[0].unflatten(1, (heads, -1)).chunk(2, dim=-1)
         return torch_npu.npu_fused_infer_attention_score_v2(

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 import torch_npu
-from typing_extensions import override
+from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 
+from vllm_ascend.attention.backend import CAUSAL
 from vllm_ascend.attention.dense import fused
 from vllm_ascend.attention.latent import expanded
 from vllm_ascend.attention.latent.base import LatentAttention, PlaneBackend, per_head
@@ -41,9 +42,7 @@ class LatentMetadata(fused.FusedMetadata):
             self._parts = absorbed, long
         return self._parts
 
-    def _in_pieces(
-        self, starts: list[int], kv_lens: list[int], table: torch.Tensor
-    ) -> dict[str, Any]:
+    def _in_pieces(self, starts: list[int], kv_lens: list[int], table: Tensor) -> dict[str, Any]:
         """A longer request becomes several, each with the keys up to its own last row."""
         ends, lengths, owners = [], [], []
         for request, (start, end) in enumerate(itertools.pairwise(starts)):
@@ -68,17 +67,15 @@ class LatentMetadataBuilder(fused.FusedMetadataBuilder):
 
 
 class FusedLatentAttention(LatentAttention):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         self._mask = fused.mask_template(torch.npu.current_device())
         self.expands = expanded.serves(self.plain_size, self.value_size, torch.get_default_dtype())
 
     def row_width(self) -> int:
         return max(super().row_width(), self.expands * expanded.row_width(self.padded_heads))
 
-    def attend(
-        self, layer: Any, plain: torch.Tensor, rope: torch.Tensor, metadata: LatentMetadata
-    ) -> torch.Tensor:
+    def attend(self, layer: Any, plain: Tensor, rope: Tensor, metadata: LatentMetadata) -> Tensor:
         if AclGraph.capturing is not None:
             return self._absorbed(layer, plain, rope, metadata, {})
         lengths, groups = metadata.parts(self.expands)
@@ -96,11 +93,11 @@ class FusedLatentAttention(LatentAttention):
     def _absorbed(
         self,
         layer: Any,
-        plain: torch.Tensor,
-        rope: torch.Tensor,
+        plain: Tensor,
+        rope: Tensor,
         metadata: LatentMetadata,
         lengths: dict[str, Any],
-    ) -> torch.Tensor:
+    ) -> Tensor:
         latents, ropes = (plane[:, None] for plane in layer.planes)
         inputs = per_head(plain, layer.key_up), latents, latents
         options = {
@@ -112,7 +109,7 @@ class FusedLatentAttention(LatentAttention):
             "block_size": BLOCK_SIZE,
         }
         if not metadata.one_row_each:
-            options.update(sparse_mode=fused.CAUSAL, atten_mask=self._mask)
+            options.update(sparse_mode=CAUSAL, atten_mask=self._mask)
         operator = torch_npu.npu_fused_infer_attention_score_v2
         if (graph := AclGraph.capturing) is None:
             mixed = operator(*inputs, query_rope=rope, **options, **lengths)[0]
@@ -125,12 +122,5 @@ class FusedLatentAttention(LatentAttention):
 
 
 class FusedLatentBackend(PlaneBackend):
-    @staticmethod
-    @override
-    def get_impl_cls() -> type[FusedLatentAttention]:
-        return FusedLatentAttention
-
-    @staticmethod
-    @override
-    def get_builder_cls() -> type[LatentMetadataBuilder]:
-        return LatentMetadataBuilder
+    IMPL = FusedLatentAttention
+    BUILDER = LatentMetadataBuilder

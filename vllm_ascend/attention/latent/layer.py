@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CUDAGraphMode, VllmConfig, get_current_vllm_config
@@ -16,9 +17,10 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
+from vllm_ascend.attention.kinds import shares_choices
 from vllm_ascend.attention.latent.base import PlaneBackend
 from vllm_ascend.attention.latent.limits import WORKSPACE_BYTES
-from vllm_ascend.attention.latent.sparse import select_keys
+from vllm_ascend.attention.latent.sparse import Batch, best_keys
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
@@ -37,7 +39,7 @@ class Plane(torch.nn.Module, AttentionLayerBase):
         get_current_vllm_config().compilation_config.static_forward_context[name] = self
 
     @override
-    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+    def bind_kv_cache(self, kv_cache: Tensor) -> None:
         self.kv_cache = kv_cache.squeeze(1)
 
     @override
@@ -73,10 +75,10 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
             indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
             self._caches.append(indexer.k_cache)
         self.topk_indices_buffer = self._impl.topk_indices_buffer  # vLLM's needs an indexer.
-        self._shares_choice = latent.shares_choices(get_current_vllm_config().model_config)
+        self._shares_choice = shares_choices(get_current_vllm_config().model_config)
 
     @property
-    def planes(self) -> list[torch.Tensor]:
+    def planes(self) -> list[Tensor]:
         return [cache.kv_cache for cache in self._caches]
 
     def process_weights_after_loading(self) -> None:
@@ -98,11 +100,11 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
     @override
     def forward(
         self,
-        positions: torch.Tensor,
-        hidden_states: torch.Tensor,
-        llama_4_scaling: torch.Tensor | None = None,
+        positions: Tensor,
+        hidden_states: Tensor,
+        llama_4_scaling: Tensor | None = None,
         skip_o_proj: bool = False,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         query, kv, narrow = self._project(hidden_states)
         if llama_4_scaling is not None:
             query *= llama_4_scaling
@@ -127,7 +129,7 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
                 output = self._attend(*parts, *scoring)
         return output if skip_o_proj else self.o_proj(output)[0]
 
-    def _project(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Any]:
         """Only linear layers read a norm's result here, which lets int8 ones fuse with it."""
         if self.q_lora_rank is None:
             query, kv, narrow = self.q_proj(hidden)[0], self.kv_a_proj_with_mqa(hidden)[0], None
@@ -136,7 +138,7 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
             query = self.q_b_proj(narrow := self.q_a_layernorm(narrow))[0]
         return query.unflatten(1, (self.num_heads, -1)), kv, narrow
 
-    def _index(self, positions: torch.Tensor, hidden: torch.Tensor, narrow: torch.Tensor) -> Any:
+    def _index(self, positions: Tensor, hidden: Tensor, narrow: Tensor) -> Any:
         """The model's scales are left out: they are positive, and only the order counts."""
         indexer, rope, size = self.indexer, self.indexer_rope_emb, self.indexer.head_dim
         key, weights = indexer.wk_weights_proj(hidden)[0].tensor_split([size], dim=1)
@@ -145,23 +147,23 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
         query, key = rotate(positions, query, key, table, size, rope.is_neox_style)
         return key, query.unflatten(1, (-1, size)), weights.contiguous()
 
-    def _attend(self, plain: torch.Tensor, rope: torch.Tensor, *scoring: Any) -> torch.Tensor:
+    def _attend(self, plain: Tensor, rope: Tensor, *scoring: Any) -> Tensor:
         metadata = get_attention_context(self.mla_attn.layer_name)[0]
         if metadata is None:  # vLLM captures the pieces around attention without any.
             return plain.new_zeros(len(plain), self.num_heads * self.v_head_dim)
         selected = [self._selected(metadata, len(plain), *scoring)] if self.is_sparse else []
         return self._impl.attend(self, plain, rope, metadata, *selected).flatten(1)
 
-    def _selected(self, metadata: Any, rows: int, *scoring: torch.Tensor) -> torch.Tensor:
+    def _selected(self, metadata: Any, rows: int, *scoring: Tensor) -> Tensor:
         """A layer that scores nothing repeats the last choice, from the model's buffer."""
         if not scoring:
             return self.topk_indices_buffer[:rows, None]
         query, weights = scoring
-        selected = select_keys(query, weights, self.planes[2], metadata, self.topk_tokens)
+        selected = best_keys(query, weights, self.planes[2], Batch.of(metadata), self.topk_tokens)
         if self._shares_choice:
             self.topk_indices_buffer[:rows, None] = selected
         return selected
 
     @eager_break_during_capture
-    def _attend_between_graphs(self, output: torch.Tensor, *inputs: torch.Tensor) -> None:
+    def _attend_between_graphs(self, output: Tensor, *inputs: Tensor) -> None:
         output.copy_(self._attend(*inputs))

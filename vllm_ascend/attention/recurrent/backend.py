@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
@@ -17,15 +17,15 @@ LONG = 64  # Rows. The chunk operator works in chunks of as many, and rounds the
 
 @dataclass(frozen=True)
 class RecurrentMetadata:
-    steps: torch.Tensor  # See kernels/recurrent/steps.py.
-    table: torch.Tensor
+    steps: Tensor  # See kernels/recurrent/steps.py.
+    table: Tensor
     longest: int
     # The long prefills, which vLLM sorts last. A graph has none: our kernel takes any length.
     long_requests: slice | None = None
     long_rows: slice | None = None
 
     @cached_property
-    def prefills(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def prefills(self) -> tuple[Tensor, Tensor, Tensor]:
         """The long prefills' lengths, their pages, and whether each resumes from its page."""
         steps, table = self.steps[self.long_requests], self.table[self.long_requests]
         _, rows, _, resume, column, *_ = steps.T.contiguous()
@@ -44,7 +44,7 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
         self.supports_update_block_table = True  # So the first group's steps serve them all.
         # Set by the runner for a real step. vLLM's own flag takes a padded one-token prompt for a
         # prefill, whose state would then keep the placeholders.
-        self.logit_starts: torch.Tensor | None = None
+        self.logit_starts: Tensor | None = None
         self._slots = 1 + vllm_config.num_spec_tokens_for_verification
         self._steps = state_steps.new_steps(vllm_config.scheduler_config.max_num_seqs, device)
         self._ones = self._steps.new_ones(len(self._steps))
@@ -59,8 +59,8 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
-        num_accepted_tokens: torch.Tensor | None = None,
-        num_decode_draft_tokens_cpu: torch.Tensor | None = None,
+        num_accepted_tokens: Tensor | None = None,
+        num_decode_draft_tokens_cpu: Tensor | None = None,
         fast_build: bool = False,
     ) -> RecurrentMetadata:
         metadata = self._build(common_attn_metadata, num_accepted_tokens)
@@ -82,13 +82,11 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
 
     @override
     def update_block_table(
-        self, metadata: RecurrentMetadata, blk_table: torch.Tensor, slot_mapping: torch.Tensor
+        self, metadata: RecurrentMetadata, blk_table: Tensor, slot_mapping: Tensor
     ) -> RecurrentMetadata:
         return replace(metadata, table=blk_table)
 
-    def _build(
-        self, common: CommonAttentionMetadata, accepted: torch.Tensor | None
-    ) -> RecurrentMetadata:
+    def _build(self, common: CommonAttentionMetadata, accepted: Tensor | None) -> RecurrentMetadata:
         steps, table = self._steps[: common.num_reqs], common.block_table_tensor
         state_steps.fill_steps(
             *(steps, common.query_start_loc, common.seq_lens),

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
@@ -36,14 +37,14 @@ class AscendGatedDeltaNet(QwenGatedDeltaNetAttention):
         return RecurrentBackend
 
     @override
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden_states: Tensor) -> Tensor:
         qkvz, ba = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
         output = qkvz.new_empty(len(qkvz), self.value_heads, self.head_v_dim)
         self._attend(qkvz, ba, output)
         return self.out_proj(output.flatten(1))[0]
 
     @eager_break_during_capture
-    def _attend(self, qkvz: torch.Tensor, ba: torch.Tensor, output: torch.Tensor) -> None:
+    def _attend(self, qkvz: Tensor, ba: Tensor, output: Tensor) -> None:
         if (layers := get_forward_context().attn_metadata) is None:
             metadata, (history, states) = self._rehearsal(qkvz)
         else:
@@ -66,7 +67,7 @@ class AscendGatedDeltaNet(QwenGatedDeltaNetAttention):
         silu = self.norm.activation == "silu"
         norm_and_gate(output, gate, self.norm.weight, self.norm.eps, silu, steps)
 
-    def _rehearsal(self, qkvz: torch.Tensor) -> tuple[RecurrentMetadata, list[torch.Tensor]]:
+    def _rehearsal(self, qkvz: Tensor) -> tuple[RecurrentMetadata, list[Tensor]]:
         """While memory is profiled there is no cache. Many long prefills take the most."""
         rows, device = len(qkvz), qkvz.device
         requests = min(max(rows // LONG, 1), self.vllm_config.scheduler_config.max_num_seqs)

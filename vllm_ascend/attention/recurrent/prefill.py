@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch_npu
+from torch import Tensor
 from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.ops.gather_initial_states import gather_initial_states
 from vllm.model_executor.layers.mamba.ops.scatter_states import scatter_states
@@ -15,8 +16,8 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 def run_chunks(
-    inputs: DeltaInputs, rows: slice, lengths: torch.Tensor, initial: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+    inputs: DeltaInputs, rows: slice, lengths: Tensor, initial: Tensor
+) -> tuple[Tensor, Tensor]:
     """Returns the outputs of `rows`, and each request's last state."""
     query, key, value, (log_decay, _, beta) = inputs
     return torch_npu.npu_chunk_gated_delta_rule(
@@ -49,7 +50,7 @@ def has_operator(key_heads: int, value_heads: int, size: int, dtype: torch.dtype
 
 
 def prefill(
-    inputs: DeltaInputs, states: torch.Tensor, metadata: RecurrentMetadata, output: torch.Tensor
+    inputs: DeltaInputs, states: Tensor, metadata: RecurrentMetadata, output: Tensor
 ) -> None:
     assert metadata.long_rows is not None
     lengths, pages, resumes = metadata.prefills

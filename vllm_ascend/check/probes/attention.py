@@ -1,18 +1,62 @@
-"""Fused attention and the cache write, called by the plugin's own backend."""
+"""Dense attention and the cache write, called by the plugin's own backends."""
 
+import importlib.util
 import itertools
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_ascend.attention.dense.fused import FusedAttention, FusedMetadata
-from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
+from vllm_ascend.attention.lengths import Lengths
+from vllm_ascend.check.probes.base import Pairs, Unavailable, noise, npu, probe
 from vllm_ascend.device.chips import BLOCK_SIZE
 
 Requests = list[tuple[int, int]]  # For each: its query rows, and its KV length with them.
 MIXED = [(1, 300), (5, 130), (140, 140), (20, 257), (1, 1)]
 DRAFTED = [(8, 8), (8, 131), (8, 300)]
+DECODES = [(1, 1), (1, 128), (1, 129), (1, 512)]
+
+
+def places(requests: Requests) -> list[tuple[int, int]]:
+    """The request and the position of each row."""
+    return [(n, at) for n, (rows, end) in enumerate(requests) for at in range(end - rows, end)]
+
+
+def host_lengths(requests: Requests, causal: bool = True) -> tuple[Lengths, bool, bool]:
+    """The fields of fused attention's metadata that describe a batch."""
+    ends = list(itertools.accumulate(rows for rows, _ in requests))
+    return lambda: (ends, [length for _, length in requests]), causal, ends[-1] == len(ends)
+
+
+class Buffers:
+    """Each batch's lengths in the same tensors, with padded requests, as vLLM's runner has them."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = npu(table.int())
+        self.starts, self.lengths = (npu([0] * (len(table) + n), torch.int32) for n in (1, 0))
+
+    def load(self, requests: Requests, causal: bool = True) -> CommonAttentionMetadata:
+        rows, lengths = zip(*requests, strict=True)
+        padded = [0, *rows, *[0] * (len(self.table) - len(rows))]
+        starts = torch.tensor([*itertools.accumulate(padded)]).int()
+        self.lengths[: len(rows)].copy_(torch.tensor(lengths).int())  # The others may be stale.
+        return CommonAttentionMetadata(
+            query_start_loc=self.starts.copy_(starts),
+            query_start_loc_cpu=starts,
+            seq_lens=self.lengths,
+            num_reqs=len(self.table),
+            num_actual_tokens=sum(rows),
+            max_query_len=max(rows),
+            max_seq_len=max(lengths),
+            block_table_tensor=self.table,
+            slot_mapping=None,
+            causal=causal,
+        )
 
 
 @dataclass(eq=False)
@@ -33,27 +77,27 @@ class PagedLayer:
         self.planes = noise(*shape, dtype=self.dtype)
         self.cache = npu(self.planes).transpose(0, 1)
         # Scattered, and shared between requests if the cache is short of blocks.
-        self.table = torch.randperm(8 * self.width).view(8, -1).int() % self.blocks
-        self.device_table = npu(self.table)
-        self.impl = FusedAttention(
-            self.heads, self.head_size, self.head_size**-0.5, self.kv_heads, None, self.window
-        )
+        self.table = torch.randperm(8 * self.width).view(8, -1) % self.blocks
+        self.buffers = Buffers(self.table)
+        sizes = self.heads, self.head_size, self.head_size**-0.5, self.kv_heads
+        self.impl = self._impl_class()(*sizes, sliding_window=self.window)
+        self.latest: Any = None
 
-    def queries(self, rows: int) -> torch.Tensor:
+    def _impl_class(self) -> type:
+        return FusedAttention
+
+    def queries(self, rows: int) -> Tensor:
         """Large, so that attention is sharp and one wrong key shows."""
         return 2 * noise(rows, self.heads, self.head_size, dtype=self.dtype)
 
-    def schedule(self, requests: Requests, lengths: Any = None) -> None:
-        ends = list(itertools.accumulate(rows for rows, _ in requests))
-        lengths = lengths or (lambda: (ends, [length for _, length in requests]))
-        facts = self.causal, ends[-1] == len(ends)
-        self.latest = FusedMetadata(self, self.device_table, lengths, *facts)  # type: ignore[arg-type]
+    def schedule(self: Any, requests: Requests) -> None:
+        self.latest = FusedMetadata(self, self.buffers.table, *host_lengths(requests, self.causal))
 
-    def attend(self, query: torch.Tensor) -> torch.Tensor:
+    def attend(self, query: Tensor) -> Tensor:
         output = torch.empty_like(query)
         return self.impl.forward(None, query, None, None, self.cache, self.latest, output)
 
-    def reference(self, query: torch.Tensor, requests: Requests) -> torch.Tensor:
+    def reference(self, query: Tensor, requests: Requests) -> Tensor:
         outputs, counts = [], [rows for rows, _ in requests]
         parts = query[: sum(counts)].float().split(counts)
         for part, (rows, length), blocks in zip(parts, requests, self.table, strict=False):
@@ -61,13 +105,46 @@ class PagedLayer:
             key, value = paged[:, :length].float().transpose(1, 2)
             ahead = torch.arange(length) - torch.arange(length - rows, length)[:, None]
             seen = (ahead.abs() < (self.window or length)) & ((ahead <= 0) | (not self.causal))
-            output = torch.nn.functional.scaled_dot_product_attention(
-                part.transpose(0, 1), key, value, seen, enable_gqa=True
-            )
-            outputs.append(output.transpose(0, 1))
-        return torch.cat(outputs)
+            heads = part.transpose(0, 1)
+            outputs.append(F.scaled_dot_product_attention(heads, key, value, seen, enable_gqa=True))
+        return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
+class HybridLayer(PagedLayer):
+    """Each page holds a block's keys and then its values."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        key, value = npu(self.planes).flatten(1, 2).unflatten(-1, (self.kv_heads, -1))
+        self.cache, self.buffers = self.cache.new_zeros(self.cache.shape), Buffers(2 * self.table)
+        self.impl.do_kv_cache_update(None, key, value, self.cache, npu(torch.arange(len(key))))
+
+
+class FlashLayer(PagedLayer):
+    def _impl_class(self) -> type:
+        if not importlib.util.find_spec("flash_attn_npu_3"):
+            raise Unavailable("Only --attention-backend FLASH_ATTN needs flash-attn-npu.")
+        from vllm_ascend.attention.dense import flash
+
+        self.metadata_class = flash.FlashMetadata
+        self.kv_cache_spec = SimpleNamespace(dtype=self.dtype)
+        return flash.FlashAttention
+
+    def schedule(self: Any, requests: Requests) -> None:
+        self.latest = self.metadata_class(self.buffers.load(requests, self.causal), builder=self)
+
+
+@probe("Flash attention: window, not causal", FlashLayer, DRAFTED, window=4, causal=False)
+@probe("Flash attention: window, causal", FlashLayer, window=16)
+@probe("Flash attention: a draft's block, not causal", FlashLayer, DRAFTED, causal=False)
+@probe("Flash attention: decode alone", FlashLayer, DECODES)
+@probe("Flash attention: prefill with decode", FlashLayer)
+@probe(
+    "Attention: keys and values in overlapping views, head size 256",
+    HybridLayer,
+    heads=12,
+    head_size=256,
+)
 @probe("Attention: blocks shared between requests", blocks=3)
 @probe("Attention: more rows than the mask has", requests=[(2100, 2300)], heads=2, width=18)
 @probe("Attention: 17 rows for each request", requests=[(17, 200), (17, 17), (17, 400)])
@@ -79,11 +156,11 @@ class PagedLayer:
 @probe("Attention: head size 96", head_size=96)
 @probe("Attention: head size 80", head_size=80)
 @probe("Attention: head size 64, 9 heads on 3", head_size=64, heads=9, kv_heads=3)
-@probe("Attention: decode alone, without a mask", requests=[(1, 1), (1, 128), (1, 129), (1, 512)])
+@probe("Attention: decode alone, without a mask", requests=DECODES)
 @probe("Attention: prefill with decode, fp16", dtype=torch.float16)
 @probe("Attention: prefill with decode, bf16")
-def attention(requests: Requests = MIXED, **shape: Any) -> Pairs:
-    layer = PagedLayer(**shape)
+def one_step(kind: type = PagedLayer, requests: Requests = MIXED, **shape: Any) -> Pairs:
+    layer = kind(**shape)
     query = layer.queries(sum(rows for rows, _ in requests))
     layer.schedule(requests)
     yield layer.attend(npu(query)), layer.reference(query, requests)
@@ -93,7 +170,6 @@ def attention(requests: Requests = MIXED, **shape: Any) -> Pairs:
 def cache_write() -> Pairs:
     layer, slots = PagedLayer(blocks=3), torch.tensor([5, -1, 383, 128, -1, 0])
     rows = noise(2, len(slots), layer.kv_heads, layer.head_size)
-    key, value = npu(rows)
-    layer.impl.do_kv_cache_update(None, key, value, layer.cache, npu(slots))
+    layer.impl.do_kv_cache_update(None, *npu(rows), layer.cache, npu(slots))
     layer.planes.flatten(1, 2)[:, slots[slots >= 0]] = rows.flatten(2)[:, slots >= 0]
     yield layer.cache.transpose(0, 1), layer.planes

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_ascend.check.isolation import describe
 from vllm_ascend.check.report import Finding
+from vllm_ascend.graph.acl_graph import AclGraph, capture
 
-Pairs = Iterator[tuple[torch.Tensor, Any]]
+Pairs = Iterator[tuple[Tensor, Any]]
 Probe = Callable[..., Pairs]
 PROBES: dict[str, Probe] = {}
+ROWS = 67  # More than the vector cores, and no multiple of them.
 # Of the largest expected value. bf16 rounds each step by up to 1 part in 256.
 TOLERANCE = {torch.bfloat16: 0.02, torch.float16: 0.004, torch.float32: 1e-4}
 
@@ -20,23 +23,29 @@ class Unavailable(Exception):
     """This machine lacks what the probe needs."""
 
 
-def probe(name: str, **options: Any) -> Callable[[Probe], Probe]:
+def probe(name: str, *args: Any, **options: Any) -> Callable[[Probe], Probe]:
     def register(function: Probe) -> Probe:
-        PROBES[name] = functools.partial(function, **options)
+        PROBES[name] = functools.partial(function, *args, **options)
         return function
 
     return register
 
 
-def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.randn(shape).to(dtype)
 
 
-def npu(values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+def npu(values: Any, dtype: torch.dtype | None = None) -> Tensor:
     return torch.as_tensor(values, dtype=dtype).to("npu")
 
 
-def difference(result: torch.Tensor, expected: Any) -> str | None:
+def captured(work: Callable[[], Any]) -> tuple[AclGraph, Any]:
+    work()  # Kernels compile at their first launch.
+    with capture(graph := AclGraph()):
+        return graph, work()
+
+
+def difference(result: Tensor, expected: Any) -> str | None:
     result, expected = result.cpu(), torch.as_tensor(expected)
     if result.shape != expected.shape:
         return f"The shape is {tuple(result.shape)}, not {tuple(expected.shape)}."

@@ -57,10 +57,8 @@ def draft_inputs() -> Pairs:
     query_slots, _, context_slots, sample_rows, *_ = outputs
     for request, span in enumerate(SPANS):
         kept = span[: len(span) - rejected[request]]
-        block, mine = (
-            range(kept.stop, kept.stop + rows),
-            slice(request * rows, (request + 1) * rows),
-        )
+        block = range(kept.stop, kept.stop + rows)
+        mine = slice(request * rows, (request + 1) * rows)
         context = context_slots[STARTS[request] : STARTS[request + 1]]
         yield context, slots(request, kept) + [-1] * rejected[request]
         yield query_slots[mine], slots(request, block)

@@ -1,14 +1,14 @@
 """ACL graphs. The vendor documents little of the ordering that the plugin depends on."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from vllm_ascend.attention.lengths import start_read
-from vllm_ascend.check.probes import layers
-from vllm_ascend.check.probes.attention import PagedLayer
-from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
+from vllm_ascend.check.probes.attention import FlashLayer, PagedLayer
+from vllm_ascend.check.probes.base import ROWS, Pairs, captured, noise, npu, probe
+from vllm_ascend.check.probes.layers import HEAD, rotary_inputs
+from vllm_ascend.check.probes.reference import rotated
 from vllm_ascend.graph.acl_graph import AclGraph, capture
 from vllm_ascend.kernels.layers.rotary import rotate
 
@@ -23,45 +23,28 @@ STEPS = [
 ]
 
 
-def captured(work: Callable[[], Any], pool: Any = None) -> tuple[AclGraph, Any]:
-    work()  # Kernels compile at their first launch.
-    graph = AclGraph()
-    with capture(graph, pool):
-        result = work()
-    return graph, result
-
-
 @probe("Graph: a Triton kernel replays on new inputs")
 def kernel_replays() -> Pairs:
-    positions, table = layers.rotary_inputs()
-    inputs = npu(positions), npu(noise(layers.ROWS, 4 * layers.HEAD)), None, npu(table)
-    graph, (result, _) = captured(lambda: rotate(*inputs, layers.HEAD, True))
+    positions, table = rotary_inputs()
+    inputs = npu(positions), npu(noise(ROWS, 4 * HEAD)), None, npu(table)
+    graph, (result, _) = captured(lambda: rotate(*inputs, HEAD, True))
     for _ in range(2):
-        x = noise(layers.ROWS, 4, layers.HEAD)
+        x = noise(ROWS, 4, HEAD)
         inputs[1].copy_(x.flatten(1))
         graph.replay()
-        yield result, layers.rotated(x, table[positions]).flatten(1)
+        yield result, rotated(x, table[positions]).flatten(1)
 
 
-@probe("Graph: experts are routed anew at each replay")
-def experts_replay() -> Pairs:
-    layer, buffers = layers.Experts(local=4), [*map(npu, layers.Experts.inputs())]
-    graph, result = captured(lambda: layer.run(*buffers))
-    for buffer, values in zip(buffers, inputs := layer.inputs(), strict=True):
-        buffer.copy_(values)
-    graph.replay()
-    yield result, layer.reference(*inputs)
-
-
+@probe("Flash attention: a graph follows each new schedule", FlashLayer, layers=1)
 @probe("Graph: updates of a window", window=16)
 @probe("Graph: updates of a draft's block", causal=False)
 @probe("Graph: updates keep their order, with no wait between replays")
-def updates(**shape: Any) -> Pairs:
-    layer = PagedLayer(**shape)
+def updates(kind: type = PagedLayer, layers: int = 6, **shape: Any) -> Pairs:
+    layer = kind(**shape)
     query = npu(host_query := layer.queries(16))
     layer.schedule(CAPTURED)
     # Several layers on one workspace, so that the device falls behind the host.
-    graph, outputs = captured(lambda: torch.stack([layer.attend(query) for _ in range(6)]))
+    graph, outputs = captured(lambda: torch.stack([layer.attend(query) for _ in range(layers)]))
     results = []
     for requests in STEPS * 2:
         layer.schedule(requests)
@@ -69,7 +52,7 @@ def updates(**shape: Any) -> Pairs:
         results.append(outputs.clone())
     for result, requests in zip(results, STEPS * 2, strict=True):
         expected = layer.reference(host_query, requests)
-        yield result[:, : len(expected)], expected.expand(6, -1, -1, -1)
+        yield result[:, : len(expected)], expected.expand(layers, -1, -1, -1)
         yield result.isfinite(), torch.ones(result.shape, dtype=torch.bool)  # The fillers too.
 
 
@@ -81,7 +64,8 @@ def late_lengths() -> Pairs:
     graph, result = captured(lambda: layer.attend(query))
     lengths = npu([99, 199, 299, 399], torch.int32) + 1  # Held, as the runner's buffers are.
     finish = start_read(lengths)
-    layer.schedule(STEPS[0], lambda: ([4, 8, 12, 16], finish()[0]))
+    layer.schedule(STEPS[0])
+    layer.latest.lengths = lambda: ([4, 8, 12, 16], finish()[0])
     graph.replay()
     yield result, layer.reference(host_query, STEPS[0])
 

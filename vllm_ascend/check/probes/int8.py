@@ -1,22 +1,22 @@
-"""W8A8's operators, at the widths of Qwen3-32B and of Qwen3-30B-A3B's experts."""
+"""W8A8's operators, at the widths of Qwen3-32B."""
 
 import torch
 import torch_npu
+from torch import Tensor
 
-from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
-from vllm_ascend.check.probes.layers import EPS, ROWS, Experts, normed, swiglu
-from vllm_ascend.ops.moe.routing import route
-from vllm_ascend.quantization import experts, operators
+from vllm_ascend.check.probes.base import ROWS, Pairs, noise, npu, probe
+from vllm_ascend.check.probes.reference import EPS, normed, swiglu
+from vllm_ascend.quantization import operators
 
 HIDDEN, INTERMEDIATE = 5120, 25600
 SCALE, OFFSET = 1 / 16, -9
 
 
-def codes(*shape: int) -> torch.Tensor:
+def codes(*shape: int) -> Tensor:
     return torch.randint(-127, 128, shape, dtype=torch.int8)
 
 
-def laid_out(weight: torch.Tensor) -> torch.Tensor:
+def laid_out(weight: Tensor) -> Tensor:
     operators.lay_out(on_device := npu(weight))
     return on_device
 
@@ -30,7 +30,7 @@ def quantizers(static: bool, dtype: torch.dtype = torch.bfloat16) -> Pairs:
     if isinstance(quantizer, operators.StaticQuantizer):
         quantizer.set(npu([SCALE]), npu([OFFSET], torch.float32), HIDDEN, dtype)
 
-    def compared(rows: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def compared(rows: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
         """In bf16, whose tolerance is a little over one step."""
         if static:
             expected = expected.clamp((-128 - OFFSET) * SCALE, (127 - OFFSET) * SCALE)
@@ -38,10 +38,8 @@ def quantizers(static: bool, dtype: torch.dtype = torch.bfloat16) -> Pairs:
         values = (steps - OFFSET) * SCALE if static else steps * rows.scale.cpu()[:, None]
         return values.bfloat16(), expected.float()
 
-    (x, residual), (weight, bias) = (
-        noise(2, ROWS, HIDDEN, dtype=dtype),
-        noise(2, HIDDEN, dtype=dtype),
-    )
+    x, residual = noise(2, ROWS, HIDDEN, dtype=dtype)
+    weight, bias = noise(2, HIDDEN, dtype=dtype)
     yield compared(quantizer(npu(x)), x)
     for shift in (None, bias):
         on_device = None if shift is None else npu(shift)
@@ -76,38 +74,3 @@ def product(static: bool, dtype: torch.dtype = torch.bfloat16, width: int = 1280
         expected = sums * scales * by_row[:, None] + bias
     inputs = npu(x), laid_out(weight), npu(scales)
     yield torch_npu.npu_quant_matmul(*inputs, output_dtype=dtype, **options), expected
-
-
-@probe("W8A8 experts: too wide to fuse", local=8, hidden=128, width=5184)
-@probe("W8A8 experts: only padding", local=8, hidden=256, width=128, padded=ROWS)
-@probe("W8A8 experts: half of them on another rank, fp16", local=4, dtype=torch.float16)
-@probe("W8A8 experts", local=8)
-def int8_experts(
-    local: int,
-    hidden: int = 2048,
-    width: int = 768,
-    padded: int = 5,
-    dtype: torch.dtype = torch.bfloat16,
-) -> Pairs:
-    def matrices(rows: int, columns: int, first: bool) -> tuple[experts.Matrices, torch.Tensor]:
-        weight, scales = codes(local, rows, columns), (1 + torch.rand(local, rows)) / 100
-        scales, on_device = scales * columns**-0.5, laid_out(weight)
-        scales = scales.to(experts.scale_dtype(dtype, first and experts.is_fused(on_device)))
-        return experts.Matrices(on_device, npu(scales)), weight * scales.float()[..., None]
-
-    def rounded(rows: torch.Tensor) -> torch.Tensor:
-        step = rows.float().abs().amax(dim=-1, keepdim=True) / 127
-        return (rows / step).round() * step
-
-    (gate_up, first), (down, second) = (
-        matrices(2 * width, hidden, True),
-        matrices(hidden, width, False),
-    )
-    x, (_, logits, padding) = noise(ROWS, hidden, dtype=dtype), Experts.inputs(padded)
-    routes, local_ids = route(npu(logits), 2, True, npu(padding)), Experts(local).on_device[-1]
-    result = experts.run_int8_experts(npu(x), routes, gate_up, down, local_ids)
-    best, ids = logits.float().topk(2)
-    shares = torch.zeros(logits.shape).scatter(1, ids, best.softmax(dim=1))[:, :local]
-    outputs = rounded(swiglu(rounded(x) @ first.mT)) @ second.mT
-    # In bf16, whose tolerance covers values that round to the next step between the products.
-    yield result.bfloat16(), (shares.T[..., None] * outputs).sum(dim=0) * ~padding[:, None]

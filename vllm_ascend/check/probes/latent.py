@@ -1,21 +1,24 @@
 """Latent and sparse attention at published head counts, called by the plugin's own backends."""
 
-import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from vllm_ascend.attention.backend import Step
 from vllm_ascend.attention.latent import fused, sparse
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE
 from vllm_ascend.check.probes import graphs
-from vllm_ascend.check.probes.attention import Requests
-from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
+from vllm_ascend.check.probes.attention import Buffers, Requests, host_lengths, one_step, places
+from vllm_ascend.check.probes.base import Pairs, captured, noise, npu, probe
+from vllm_ascend.check.probes.reference import EPS, end_rotated, good_picks, normed, rotary_table
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
 
-VERIFIED = [(4, 4), (1, 129), (16, 300)]
+SIZES = LATENT_SIZE, ROPE_SIZE, INDEX_SIZE
 GLM = dict(plain_size=192, value_size=256)
 
 
@@ -32,51 +35,45 @@ class LatentLayer:
     kind: type = fused.FusedLatentAttention
 
     def __post_init__(self) -> None:
-        sizes = LATENT_SIZE, ROPE_SIZE, INDEX_SIZE
-        self.cache = [noise(4 * self.width, BLOCK_SIZE, size, dtype=self.dtype) for size in sizes]
+        self.cache = [noise(4 * self.width, BLOCK_SIZE, size, dtype=self.dtype) for size in SIZES]
         self.table = torch.stack([torch.randperm(4 * self.width)[: self.width] for _ in range(8)])
         shape = self.heads, self.plain_size + self.value_size, LATENT_SIZE
         self.weight = noise(*shape, dtype=self.dtype) * LATENT_SIZE**-0.5
         with set_default_torch_dtype(self.dtype):
-            self.impl = self.kind(
-                num_heads=self.heads,
-                scale=(self.plain_size + ROPE_SIZE) ** -0.5,
-                qk_nope_head_dim=self.plain_size,
-                v_head_dim=self.value_size,
-            )
-        self.device_table, self._joint = npu(self.table.int()), npu(self.weight.flatten(0, 1))
+            scale = (self.plain_size + ROPE_SIZE) ** -0.5
+            self.impl = self.kind(self.heads, scale, self.plain_size, self.value_size)
+        self.buffers, self._joint = Buffers(self.table), npu(self.weight.flatten(0, 1))
         self.planes = [*map(npu, self.cache[: 2 + self.impl.is_sparse])]
         self.key_up = npu(self._padded(self.weight[:, : self.plain_size], dim=0))
         self.value_up = npu(self.weight[:, self.plain_size :].mT.contiguous())
 
-    def _padded(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    def _padded(self, tensor: Tensor, dim: int) -> Tensor:
         spare = self.impl.padded_heads - self.heads
         return F.pad(tensor, (0, 0) * (2 - dim) + (0, spare)).contiguous()
 
-    def kv_b_proj(self, latents: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def kv_b_proj(self, latents: Tensor) -> tuple[Tensor, None]:
         return F.linear(latents, self._joint), None
 
-    def queries(self, rows: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """On the host, and as our kernel hands them on. Large, so that a wrong key shows."""
-        query = 2 * noise(rows, self.heads, self.plain_size + ROPE_SIZE, dtype=self.dtype)
-        parts = query.split([self.plain_size, ROPE_SIZE], dim=2)
-        return query, [npu(self._padded(part, dim=1)) for part in parts]
+    def queries(self, rows: int) -> Tensor:
+        """Large, so that attention is sharp and one wrong key shows."""
+        return 2 * noise(rows, self.heads, self.plain_size + ROPE_SIZE, dtype=self.dtype)
 
-    def schedule(self, requests: Requests) -> fused.LatentMetadata:
-        ends = list(itertools.accumulate(rows for rows, _ in requests))
-        lengths = ends, [length for _, length in requests]
+    def parts(self, query: Tensor) -> list[Tensor]:
+        """As our kernel hands a query on."""
+        return [self._padded(part, dim=1) for part in query.tensor_split([-ROPE_SIZE], dim=2)]
+
+    def schedule(self: Any, requests: Requests) -> None:
         self.latest = fused.LatentMetadata(
-            *(self, self.device_table, lambda: lengths, True, ends[-1] == len(ends)),  # type: ignore[arg-type]
-            token_budget=self.token_budget,
+            self, self.buffers.table, *host_lengths(requests), token_budget=self.token_budget
         )
-        return self.latest
 
-    def entries(self, request: int, length: int) -> list[torch.Tensor]:
+    def attend(self: Any, query: Tensor) -> Tensor:
+        return self.impl.attend(self, *self.parts(query), self.latest)
+
+    def entries(self, request: int, length: int) -> list[Tensor]:
         return [plane[self.table[request]].flatten(0, 1)[:length].float() for plane in self.cache]
 
-    def reference(
-        self, query: torch.Tensor, requests: Requests, chosen: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def reference(self, query: Tensor, requests: Requests, chosen: Tensor | None = None) -> Tensor:
         """The absorbed form's algebra in fp32, which needs no keys for each head."""
         key_up, value_up = self.weight.float().split([self.plain_size, self.value_size], dim=1)
         outputs, start = [], 0
@@ -94,135 +91,63 @@ class LatentLayer:
         return torch.cat(outputs)
 
 
-@probe(
-    "Latent attention: expanded, in several calls",
-    requests=[(200, 900)],
-    heads=4,
-    width=8,
-    token_budget=200,
-)
-@probe(
-    "Latent attention: expanded, beside decodes",
-    requests=[(1, 70), (192, 192), (200, 330)],
-    heads=5,
-)
-@probe(
-    "Latent attention: prefills in pieces, fp16",
-    requests=[(17, 17), (200, 400)],
-    heads=2,
-    dtype=torch.float16,
-)
-@probe("Latent attention: 20 heads of 256", heads=20, **GLM)
-@probe("Latent attention: 128 heads", heads=128)
-@probe("Latent attention: one head", heads=1)
-@probe("Latent attention: decode alone, without a mask", requests=[(1, 1), (1, 128), (1, 512)])
-@probe("Latent attention: 1 to 16 rows for each request")
-def latent_attention(requests: Requests = VERIFIED, **shape: object) -> Pairs:
-    layer = LatentLayer(**shape)  # type: ignore[arg-type]
-    query, parts = layer.queries(sum(rows for rows, _ in requests))
-    yield (
-        layer.impl.attend(layer, *parts, layer.schedule(requests)),
-        layer.reference(query, requests),
-    )
-
-
-@probe("Graph: updates of latent attention")
-def latent_updates() -> Pairs:
-    layer = LatentLayer()
-    query, parts = layer.queries(16)
-    metadata = layer.schedule(graphs.CAPTURED)
-    graph, result = graphs.captured(lambda: layer.impl.attend(layer, *parts, metadata))
-    for requests in graphs.STEPS:
-        layer.schedule(requests)
-        graph.replay()
-        yield result[: len(expected := layer.reference(query, requests))], expected
-        yield result.isfinite(), torch.ones(result.shape, dtype=torch.bool)  # The fillers too.
+VERIFIED = [(4, 4), (1, 129), (16, 300)]
+CASES: dict[str, tuple[Requests, dict[str, Any]]] = {
+    "1 to 16 rows for each request": (VERIFIED, {}),
+    "decode alone, without a mask": ([(1, 1), (1, 128), (1, 512)], {}),
+    "one head": (VERIFIED, dict(heads=1)),
+    "128 heads": (VERIFIED, dict(heads=128)),
+    "20 heads of 256": (VERIFIED, dict(heads=20, **GLM)),
+    "prefills in pieces, fp16": ([(17, 17), (200, 400)], dict(heads=2, dtype=torch.float16)),
+    "expanded, beside decodes": ([(1, 70), (192, 192), (200, 330)], dict(heads=5)),
+    "expanded, in several calls": ([(200, 900)], dict(heads=4, width=8, token_budget=200)),
+}
+for case, (batch, sizes) in CASES.items():
+    probe(f"Latent attention: {case}", LatentLayer, batch, **sizes)(one_step)
+probe("Graph: updates of latent attention", LatentLayer, layers=1)(graphs.updates)
 
 
 @probe("Sparse attention: 2048 of 3000 keys, 128 heads", count=2048, heads=128, width=24)
 @probe("Sparse attention: 32 indexer heads, fp16", index_heads=32, dtype=torch.float16, **GLM)
 @probe("Sparse attention: padded batches in one graph")
-def sparse_attention(count: int = 64, index_heads: int = 64, **shape: object) -> Pairs:
+def sparse_attention(count: int = 64, index_heads: int = 64, **shape: Any) -> Pairs:
     """The official plugin runs its own build of the attention operator, so only this tries it."""
-    layer, rows = LatentLayer(kind=sparse.SparseLatentAttention, **shape), 24  # type: ignore[arg-type]
-    query, parts = layer.queries(rows)
-    scoring = (
-        noise(rows, index_heads, INDEX_SIZE, dtype=layer.dtype),
-        noise(rows, index_heads, dtype=layer.dtype),
-    )
-    starts, lengths, on_device = (
-        npu(range(0, 25, 3), torch.int32),
-        npu([9] * 8, torch.int32),
-        [*map(npu, scoring)],
-    )
-    metadata = sparse.SparseMetadata(starts, lengths, layer.device_table)
+    layer, rows = LatentLayer(kind=sparse.SparseLatentAttention, **shape), 24
+    query, scorer = layer.queries(rows), noise(rows, index_heads, INDEX_SIZE, dtype=layer.dtype)
+    weights = noise(rows, index_heads, dtype=layer.dtype)
+    parts, scoring = layer.parts(npu(query)), (npu(scorer), npu(weights), layer.planes[2])
+    step = Step(layer.buffers.load([(3, 9)] * 8))
 
-    def step() -> tuple[torch.Tensor, torch.Tensor]:
-        chosen = sparse.select_keys(on_device[0], on_device[1], layer.planes[2], metadata, count)
-        return chosen, layer.impl.attend(layer, *parts, metadata, chosen)
+    def attend() -> tuple[Tensor, Tensor]:
+        chosen = sparse.best_keys(*scoring, sparse.Batch.of(step), count)
+        return chosen, layer.impl.attend(layer, *parts, step, chosen)
 
-    graph, (chosen, result) = graphs.captured(step)
-    longest = layer.width * BLOCK_SIZE - 72
-    for requests in ([(4, longest), (1, 1), (17, count + 9)], [(2, 130)]):
-        ends = list(itertools.accumulate(rows for rows, _ in requests))
-        starts.copy_(torch.tensor([0, *ends, *ends[-1:] * (8 - len(ends))]))
-        lengths[: len(ends)].copy_(torch.tensor([length for _, length in requests]))
+    graph, (chosen, result) = captured(attend)
+    for requests in ([(4, layer.width * BLOCK_SIZE - 72), (1, 1), (17, count + 9)], [(2, 130)]):
+        layer.buffers.load(requests)
         graph.replay()
-        yield _chose_the_best(layer, *scoring, requests, chosen), [True] * ends[-1]
-        yield result[: ends[-1]], layer.reference(query, requests, chosen.cpu())
-        yield result[ends[-1] :], torch.zeros(result[ends[-1] :].shape)
-
-
-def _chose_the_best(
-    layer: LatentLayer,
-    query: torch.Tensor,
-    weights: torch.Tensor,
-    requests: Requests,
-    chosen: torch.Tensor,
-) -> torch.Tensor:
-    """For each row. Rounding may swap keys whose scores are within 1% of the largest."""
-    verdicts: list[bool] = []
-    for request, (rows, length) in enumerate(requests):
-        keys = layer.entries(request, length)[2]
-        for seen in range(length - rows + 1, length + 1):
-            row = len(verdicts)
-            scores = weights[row].float() @ (query[row].float() @ keys[:seen].T).relu()
-            best = scores.topk(min(seen, chosen.shape[2])).values
-            picks = set(chosen[row, 0, : len(best)].tolist()) & set(range(seen))
-            least = best[-1] - 0.01 * scores.abs().max()
-            verdicts.append(len(picks) == len(best) and bool(scores[list(picks)].min() >= least))
-    return torch.tensor(verdicts)
+        for row, (request, position) in enumerate(places(requests)):
+            keys, picks = layer.entries(request, position + 1)[2], chosen[row, 0].cpu()
+            yield good_picks(scorer[row], weights[row], keys, picks[: len(keys)], count)
+        expected = layer.reference(query, requests, chosen.cpu())
+        yield result[: len(expected)], expected
+        yield result[len(expected) :], torch.zeros(result[len(expected) :].shape)
 
 
 @probe("Kernel: latent attention's inputs, 20 heads of 256", heads=20, plain=192)
 @probe("Kernel: latent attention's inputs")
 def latent_inputs(heads: int = 128, plain: int = 128) -> Pairs:
     slots, positions = torch.tensor([5, -1, 255, 128, 0]), torch.tensor([3, 0, 99, 7, 50, 1])
-    angles, weight = torch.rand(100, ROPE_SIZE // 2) * 6, noise(LATENT_SIZE)
-    table = torch.cat([angles.cos(), angles.sin()], dim=1).bfloat16()
-    query, joint, index_key = (
-        noise(6, heads, plain + ROPE_SIZE),
-        noise(6, 48 + 576),
-        noise(6, INDEX_SIZE),
-    )
-    cache = [noise(2, BLOCK_SIZE, size) for size in (LATENT_SIZE, ROPE_SIZE, INDEX_SIZE)]
-    planes, inputs = (
-        [*map(npu, cache)],
-        (npu(positions), npu(table), npu(query), npu(joint)[:, 48:]),
-    )
-    parts = store_and_rotate(*inputs, npu(weight), 1e-6, npu(slots), planes, npu(index_key))
-
-    def rotated(x: torch.Tensor) -> torch.Tensor:
-        turn = torch.complex(*table[positions, None].float().chunk(2, dim=2))
-        pairs = torch.view_as_complex(x.float().unflatten(2, (-1, 2)).contiguous())
-        return torch.view_as_real(pairs * turn).flatten(2)
-
-    for part, expected in zip(
-        parts, (query[..., :plain], rotated(query[..., plain:])), strict=True
-    ):
-        yield part, F.pad(expected, (0, 0, 0, part.shape[1] - heads))
-    latent = F.rms_norm(joint[:, 48:-ROPE_SIZE].float(), [LATENT_SIZE], weight.float(), 1e-6)
-    written = latent, rotated(joint[:, None, -ROPE_SIZE:])[:, 0], index_key
+    table, weight = rotary_table(ROPE_SIZE).bfloat16(), noise(LATENT_SIZE)
+    query, joint, index_key = noise(6, heads, plain + ROPE_SIZE), noise(6, 624), noise(6, 128)
+    cache = [noise(2, BLOCK_SIZE, size) for size in SIZES]
+    inputs = npu(positions), npu(table), npu(query), npu(joint)[:, 48:]
+    planes = [*map(npu, cache)]
+    parts = store_and_rotate(*inputs, npu(weight), EPS, npu(slots), planes, npu(index_key))
+    turned = F.pad(end_rotated(query, table[positions]), (0, 0, 0, parts[0].shape[1] - heads))
+    yield from zip(parts, turned.tensor_split([plain], dim=2), strict=True)
+    rope = end_rotated(joint[:, None, -ROPE_SIZE:], table[positions])[:, 0]
+    written = normed(joint[:, 48:-ROPE_SIZE], weight), rope, index_key
     for plane, expected, rows in zip(planes, cache, written, strict=True):
         expected.flatten(0, 1)[slots[slots >= 0]] = rows[:5][slots >= 0].bfloat16()
         yield plane, expected

@@ -1,4 +1,4 @@
-"""What a hybrid model adds: the gated delta kernels, the chunk operator, and its cache layout."""
+"""What a hybrid model adds: the gated delta kernels and the chunk operator."""
 
 import itertools
 from collections import defaultdict
@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from vllm_ascend.attention.recurrent import prefill
-from vllm_ascend.check.probes.attention import MIXED, PagedLayer
 from vllm_ascend.check.probes.base import Pairs, Unavailable, noise, npu, probe
+from vllm_ascend.check.probes.reference import EPS, normed
 from vllm_ascend.kernels.recurrent.convolution import TAPS, DeltaInputs, convolve
 from vllm_ascend.kernels.recurrent.delta_rule import recur
 from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
 from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
 
 
-def delta_rule(inputs: DeltaInputs, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def delta_rule(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
     """One request, in a plain loop."""
     query, key, value, (log_decay, _, beta) = (each.float() for each in inputs)
     query, key = (x.repeat_interleave(len(state) // x.shape[1], 1) for x in (query, key))
@@ -53,20 +54,17 @@ class DeltaLayer:
         self.heads = self.key_heads * self.ratio
         self.widths = [self.key_heads * self.size] * 2 + [self.heads * self.size] * 2
         channels, pages = sum(self.widths[:3]), 1 + self.requests * self.slots
-        self.taps, self.bias, self.weight = (
-            noise(*shape, dtype=self.dtype)
-            for shape in [(TAPS, channels), [self.heads], [self.size]]
-        )
+        shapes = (TAPS, channels), [self.heads], [self.size]
+        self.taps, self.bias, self.weight = (noise(*shape, dtype=self.dtype) for shape in shapes)
         self.a_log = torch.linspace(-5, 1, self.heads)
-        self.history = npu(
-            torch.full((pages, TAPS - 2 + self.slots, channels), torch.nan), self.dtype
-        )
+        history = torch.full((pages, TAPS - 2 + self.slots, channels), torch.nan)
+        self.history = npu(history, self.dtype)
         self.states = npu(torch.full((pages, self.heads, self.size, self.size), torch.nan))
         self.table = 1 + torch.randperm(pages - 1).int().view(self.requests, -1)
-        self.kept: dict[int, list[torch.Tensor]] = defaultdict(list)  # Each request's inputs.
+        self.kept: dict[int, list[Tensor]] = defaultdict(list)  # Each request's inputs.
         self.accepted = [1] * self.requests
 
-    def step(self, turns: list[Turn], padding: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    def step(self, turns: list[Turn], padding: int = 0) -> tuple[Tensor, Tensor]:
         """The kernels' output and the reference's, with `padding` empty requests and spare rows."""
         sizes = [turn.rows for turn in turns] + [0] * padding
         rows = noise(sum(sizes) + padding, sum(self.widths) + 2 * self.heads, dtype=self.dtype)
@@ -78,10 +76,8 @@ class DeltaLayer:
             [self.accepted[turn.request] for turn in turns] + [1] * padding,
         )
         table = F.pad(self.table[[turn.request for turn in turns]], (0, 0, 0, padding))
-        result = self._run(
-            rows, [npu(each, torch.int32) for each in counts], npu(table), max(sizes)
-        )
-        expected = []
+        on_device = [npu(each, torch.int32) for each in counts]
+        result, expected = self._run(rows, on_device, npu(table), max(sizes)), []
         for turn, own in zip(turns, rows.split([*sizes[: len(turns)], padding]), strict=False):
             kept = self.kept[turn.request]
             expected.append(self._reference(torch.stack([*kept, *own]).float())[-turn.rows :])
@@ -89,13 +85,10 @@ class DeltaLayer:
             self.accepted[turn.request] = turn.accepted
         return result, F.pad(torch.cat(expected), (0, 0, 0, 0, 0, padding))
 
-    def _run(
-        self, rows: torch.Tensor, counts: list[torch.Tensor], table: torch.Tensor, longest: int
-    ) -> torch.Tensor:
+    def _run(self, rows: Tensor, counts: list[Tensor], table: Tensor, longest: int) -> Tensor:
         groups = self.key_heads if self.interleaved else 1
-        parts = [
-            p.unflatten(1, (groups, -1)) for p in rows.split([*self.widths, *[self.heads] * 2], 1)
-        ]
+        widths = [*self.widths, self.heads, self.heads]
+        parts = [part.unflatten(1, (groups, -1)) for part in rows.split(widths, 1)]
         qkvz, ba = npu(torch.cat(parts[:4], -1)), npu(torch.cat(parts[4:], -1).flatten(1))
         starts, lengths, logit_starts, accepted = counts
         steps = new_steps(len(table), table.device)
@@ -107,10 +100,10 @@ class DeltaLayer:
         output, gate = torch.empty_like(inputs.value), qkvz[..., -parts[3].shape[-1] :]
         recur(inputs, self.states, steps, table, output)
         gate = gate if self.interleaved else gate.view_as(output)
-        norm_and_gate(output, gate, npu(self.weight), 1e-6, True, steps)
+        norm_and_gate(output, gate, npu(self.weight), EPS, True, steps)
         return output
 
-    def _reference(self, rows: torch.Tensor) -> torch.Tensor:
+    def _reference(self, rows: Tensor) -> Tensor:
         qkv, z, b, a = rows.split([sum(self.widths[:3]), self.widths[3], *[self.heads] * 2], 1)
         windows = F.pad(qkv, (0, 0, TAPS - 1, 0)).unfold(0, TAPS, 1)
         mixed = F.silu((windows * self.taps.T).sum(-1)).split(self.widths[:3], 1)
@@ -120,9 +113,7 @@ class DeltaLayer:
         gates = torch.stack([log_decay, log_decay.exp(), b.sigmoid()])
         inputs = DeltaInputs(query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), gates)
         output, _ = delta_rule(inputs, torch.zeros(self.heads, self.size, self.size))
-        return F.rms_norm(output, [self.size], self.weight.float(), 1e-6) * F.silu(
-            z.view_as(output)
-        )
+        return normed(output, self.weight) * F.silu(z.view_as(output))
 
 
 @probe("Gated delta: Qwen3-Next's interleaved heads", ratio=2, interleaved=True)
@@ -145,29 +136,7 @@ def chunk_operator(strongest: float = 1.0) -> Pairs:
     gates = torch.rand(3, sum(lengths), heads)
     gates[0] *= -strongest * torch.logspace(-3, 0, heads)
     inputs = DeltaInputs(*map(npu, (query, key, value, gates)))
-    results = prefill.run_chunks(inputs, slice(None), npu(lengths, torch.int32), npu(initial))
-    requests = zip(
-        *(x.split(lengths) for x in (query, key, value)), gates.split(lengths, 1), strict=True
-    )
-    outputs, states = zip(
-        *(
-            delta_rule(DeltaInputs(*each), state)
-            for each, state in zip(requests, initial, strict=True)
-        ),
-        strict=True,
-    )
-    yield from zip(results, (torch.cat(outputs), torch.stack(states)), strict=True)
-
-
-@probe("Attention: keys and values in overlapping views, head size 256")
-def overlapping_views() -> Pairs:
-    layer = PagedLayer(heads=12, head_size=256)
-    key, value = npu(layer.planes).flatten(1, 2).unflatten(-1, (layer.kv_heads, -1))
-    layer.cache, layer.device_table = (
-        torch.zeros_like(layer.cache.contiguous()),
-        npu(2 * layer.table),
-    )
-    layer.impl.do_kv_cache_update(None, key, value, layer.cache, npu(torch.arange(len(key))))
-    query = layer.queries(sum(rows for rows, _ in MIXED))
-    layer.schedule(MIXED)
-    yield layer.attend(npu(query)), layer.reference(query, MIXED)
+    output, last = prefill.run_chunks(inputs, slice(None), npu(lengths, torch.int32), npu(initial))
+    for rows, state, result in zip((slice(65), slice(65, None)), initial, last, strict=True):
+        own = DeltaInputs(query[rows], key[rows], value[rows], gates[:, rows])
+        yield from zip((output[rows], result), delta_rule(own, state), strict=True)

@@ -4,7 +4,7 @@ from itertools import product
 
 import torch
 import triton
-from torch import float32, int32
+from torch import Tensor, float32, int32
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu import structured_outputs
 from vllm.v1.worker.gpu.sample import gumbel, logprob, penalties, thinking_budget
@@ -35,14 +35,14 @@ def _murmur3(*words: int) -> int:
     return state ^ state >> 16
 
 
-def _follows(tokens: torch.Tensor, logits: torch.Tensor) -> Pairs:
+def _follows(tokens: Tensor, logits: Tensor) -> Pairs:
     """Whether each token's count is within five standard deviations of its share."""
     counts = (tokens.cpu()[:, None] == torch.arange(len(logits))).sum(dim=0)
     expected = len(tokens) * logits.softmax(dim=0)
     yield (counts - expected).abs() < 5 * expected.sqrt(), [True] * len(logits)
 
 
-def _sample(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+def _sample(logits: Tensor, temperature: float) -> Tensor:
     """Row i has the seed SEED + i, and is at position i."""
     rows, temperatures = npu(torch.arange(len(logits))), npu([temperature] * len(logits))
     return gumbel.gumbel_sample(logits, rows, temperatures, rows + SEED, rows, True, False)
@@ -71,9 +71,7 @@ def large_grid() -> Pairs:
     yield _sample(npu(logits).expand(rows, -1), 0.0), logits.argmax().expand(rows)
 
 
-def _verify(
-    logits: torch.Tensor, drafts: torch.Tensor, temperature: float, **method: bool
-) -> list[torch.Tensor]:
+def _verify(logits: Tensor, drafts: Tensor, temperature: float, **method: bool) -> list[Tensor]:
     """`drafts` has a row for each request: its last token, then the drafted ones."""
     count, rows = drafts.shape
     states, places = torch.arange(count), torch.arange(count * rows)
@@ -140,10 +138,8 @@ def spoilt_logits() -> Pairs:
 def top_k_top_p() -> Pairs:
     logits, k = torch.rand(3, VOCAB).argsort(dim=1) / 100 - VOCAB / 100, [1, 50, 3000]
     ranks = logits.argsort(dim=1, descending=True).argsort(dim=1)
-    yield (
-        apply_top_k_top_p(npu(logits), npu(k, int32), None).isfinite(),
-        ranks < torch.tensor(k)[:, None],
-    )
+    kept = apply_top_k_top_p(npu(logits), npu(k, int32), None)
+    yield kept.isfinite(), ranks < torch.tensor(k)[:, None]
     # These probabilities fall by 1% a rank, so the first 70 hold half.
     yield apply_top_k_top_p(npu(logits), None, npu([0.5] * 3)).isfinite(), ranks < 70
     # vLLM gives a request without one of the two a k of the vocabulary, or a p of 1.
@@ -161,7 +157,7 @@ def top_k_top_p_edges() -> Pairs:
     yield apply_top_k_top_p(npu(logits), k, p), expected
 
 
-def _random_bits(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _random_bits(rows: int) -> tuple[Tensor, Tensor]:
     """One bit for each token: packed, and not."""
     words = torch.randint(-(2**31), 2**31, (rows, WORDS), dtype=int32)
     return words, (words[..., None] >> torch.arange(32) & 1).flatten(1).bool()

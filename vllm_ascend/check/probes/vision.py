@@ -5,10 +5,12 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from vllm_ascend.check.probes.base import Pairs, noise, npu, probe
-from vllm_ascend.check.probes.layers import ROWS, rotary_inputs, rotated
+from vllm_ascend.check.probes.base import ROWS, Pairs, noise, npu, probe
+from vllm_ascend.check.probes.layers import rotary_inputs
+from vllm_ascend.check.probes.reference import rotated
 from vllm_ascend.device.chips import MAX_REQUESTS
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
+from vllm_ascend.kernels.runner.torch_ops import merge_embeddings
 from vllm_ascend.ops.vision import attend_within_frames, rotate_patches
 
 WIDTH, HEAD = 1152, 72
@@ -30,10 +32,8 @@ def attention(
     query, key, value = npu(qkv).unbind(1)
     result = attend_within_frames(query, key, value, [0, *itertools.accumulate(frames)], size**-0.5)
     parts = qkv.float().permute(1, 2, 0, 3).split(list(frames), dim=2)
-    yield (
-        result,
-        torch.cat([F.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1),
-    )
+    expected = [F.scaled_dot_product_attention(*part) for part in parts]
+    yield result, torch.cat(expected, dim=1).transpose(0, 1)
 
 
 @probe("Tower: rotary embedding")
@@ -54,8 +54,6 @@ def learned_positions() -> Pairs:
 
 @probe("Tower: pixels, layer norm, GELU, and the merge into a prompt")
 def plain_operators() -> Pairs:
-    from vllm_ascend.kernels.runner.merge import merge_embeddings
-
     pixels, scale = torch.randint(256, (ROWS, 3, 512), dtype=torch.uint8), torch.rand(1, 3, 1)
     yield npu(pixels) * npu(scale), pixels * scale
     x, (weight, bias) = noise(ROWS, WIDTH), noise(2, WIDTH)

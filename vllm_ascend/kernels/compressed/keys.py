@@ -4,13 +4,11 @@ The operator takes one block table. So a request gets a short one of its own: th
 first key is the sink, then the pages of its window, then those of its compressed entries.
 """
 
-# mypy: allow-untyped-defs
-
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 
@@ -166,23 +164,23 @@ def list_keys_kernel(
 class Layout(NamedTuple):
     """One step, for all layers of a kind."""
 
-    starts: torch.Tensor
-    lengths: torch.Tensor
+    starts: Tensor
+    lengths: Tensor
     reach: int  # No request is longer.
     window: int
     ratio: int
-    requests: torch.Tensor  # Of each row. Padding has -1.
-    table: torch.Tensor
-    kv_lens: torch.Tensor
-    phase_table: torch.Tensor
-    phase_ends: torch.Tensor
-    phase_lens: torch.Tensor
+    requests: Tensor  # Of each row. Padding has -1.
+    table: Tensor
+    kv_lens: Tensor
+    phase_table: Tensor
+    phase_ends: Tensor
+    phase_lens: Tensor
 
 
 def lay_out(
-    starts: torch.Tensor,
-    lengths: torch.Tensor,
-    tables: list[torch.Tensor],
+    starts: Tensor,
+    lengths: Tensor,
+    tables: list[Tensor],
     rows: int,
     longest: int,
     window: int,
@@ -205,7 +203,7 @@ def lay_out(
     return Layout(starts, lengths, reach, window, ratio, *made)
 
 
-def list_keys(layout: Layout, selected: torch.Tensor | None = None, block: int = 0) -> torch.Tensor:
+def list_keys(layout: Layout, selected: Tensor | None = None, block: int = 0) -> Tensor:
     """The sink, the window, and the `selected` entries or all.
 
     The rows of a draft's `block` all see each other, and the window before the first.

@@ -4,14 +4,13 @@ An entry is seen only from that row on, and that row always writes it afresh. So
 rejected draft is replaced before anything that counts can read it.
 """
 
-# mypy: allow-untyped-defs
-
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.compressed.keys import Layout
-from vllm_ascend.kernels.compressed.rows import ROPE, Paged, angles_at, store_key
+from vllm_ascend.kernels.compressed.rows import ROPE, Paged, store_key
+from vllm_ascend.kernels.layers.head_math import load_angles
 from vllm_ascend.kernels.layers.tiling import token_grid
 
 TILE = tl.constexpr(4)
@@ -84,16 +83,16 @@ def pool_kernel(
                 entry = end // RATIO - 1
                 block = tl.load(entry_table + request * entry_width + entry // ENTRY_PAGE)
                 target = entries + (block.to(tl.int64) * ENTRY_PAGE + entry % ENTRY_PAGE) * SIZE
-                cos, sin = angles_at(table, end - RATIO)
+                cos, sin = load_angles(table, end - RATIO, ROPE // 2)
                 store_key(target, key, last, weight, eps, cos, sin, SIZE)
 
 
 def pool(
-    positions: torch.Tensor,
-    table: torch.Tensor,
+    positions: Tensor,
+    table: Tensor,
     layout: Layout,
-    bias: torch.Tensor,
-    weight: torch.Tensor,
+    bias: Tensor,
+    weight: Tensor,
     eps: float,
     states: Paged,
     entries: Paged,

@@ -1,28 +1,21 @@
 """What happens to each row before attention and after it: norms, rotations and cache writes."""
 
-# mypy: allow-untyped-defs
-
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.kernels.compressed.keys import PAGE, Layout, place_by_phase
-from vllm_ascend.kernels.layers.head_math import load_halves
-from vllm_ascend.kernels.layers.latent_inputs import rotate_pairs
+from vllm_ascend.kernels.layers.head_math import load_angles, rotate_pairs
 from vllm_ascend.kernels.layers.tiling import check_positions, token_grid
 
 HEAD, ROPE = tl.constexpr(limits.LATENT_SIZE), tl.constexpr(limits.ROPE_SIZE)
 INDEX = tl.constexpr(limits.INDEX_SIZE)
 NULL_BLOCK = tl.constexpr(PAGE.value * HEAD.value)  # Values. They stay zero: one key is the sink.
 HEADS_IN_A_TILE = 4
-
-
-@triton.jit
-def angles_at(table, position):
-    return load_halves(table + position * ROPE, ROPE // 2, ROPE // 2)
 
 
 @triton.jit
@@ -33,7 +26,7 @@ def store_key(target, key, end, weight, eps, cos, sin, SIZE: tl.constexpr):
     key *= scale * tl.load(weight + columns).to(tl.float32)
     end *= scale * tl.load(weight + last).to(tl.float32)
     tl.store(target + columns, key, mask=columns < SIZE - ROPE)
-    tl.store(target + last[None, :], rotate_pairs(end, cos, sin, 1, ROPE))
+    tl.store(target + last[None, :], rotate_pairs(end[None, :], cos, sin))
 
 
 @triton.jit
@@ -59,9 +52,9 @@ def compressed_inputs_kernel(
     table,
     kv,
     weight,
+    eps,
     window,
     slots,
-    eps,
     rows,
     requests=None,
     starts=None,
@@ -88,7 +81,7 @@ def compressed_inputs_kernel(
         if requests is not None:
             request = tl.load(requests + row)
         if request >= 0:
-            cos, sin = angles_at(table, tl.load(positions + row))
+            cos, sin = load_angles(table, tl.load(positions + row), ROPE // 2)
             if tl.load(slots + row) >= PAGE:
                 key = tl.load(kv + row * KV_STRIDE + columns).to(tl.float32)
                 end = tl.load(kv + row * KV_STRIDE + HEAD - ROPE + tl.arange(0, ROPE))
@@ -99,7 +92,7 @@ def compressed_inputs_kernel(
                     heads = first + tl.arange(0, TILE)[:, None]
                     own = query + row * HEADS * HEAD + heads * HEAD
                     whole = tl.load(own + columns[None, :]).to(tl.float32)
-                    turned = rotate_pairs(tl.load(own + HEAD - ROPE + rope), cos, sin, TILE, ROPE)
+                    turned = rotate_pairs(tl.load(own + HEAD - ROPE + rope), cos, sin)
                     scale = tl.rsqrt(tl.sum(whole * whole, axis=1) * (1.0 / HEAD) + eps)[:, None]
                     tl.store(own + columns[None, :], whole * scale, columns[None, :] < HEAD - ROPE)
                     tl.store(own + HEAD - ROPE + rope, turned * scale)
@@ -109,9 +102,8 @@ def compressed_inputs_kernel(
                 source = scores + row * (STATE + (INDEX_HEADS > 0) * (4 * INDEX + INDEX_HEADS))
                 _store_state(source, states, tl.load(state_slots + row), STATE)
                 if index_query is not None:
-                    _store_state(
-                        source + STATE, index_states, tl.load(index_slots + row), 4 * INDEX
-                    )
+                    slot = tl.load(index_slots + row)
+                    _store_state(source + STATE, index_states, slot, 4 * INDEX)
                     place, each = place_by_phase(starts, request, token), tl.arange(0, INDEX_HEADS)
                     weights = tl.load(source + STATE + 4 * INDEX + each)
                     tl.store(placed_weights + place * INDEX_HEADS + each, weights)
@@ -120,8 +112,7 @@ def compressed_inputs_kernel(
                         given = index_query + row * INDEX_HEADS * INDEX + halves
                         placed = placed_query + place * INDEX_HEADS * INDEX + halves
                         tl.store(placed, tl.load(given))
-                        pairs = tl.load(given + ROPE)
-                        tl.store(placed + ROPE, rotate_pairs(pairs, cos, sin, 2 * TILE, ROPE))
+                        tl.store(placed + ROPE, rotate_pairs(tl.load(given + ROPE), cos, sin))
 
 
 @triton.jit(do_not_specialize=["positions", "rows"])
@@ -132,11 +123,11 @@ def turn_back_kernel(
         row = tl.cast(token, tl.int64)
         own = mixed + row * HEADS * HEAD
         if tl.load(requests + row) >= 0:
-            cos, sin = angles_at(table, tl.load(positions + row))
+            cos, sin = load_angles(table, tl.load(positions + row), ROPE // 2)
             for first in range(0, HEADS, TILE):
                 heads = first + tl.arange(0, TILE)[:, None]
                 ends = own + heads * HEAD + HEAD - ROPE + tl.arange(0, ROPE)[None, :]
-                tl.store(ends, rotate_pairs(tl.load(ends), cos, -sin, TILE, ROPE))
+                tl.store(ends, rotate_pairs(tl.load(ends), cos, -sin))
         else:
             for first in range(0, HEADS, TILE):
                 zeros = tl.zeros((TILE * HEAD,), mixed.dtype.element_ty)
@@ -146,38 +137,38 @@ def turn_back_kernel(
 class Paged(NamedTuple):
     """One cache in one step."""
 
-    cache: torch.Tensor
-    slots: torch.Tensor
-    table: torch.Tensor
+    cache: Tensor
+    slots: Tensor
+    table: Tensor
 
 
-def store_keys(
-    positions: torch.Tensor,
-    table: torch.Tensor,
-    kv: torch.Tensor,
-    weight: torch.Tensor,
-    eps: float,
-    window: torch.Tensor,
-    slots: torch.Tensor,
-    /,
-    **more: Any,
-) -> None:
-    check_positions(positions, kv, "kv")
-    compressed_inputs_kernel[token_grid(len(kv))](
-        positions, table, kv, weight, window, slots, eps, len(kv), KV_STRIDE=kv.stride(0), **more
-    )
+class Keys(NamedTuple):
+    """A step's keys, with what norms and rotates them, and their slots in the window's cache."""
+
+    positions: Tensor
+    table: Tensor
+    kv: Tensor
+    weight: Tensor
+    eps: float
+    window: Tensor
+    slots: Tensor
+
+
+def store_keys(keys: Keys, **more: Any) -> None:
+    check_positions(keys.positions, kv := keys.kv)
+    compressed_inputs_kernel[token_grid(len(kv))](*keys, len(kv), KV_STRIDE=kv.stride(0), **more)
 
 
 def prepare_rows(
-    keys: tuple[Any, ...],
+    keys: Keys,
     layout: Layout,
-    query: torch.Tensor,
-    sinks: torch.Tensor,
+    query: Tensor,
+    sinks: Tensor,
     states: list[Paged],
-    scores: torch.Tensor | None = None,
-    index_query: torch.Tensor | None = None,
-) -> list[torch.Tensor]:
-    """Does `store_keys(*keys)`, finishes `query` in place, and stores `scores` in `states`.
+    scores: Tensor | None = None,
+    index_query: Tensor | None = None,
+) -> list[Tensor]:
+    """Does `store_keys(keys)`, finishes `query` in place, and stores `scores` in `states`.
 
     Returns the query for the sink, then any indexer's query and weights in the order of its phases.
     """
@@ -192,13 +183,11 @@ def prepare_rows(
         made.update(placed_weights=query.new_empty(index_query.shape[:2]))
         more.update(index_states=states[1].cache, index_slots=states[1].slots, starts=layout.starts)
         more.update(index_query=index_query, INDEX_HEADS=index_query.shape[1])
-    store_keys(*keys, HEADS=heads, TILE=min(heads, HEADS_IN_A_TILE), **made, **more)
+    store_keys(keys, HEADS=heads, TILE=min(heads, HEADS_IN_A_TILE), **made, **more)
     return list(made.values())
 
 
-def turn_back(
-    positions: torch.Tensor, table: torch.Tensor, layout: Layout, mixed: torch.Tensor
-) -> None:
+def turn_back(positions: Tensor, table: Tensor, layout: Layout, mixed: Tensor) -> None:
     """The values are the keys, so the result is rotated. This also clears the rows of padding."""
     rows, heads, _ = mixed.shape
     turn_back_kernel[token_grid(rows)](

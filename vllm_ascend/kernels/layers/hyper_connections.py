@@ -4,13 +4,12 @@
 matrix that mixes them with each other.
 """
 
-# mypy: allow-untyped-defs
-
 import math
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 
@@ -111,19 +110,19 @@ def expand_kernel(
             tl.store(wide + row * STREAMS * HIDDEN + offsets, result)
 
 
-def _shape(streams: torch.Tensor) -> dict[str, int]:
+def _shape(streams: Tensor) -> dict[str, int]:
     _, count, hidden = streams.shape
     return dict(STREAMS=count, HIDDEN=hidden, TILE=math.gcd(hidden, COLUMNS))
 
 
 def collapse(
-    streams: torch.Tensor,
-    mixes: torch.Tensor,
-    scale: torch.Tensor,
-    base: torch.Tensor,
+    streams: Tensor,
+    mixes: Tensor,
+    scale: Tensor,
+    base: Tensor,
     rms_eps: float,
     eps: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """A block's input, and the factor that would have normalised the streams before `mixes`."""
     rows, _, hidden = streams.shape
     output, norms = streams.new_empty(rows, hidden), mixes.new_empty(rows)
@@ -134,10 +133,10 @@ def collapse(
 
 
 def balance(
-    mixes: torch.Tensor,
-    scale: torch.Tensor,
-    base: torch.Tensor,
-    norms: torch.Tensor,
+    mixes: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    norms: Tensor,
     eps: float,
     gain: float,
     rounds: int,
@@ -150,11 +149,11 @@ def balance(
 
 
 def expand(
-    block: torch.Tensor,
-    streams: torch.Tensor,
-    mixes: torch.Tensor,
-    wide: torch.Tensor | None = None,
-) -> torch.Tensor:
+    block: Tensor,
+    streams: Tensor,
+    mixes: Tensor,
+    wide: Tensor | None = None,
+) -> Tensor:
     """The streams after a block. `wide` gets them in fp32 too."""
     output, shape = torch.empty_like(streams), _shape(streams)
     expand_kernel[token_grid(block.numel() // shape["TILE"])](

@@ -1,10 +1,8 @@
 """The cache write for pages that hold a block's keys and then its values, as a hybrid's do."""
 
-# mypy: allow-untyped-defs
-
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import dense_rows, token_grid
 
@@ -34,9 +32,7 @@ def paired_cache_kernel(
             tl.store(place + BLOCK_SIZE * WIDTH, values, mask=lanes < WIDTH)
 
 
-def write_pairs(
-    key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
-) -> None:
+def write_pairs(key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> None:
     """`cache` is a contiguous (blocks, 2, block size, width). Negative slots are skipped."""
     key, value = dense_rows(key.flatten(1)), dense_rows(value.flatten(1))
     paired_cache_kernel[token_grid(len(slots))](

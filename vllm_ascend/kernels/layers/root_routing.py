@@ -1,10 +1,9 @@
 """Routing by the square root of softplus, a score that the vendor's operator does not document."""
 
-# mypy: allow-untyped-defs
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 
@@ -61,13 +60,13 @@ def root_routing_kernel(
 
 
 def route_by_roots(
-    logits: torch.Tensor,
+    logits: Tensor,
     top_k: int,
     scale: float,
-    bias: torch.Tensor | None,
-    fixed: torch.Tensor | None,
-    padding: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    bias: Tensor | None,
+    fixed: Tensor | None,
+    padding: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     """Normalised weights, and the best experts or the `fixed` ones. Padding gets one too many."""
     (rows, experts), marks = logits.shape, None if padding is None else padding.view(torch.int8)
     weights, ids = logits.new_empty(rows, top_k), logits.new_empty(rows, top_k, dtype=torch.int32)

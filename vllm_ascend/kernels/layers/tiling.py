@@ -1,10 +1,10 @@
-"""Launch geometry that the rotary kernels share."""
+"""Launch geometry that our layers' kernels share."""
 
 import functools
 from typing import Any
 
-import torch
 import triton
+from torch import Tensor
 
 from vllm_ascend.device.runtime import vector_cores
 
@@ -15,21 +15,14 @@ KEY_TILE = 512
 
 
 @functools.cache
-def heads_per_tile(num_heads: int, half_width: int, elements: int) -> int:
+def heads_per_tile(num_heads: int, width: int, elements: int = QUERY_TILE) -> int:
     """The smallest power of two that covers the heads, up to `elements`."""
-    fitting = elements // triton.next_power_of_2(half_width)
+    fitting = elements // triton.next_power_of_2(width)
     return min(triton.next_power_of_2(max(num_heads, 1)), fitting)
 
 
-@functools.cache
-def head_layout(head_size: int, rotary_dim: int) -> dict[str, int]:
-    """The constants that describe a head: two halves that rotate, and a rest that passes."""
-    return dict(
-        HEAD_SIZE=head_size,
-        HALF=rotary_dim // 2,
-        BLOCK=triton.next_power_of_2(rotary_dim // 2),
-        PASS_BLOCK=triton.next_power_of_2(head_size - rotary_dim),
-    )
+def query_and_key_tiles(q_heads: int, k_heads: int, width: int) -> tuple[int, int]:
+    return heads_per_tile(q_heads, width), heads_per_tile(k_heads, width, KEY_TILE)
 
 
 def normed_width(head_size: int, rotary_dim: int) -> int:
@@ -42,19 +35,15 @@ def token_grid(num_tokens: int) -> tuple[int]:
     return (min(num_tokens, vector_cores()),)
 
 
-def check_positions(
-    positions: torch.Tensor, rows: torch.Tensor, name: str, axes: torch.Tensor | None = None
-) -> None:
+def check_positions(positions: Tensor, rows: Tensor, axes: Tensor | None = None) -> None:
     """A card checks no bounds, so a mismatch would read or write foreign memory."""
     if positions.dim() != 1 and (positions.dim() != 2 or axes is None):
-        raise ValueError(
-            f"positions must be 1-D, or 2-D under M-RoPE, not of shape {tuple(positions.shape)}"
-        )
+        raise ValueError(f"positions must be 1-D, or 2-D under M-RoPE, not {positions.dim()}-D")
     if positions.shape[-1] != rows.shape[0]:
-        raise ValueError(f"got {positions.shape[-1]} positions for {rows.shape[0]} rows of {name}")
+        raise ValueError(f"got {positions.shape[-1]} positions for {rows.shape[0]} rows")
 
 
-def position_arguments(positions: torch.Tensor, axes: torch.Tensor | None) -> tuple[Any, ...]:
+def position_arguments(positions: Tensor, axes: Tensor | None) -> tuple[Any, ...]:
     """A kernel's `positions`, `axes`, `axis_stride` and `AXES`."""
     positions = dense_rows(positions)
     if positions.dim() == 1:
@@ -62,6 +51,6 @@ def position_arguments(positions: torch.Tensor, axes: torch.Tensor | None) -> tu
     return positions, axes, positions.stride(0), positions.shape[0]
 
 
-def dense_rows(rows: torch.Tensor) -> torch.Tensor:
+def dense_rows(rows: Tensor) -> Tensor:
     """The kernels take any stride between rows, but none within one."""
     return rows if rows.stride(-1) == 1 else rows.contiguous()

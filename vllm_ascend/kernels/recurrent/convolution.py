@@ -1,12 +1,10 @@
 """The delta rule's inputs from the projections: convolution, SiLU, Q and K norms, and the gates."""
 
-# mypy: allow-untyped-defs
-
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 from vllm_ascend.kernels.recurrent.steps import FRESH, load_step
@@ -17,10 +15,10 @@ SPAN = tl.constexpr(64)  # Rows of a long prefill that one core takes, at the le
 
 
 class DeltaInputs(NamedTuple):
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    gates: torch.Tensor  # (3, rows, value heads): the log of the decay, the decay, and beta.
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    gates: Tensor  # (3, rows, value heads): the log of the decay, the decay, and beta.
 
 
 @triton.jit
@@ -133,14 +131,14 @@ def convolution_kernel(
 
 
 def convolve(
-    qkvz: torch.Tensor,
-    ba: torch.Tensor,
-    taps: torch.Tensor,
-    a_log: torch.Tensor,
-    dt_bias: torch.Tensor,
-    history: torch.Tensor,
-    steps: torch.Tensor,
-    table: torch.Tensor,
+    qkvz: Tensor,
+    ba: Tensor,
+    taps: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    history: Tensor,
+    steps: Tensor,
+    table: Tensor,
     longest: int,
     interleaved: bool,
 ) -> DeltaInputs:

@@ -1,10 +1,8 @@
 """The gated delta rule, row by row. The vendor's recurrent operator stops at 8 rows a request."""
 
-# mypy: allow-untyped-defs
-
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 from vllm_ascend.kernels.recurrent.convolution import DeltaInputs
@@ -61,10 +59,10 @@ def delta_rule_kernel(
 
 def recur(
     inputs: DeltaInputs,
-    states: torch.Tensor,
-    steps: torch.Tensor,
-    table: torch.Tensor,
-    output: torch.Tensor,
+    states: Tensor,
+    steps: Tensor,
+    table: Tensor,
+    output: Tensor,
 ) -> None:
     """Fills the rows of `output` that belong to the requests in `steps`."""
     rows, heads, size = inputs.value.shape

@@ -1,10 +1,8 @@
 """The norm and gate after the delta rule. It also clears padding rows, which nothing wrote."""
 
-# mypy: allow-untyped-defs
-
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 from vllm_ascend.kernels.recurrent.steps import FIELDS
@@ -51,12 +49,12 @@ def gated_norm_kernel(
 
 
 def norm_and_gate(
-    states: torch.Tensor,
-    gate: torch.Tensor,
-    weight: torch.Tensor,
+    states: Tensor,
+    gate: Tensor,
+    weight: Tensor,
     eps: float,
     silu: bool,
-    steps: torch.Tensor,
+    steps: Tensor,
 ) -> None:
     """In place. `gate` is (rows, groups, the heads of a group), with any stride between groups."""
     rows, groups, width = gate.shape

@@ -5,11 +5,10 @@ the following step resumes from the slot of the last accepted row. A prefill sco
 row, so the one rule serves prompts, drafts and placeholders.
 """
 
-# mypy: allow-untyped-defs
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 FIELDS = tl.constexpr(8)  # Five are used. A core writes 32 bytes at a time.
 FRESH = tl.constexpr(-1)
@@ -19,14 +18,8 @@ FRESH = tl.constexpr(-1)
 def load_step(steps, request, table, table_stride):
     """First row, rows, first scored row, the slot to resume from or FRESH, and the slots."""
     step = steps + request * FIELDS
-    slots = table + request * table_stride + tl.load(step + 4)
-    return (
-        tl.load(step).to(tl.int64),
-        tl.load(step + 1),
-        tl.load(step + 2),
-        tl.load(step + 3),
-        slots,
-    )
+    start, slots = tl.load(step).to(tl.int64), table + request * table_stride + tl.load(step + 4)
+    return start, tl.load(step + 1), tl.load(step + 2), tl.load(step + 3), slots
 
 
 @triton.jit(do_not_specialize=["starts", "seq_lens", "logit_starts", "accepted", "num_requests"])
@@ -58,16 +51,16 @@ def state_steps_kernel(
         tl.store(step + 4, tl.minimum(tl.maximum(length - 1, 0) // BLOCK_SIZE, LAST_COLUMN))
 
 
-def new_steps(max_requests: int, device: torch.device) -> torch.Tensor:
+def new_steps(max_requests: int, device: torch.device) -> Tensor:
     return torch.zeros(max_requests, FIELDS.value, dtype=torch.int32, device=device)
 
 
 def fill_steps(
-    steps: torch.Tensor,
-    starts: torch.Tensor,
-    seq_lens: torch.Tensor,
-    logit_starts: torch.Tensor,
-    accepted: torch.Tensor,
+    steps: Tensor,
+    starts: Tensor,
+    seq_lens: Tensor,
+    logit_starts: Tensor,
+    accepted: Tensor,
     slots: int,
     block_size: int,
     table_width: int,

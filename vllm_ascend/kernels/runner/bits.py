@@ -1,7 +1,5 @@
 """Unpack the one-bit-per-token masks of grammars and prompts."""
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -5,13 +5,11 @@ tile, so neighbouring requests would undo each other's sample indices. It also m
 scalar loops of it. Here every mask is a prefix of its tile, and vectors are 32-bit.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import _pad_dflash_inputs
 
-from vllm_ascend.kernels.runner.paging import slots_of
+from vllm_ascend.kernels.runner.slot_mapping import slots_of
 
 
 @triton.jit(do_not_specialize=["num_reqs"])

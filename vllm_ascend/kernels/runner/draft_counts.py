@@ -3,11 +3,9 @@
 They only feed the metrics, and vLLM spends six launches of every step on them.
 """
 
-# mypy: allow-untyped-defs
-
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 @triton.jit(do_not_specialize=["num_drafts"])
@@ -23,8 +21,8 @@ def draft_counts_kernel(drafted, verified, draft_tokens, idx_mapping, cu_num_log
 
 
 def count_drafts(
-    draft_tokens: torch.Tensor, idx_mapping: torch.Tensor, cu_num_logits: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+    draft_tokens: Tensor, idx_mapping: Tensor, cu_num_logits: Tensor
+) -> tuple[Tensor, Tensor]:
     """`draft_tokens` has a row for each request slot, with -1 where nothing was drafted."""
     requests = len(idx_mapping)
     drafted, verified = cu_num_logits.new_empty(requests), cu_num_logits.new_empty(requests)

@@ -4,8 +4,6 @@ vLLM's kernel unpacks its bits one at a time here, and its scattered store becom
 the whole tile, which at the end of a row races with the next row's program.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

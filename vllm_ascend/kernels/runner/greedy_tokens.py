@@ -1,7 +1,5 @@
 """A greedy draft's tokens, in one pass over its logits. Off CUDA, vLLM takes three and a copy."""
 
-# mypy: allow-untyped-defs
-
 import torch
 import triton
 import triton.language as tl

@@ -3,11 +3,9 @@
 vLLM's kernel gathers and adds in 64 bits, which makes six scalar loops of 1,024 iterations.
 """
 
-# mypy: allow-untyped-defs
-
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _TILE = tl.constexpr(256)
 
@@ -28,11 +26,11 @@ def offset_positions_kernel(
 
 
 def offset_positions(
-    positions: torch.Tensor,
-    indices: torch.Tensor,
-    offsets: torch.Tensor,
-    idx_mapping: torch.Tensor,
-    query_start_loc: torch.Tensor,
+    positions: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
 ) -> None:
     """Fills the batch's columns of `positions`. `offsets` has an entry for each request slot."""
     offset_positions_kernel[(len(idx_mapping),)](

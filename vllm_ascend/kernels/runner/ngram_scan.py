@@ -3,8 +3,6 @@
 vLLM's kernel computes in int64, which here means twenty scalar loops over every tile of history.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -3,8 +3,6 @@
 Each returns the same bits as the vLLM function that it replaces, so a seed means the same here.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 from vllm.v1.worker.gpu.sample.gumbel import _TL_RAND_MIN, murmur3_hash32

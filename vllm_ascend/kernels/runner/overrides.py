@@ -20,13 +20,11 @@ from vllm_ascend.kernels.runner.adapters import Respelled, Retiled
 from vllm_ascend.kernels.runner.dflash_inputs import dflash_inputs_kernel
 from vllm_ascend.kernels.runner.grammar_mask import grammar_mask_kernel
 from vllm_ascend.kernels.runner.greedy_tokens import greedy_tokens
-from vllm_ascend.kernels.runner.merge import merge_embeddings
 from vllm_ascend.kernels.runner.ngram_scan import ngram_scan_kernel
 from vllm_ascend.kernels.runner.penalties import penalties_kernel
 from vllm_ascend.kernels.runner.slot_mapping import slot_mapping_kernel
 from vllm_ascend.kernels.runner.state_columns import state_columns_kernel
 from vllm_ascend.kernels.runner.thinking_tokens import load_token
-from vllm_ascend.kernels.runner.top_k_top_p import apply_top_k_top_p
 from vllm_ascend.kernels.runner.verification import rejection_sample
 
 _GPU = "vllm.v1.worker.gpu"
@@ -104,11 +102,11 @@ OVERRIDES: dict[str, Any] = {
         Respelled(mamba_utils.postprocess_mamba_fused_kernel), _states_grid, TEMPORAL_TILES=1
     ),
     # Bound by passes over the vocabulary.
-    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
+    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": torch_ops.apply_top_k_top_p,
     f"{_SAMPLE}.greedy_argmax.greedy_argmax": greedy_tokens,
     f"{_SPEC}.rejection_sampler_utils.rejection_sample": rejection_sample,
     # Waits for the device.
-    "vllm.model_executor.models.utils._merge_multimodal_embeddings": merge_embeddings,
+    "vllm.model_executor.models.utils._merge_multimodal_embeddings": torch_ops.merge_embeddings,
     # Would compile while serving: vLLM's warm-up misses some of their variants.
     f"{_SAMPLE}.logprob._topk_log_softmax_kernel": Retiled(
         triton.jit(

@@ -4,8 +4,6 @@ vLLM's kernel overflows the Unified Buffer, and with a smaller tile it still unp
 bits one at a time, for the whole vocabulary of every row.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

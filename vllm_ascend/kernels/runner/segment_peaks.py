@@ -1,10 +1,9 @@
 """The largest logit of each segment of each row, which tells verification where to look."""
 
-# mypy: allow-untyped-defs
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _TILE, _SEGMENT = 8192, 256
 
@@ -78,10 +77,10 @@ def segment_peaks_kernel(
 
 
 def segment_peaks(
-    logits: torch.Tensor,
-    row_states: torch.Tensor | None = None,
-    temperatures: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, int]:
+    logits: Tensor,
+    row_states: Tensor | None = None,
+    temperatures: Tensor | None = None,
+) -> tuple[Tensor, int]:
     """The peaks, and a segment's width. In a greedy row, only the highest are sure to be exact.
 
     Without temperatures, every row is greedy, and NaN counts as -inf.

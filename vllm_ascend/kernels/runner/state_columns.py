@@ -1,7 +1,5 @@
 """Where each request's states move under prefix caching. vLLM's kernel takes 2,048 scalar steps."""
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

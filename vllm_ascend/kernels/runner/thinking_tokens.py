@@ -1,7 +1,5 @@
 """The token reader that vLLM's thinking budget inlines."""
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

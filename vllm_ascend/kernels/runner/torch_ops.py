@@ -1,24 +1,50 @@
-"""Optional outputs of the sampler whose vLLM kernels do not compile, on vendor operators."""
+"""What runs on the vendor's operators, where vLLM's kernel does not compile or is slow here."""
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.model_executor.models.utils import _flatten_embeddings
+from vllm.multimodal.inputs import NestedTensors
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.output import MAX_COMPACT_SUPPORT
 
 
-def count_nans(logits: torch.Tensor) -> torch.Tensor:
+def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+    """vLLM would sort, scan and scatter whole rows."""
+    if k is None and p is None:
+        return logits
+    # torch_npu.npu_top_k_top_p, by a name that the kernel check can import without torch_npu.
+    return torch.ops.npu.npu_top_k_top_p(logits, p, k)
+
+
+def merge_embeddings(
+    inputs_embeds: Tensor, multimodal_embeddings: NestedTensors, is_multimodal: Tensor
+) -> Tensor:
+    """vLLM assigns a tower's embeddings by a mask, for which torch_npu waits on the device.
+
+    That is in op-plugin's AdvancedIndex.cpp. The host would stand still while the tower runs.
+    """
+    if len(multimodal_embeddings):
+        rows = async_tensor_h2d(is_multimodal.nonzero()[:, 0], inputs_embeds.device)
+        inputs_embeds[rows] = _flatten_embeddings(multimodal_embeddings).to(inputs_embeds.dtype)
+    return inputs_embeds
+
+
+def count_nans(logits: Tensor) -> Tensor:
     return logits.isnan().sum(dim=-1, dtype=torch.int32)
 
 
 def fill_logprob_token_ids(
-    out_token_ids_ptr: torch.Tensor,
+    out_token_ids_ptr: Tensor,
     out_token_ids_stride: int,
-    out_valid_mask_ptr: torch.Tensor,
+    out_valid_mask_ptr: Tensor,
     out_valid_mask_stride: int,
-    sampled_token_ids_ptr: torch.Tensor,
-    topk_indices_ptr: torch.Tensor,
+    sampled_token_ids_ptr: Tensor,
+    topk_indices_ptr: Tensor,
     topk_indices_stride: int,
-    expanded_idx_mapping_ptr: torch.Tensor,
-    num_per_req_token_ids_ptr: torch.Tensor,
-    per_req_token_ids_ptr: torch.Tensor,
+    expanded_idx_mapping_ptr: Tensor,
+    num_per_req_token_ids_ptr: Tensor,
+    per_req_token_ids_ptr: Tensor,
     per_req_token_ids_stride: int,
     NUM_TOPK: int,
     PADDED_COLS: int,
@@ -28,9 +54,9 @@ def fill_logprob_token_ids(
     # vLLM's grid reads one state for each row. Adaptive verification hands over more.
     states, width = expanded_idx_mapping_ptr[: len(token_ids)], token_ids.shape[1] - 1
     counts = num_per_req_token_ids_ptr[states].unsqueeze(1)
-    chosen = torch.nn.functional.pad(chosen_ids[states], (0, width - chosen_ids.shape[1]))
+    chosen = F.pad(chosen_ids[states], (0, width - chosen_ids.shape[1]))
     if NUM_TOPK:
-        top = torch.nn.functional.pad(topk_indices_ptr, (0, width - NUM_TOPK))
+        top = F.pad(topk_indices_ptr, (0, width - NUM_TOPK))
         chosen = torch.where(counts > 0, chosen, top)
     filled = torch.arange(width, device=valid.device) < counts.masked_fill(counts == 0, NUM_TOPK)
     token_ids[:, 0] = sampled_token_ids_ptr
@@ -40,12 +66,12 @@ def fill_logprob_token_ids(
 
 
 def compact_sampling_mask(
-    logits: torch.Tensor,
-    cu_num_logits: torch.Tensor,
-    num_sampled_tokens: torch.Tensor,
+    logits: Tensor,
+    cu_num_logits: Tensor,
+    num_sampled_tokens: Tensor,
     max_num_kept: int,
     rows_per_request: int,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens left to each sampled row: the first ids, one bit for each, and their count."""
     device, vocab_size = logits.device, logits.shape[1]
     slots = torch.arange(rows_per_request, device=device)
@@ -58,7 +84,7 @@ def compact_sampling_mask(
     width = min(max_num_kept, vocab_size, MAX_COMPACT_SUPPORT)
     token_ids = (kept * countdown).topk(width).indices.to(torch.int32)
 
-    octets = torch.nn.functional.pad(kept.to(torch.uint8), (0, -vocab_size % 8))
+    octets = F.pad(kept.to(torch.uint8), (0, -vocab_size % 8))
     packed = torch.zeros_like(octets[:, ::8])
     for bit in range(8):
         packed.add_(octets[:, bit::8], alpha=1 << bit)

@@ -5,14 +5,13 @@ segment. A request's program then visits only the segments that matter, which af
 are few, and stops at its first rejection. The draws are vLLM's, so a seed gives the same tokens.
 """
 
-# mypy: allow-untyped-defs
-
 import functools
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, tl_rand32
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
@@ -138,22 +137,22 @@ def verification_kernel(
 
 
 def rejection_sample(
-    target_logits: torch.Tensor,
+    target_logits: Tensor,
     draft_logits_cache: DraftLogitsCache | None,
-    draft_sampled: torch.Tensor,
-    cu_num_logits: torch.Tensor,
-    pos: torch.Tensor,
-    idx_mapping: torch.Tensor,
-    expanded_idx_mapping: torch.Tensor,
-    expanded_local_pos: torch.Tensor,
-    temperature: torch.Tensor,
-    seed: torch.Tensor,
+    draft_sampled: Tensor,
+    cu_num_logits: Tensor,
+    pos: Tensor,
+    idx_mapping: Tensor,
+    expanded_idx_mapping: Tensor,
+    expanded_local_pos: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
     num_speculative_steps: int,
-    synthetic_conditional_rates: torch.Tensor | None = None,
+    synthetic_conditional_rates: Tensor | None = None,
     *,
-    draft_temperature: torch.Tensor | None = None,
+    draft_temperature: Tensor | None = None,
     **method: Any,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Probabilistic drafts, and block, FLy and synthetic verification, stay on vLLM's kernels."""
     options = [method[name] for name in method.keys() - _HINTS]
     options += [draft_logits_cache, synthetic_conditional_rates]

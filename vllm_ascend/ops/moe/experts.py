@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torch_npu
+from torch import Tensor
 from typing_extensions import override
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
@@ -19,7 +20,7 @@ GROUPING = {"group_list_type": 1, "split_item": 2, "group_type": 0}
 
 
 class RoutingMethod(FusedMoEMethodBase):
-    _local_ids: torch.Tensor | None = None
+    _local_ids: Tensor | None = None
 
     @property
     @override
@@ -37,28 +38,28 @@ class RoutingMethod(FusedMoEMethodBase):
 class AscendMoEMethod(RoutingMethod, UnquantizedFusedMoEMethod):
     @override
     def apply_monolithic(
-        self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: Any = None
-    ) -> torch.Tensor:
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None
+    ) -> Tensor:
         routes = route_for(layer, router_logits, input_ids)
         # The operator takes (E, K, N), and reads a transposed view in place.
         weights = layer.w13_weight.mT, layer.w2_weight.mT
         return run_experts(x, routes, *weights, self._local_ids, layer.swiglu_limit)
 
 
-def number_locally(expert_map: torch.Tensor, num_local: int) -> torch.Tensor:
+def number_locally(expert_map: Tensor, num_local: int) -> Tensor:
     """Other ranks' experts, and padding, share one more number, so that their rows sort last."""
     return F.pad(expert_map.where(expert_map >= 0, num_local), (0, 1), value=num_local)
 
 
 def run_experts(
-    x: torch.Tensor,
+    x: Tensor,
     routes: Routes,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    local_ids: torch.Tensor | None,
+    gate_up: Tensor,
+    down: Tensor,
+    local_ids: Tensor | None,
     limit: float | None = None,
-) -> torch.Tensor:
-    def compute(rows: torch.Tensor, _: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+) -> Tensor:
+    def compute(rows: Tensor, _: Tensor, counts: Tensor) -> Tensor:
         (rows,) = torch_npu.npu_grouped_matmul([rows], [gate_up], group_list=counts, **GROUPING)
         rows = swiglu(rows, limit)
         return torch_npu.npu_grouped_matmul([rows], [down], group_list=counts, **GROUPING)[0]
@@ -67,13 +68,13 @@ def run_experts(
 
 
 def through_experts(
-    compute: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor],
-    x: torch.Tensor,
+    compute: Callable[[Tensor, Tensor, Tensor], Tensor],
+    x: Tensor,
     routes: Routes,
     num_experts: int,
-    local_ids: torch.Tensor | None,
+    local_ids: Tensor | None,
     quantize: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     """This rank's share of the sum. No count reaches the host, so it can be captured.
 
     `compute` gets the rows in their experts' order, their scales if int8, and each expert's count.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 import torch_npu
+from torch import Tensor
 from vllm import envs
 from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
 from vllm.forward_context import ForwardContext, get_forward_context
@@ -14,9 +15,9 @@ from vllm_ascend.kernels.layers.root_routing import route_by_roots
 
 
 class Routes(NamedTuple):
-    weights: torch.Tensor
-    ids: torch.Tensor  # A padding row's are all the number of experts.
-    padding: torch.Tensor | None
+    weights: Tensor
+    ids: Tensor  # A padding row's are all the number of experts.
+    padding: Tensor | None
 
 
 class Gating(NamedTuple):
@@ -25,7 +26,7 @@ class Gating(NamedTuple):
     top_k: int
     renormalize: bool
     sigmoid: bool = False
-    bias: torch.Tensor | None = None  # It sways the choice, but not the weights.
+    bias: Tensor | None = None  # It sways the choice, but not the weights.
     groups: int = 1
     kept_groups: int = 1
     scale: float = 1.0
@@ -50,14 +51,15 @@ class Gating(NamedTuple):
         is_softmax = not (self.sigmoid or self.roots)
         return is_softmax and self.bias is None and self.groups == self.scale == 1
 
-    def route(
-        self, logits: torch.Tensor, padding: torch.Tensor | None, fixed: torch.Tensor | None = None
-    ) -> Routes:
+    def route(self, logits: Tensor, padding: Tensor | None, fixed: Tensor | None = None) -> Routes:
         if self.roots:
             chosen = route_by_roots(logits, self.top_k, self.scale, self.bias, fixed, padding)
             return Routes(*chosen, padding)
-        if self.is_plain:
-            return route(logits, self.top_k, self.renormalize, padding)
+        if self.is_plain:  # Its operator marks the padding itself.
+            weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
+                logits, k=self.top_k, finished=padding, renorm=int(self.renormalize)
+            )
+            return Routes(weights, ids, padding)
         biased = self.bias is not None
         weights, ids, _ = torch_npu.npu_moe_gating_top_k(
             logits.float() if biased else logits,  # The bias shares their type, and needs fp32.
@@ -76,24 +78,14 @@ class Gating(NamedTuple):
         return Routes(weights, ids, padding)
 
 
-def route_for(layer: Any, logits: torch.Tensor, tokens: torch.Tensor | None = None) -> Routes:
+def route_for(layer: Any, logits: Tensor, tokens: Tensor | None = None) -> Routes:
     moe, fixed = layer.moe_config, None
     if (table := layer.hash_indices_table) is not None:
         fixed = table.index_select(0, _of_all_ranks(tokens, moe, filler=0))
     return Gating.of(layer).route(logits, padding_rows(moe), fixed)
 
 
-def route(
-    logits: torch.Tensor, top_k: int, renormalize: bool, padding: torch.Tensor | None
-) -> Routes:
-    """Plain softmax has an operator that marks the padding itself."""
-    weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
-        logits, k=top_k, finished=padding, renorm=int(renormalize)
-    )
-    return Routes(weights, ids, padding)
-
-
-def padding_rows(moe: Any) -> torch.Tensor | None:
+def padding_rows(moe: Any) -> Tensor | None:
     """Marks the rows that reach the experts and belong to no request."""
     if moe.dp_size == 1 and AclGraph.capturing is None:
         return None  # Only a graph or another rank brings such rows.
@@ -107,7 +99,7 @@ def padding_rows(moe: Any) -> torch.Tensor | None:
     return shared[__name__]
 
 
-def _of_all_ranks(marks: Any, moe: Any, filler: int) -> torch.Tensor:
+def _of_all_ranks(marks: Any, moe: Any, filler: int) -> Tensor:
     """vLLM gathers the rows before routing, but not their marks or their token ids."""
     context: ForwardContext = get_forward_context()
     marks = marks[:, None]

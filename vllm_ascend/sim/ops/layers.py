@@ -1,4 +1,4 @@
-"""Norms, activation and rotary embedding. Limits are from op-plugin's pages for each."""
+"""Norms and activations. Limits are from op-plugin's pages for each."""
 
 import torch
 import torch.nn.functional as F
@@ -85,45 +85,3 @@ def clipped_swiglu(
     return launch(
         "clipped_swiglu", compute, x, shapes=lambda x: x.new_empty(x.chunk(2, -1)[0].shape)
     )
-
-
-@vendor_op(
-    "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *,"
-    " int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default')"
-    " -> (Tensor, Tensor)"
-)
-def mrope(
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor,
-    cos_sin_cache: Tensor,
-    head_size: int,
-    *,
-    mrope_section: list[int] | None = None,
-    rotary_mode: str = "half",
-) -> tuple[Tensor, Tensor]:
-    width = cos_sin_cache.shape[-1]
-    multiple = 16 if query.dtype == torch.float32 else 32
-    require(rotary_mode in ("half", "interleave"), "rotary_mode is 'half' or 'interleave'")
-    require(not any(mrope_section or ()), "1-D positions take the section [0, 0, 0]")
-    require(positions.dtype in (torch.int32, torch.int64), "positions are int32 or int64")
-    require(query.dim() == key.dim() == 2, "query and key are (tokens, heads * head_size)")
-    require(positions.shape == query.shape[:1] == key.shape[:1], "each row has one position")
-    require(query.dtype == key.dtype == cos_sin_cache.dtype, "all floats have one dtype")
-    require(head_size % multiple == width % multiple == 0, f"sizes are multiples of {multiple}")
-
-    def compute(positions: Tensor, table: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        cos, sin = table[positions.long(), None].float().chunk(2, -1)
-        first, second = slice(0, width // 2), slice(width // 2, width)
-        if rotary_mode == "interleave":
-            first, second = slice(0, width, 2), slice(1, width, 2)
-        results = []
-        for rows in inputs:
-            x = rows.float().unflatten(1, (-1, head_size))
-            y = x.clone()
-            y[..., first] = x[..., first] * cos - x[..., second] * sin
-            y[..., second] = x[..., second] * cos + x[..., first] * sin
-            results.append(y.flatten(1).to(rows.dtype))
-        return tuple(results)
-
-    return launch("mrope", compute, positions, cos_sin_cache, query, key)

@@ -1,5 +1,6 @@
-"""The refusal of a deployment that does not fit, which `plan` and the worker share."""
+"""What to tell a user whose deployment does not fit, or admits fewer requests than they asked."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
@@ -7,6 +8,7 @@ from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.memory.account import Account, count
 from vllm_ascend.memory.skeleton import Unbuildable
+from vllm_ascend.plan.report import Limit
 from vllm_ascend.refusals.parallel import tensor_parallel_sizes
 
 MORE_STAGES = "Try a larger --pipeline-parallel-size."
@@ -25,6 +27,23 @@ def check_fit(account: Account, trust_estimates: bool) -> None:
     room = account.room if trust_estimates else account.budget - account.models
     if account.cache_needed > room:
         raise ValueError(_shortage(account))
+
+
+def state_limit(account: Account) -> Limit | None:
+    config, admitted = account.config, account.admitted()
+    scheduler, drafts = config.scheduler_config, config.num_spec_tokens_for_verification
+    if admitted >= (asked := scheduler.max_num_active_seqs or scheduler.max_num_seqs):
+        return None
+    more = {f"num_speculative_tokens {k}": account.admitted(k) for k in (7, 3, 1) if k < drafts}
+    if account.fixed_cache is None:
+        for size, wider in _split_over(account, _larger_parallel_sizes(account)[:1]):
+            more[f"--tensor-parallel-size {size}"] = wider.admitted()
+    fixes = [f"{fix} admits about {min(n, asked)}" for fix, n in more.items() if n > admitted]
+    return Limit(
+        f"Each request holds {account.state_bytes / GiB_bytes:.2f} GiB of recurrent states on a "
+        f"card, so the cache admits about {admitted} of {asked} requests.",
+        f"{'; '.join(fixes)}." if fixes else "A larger cache admits more.",
+    )
 
 
 def _shortage(account: Account) -> str:
@@ -60,13 +79,20 @@ def _smallest_parallel_size(account: Account) -> int | None:
     now = account.config.parallel_config.tensor_parallel_size
     # Nothing shrinks faster than evenly, so a size that fails even then needs no building.
     shared = account.models + (0 if account.fixed_cache else account.cache_needed)
-    for size in tensor_parallel_sizes(account.config):
-        if size > now and shared * now // size <= account.budget:
-            with suppress(ValueError, Unbuildable):
-                wider = count(account.config, account.card, size)
-                if wider.cache_needed <= wider.room:
-                    return size
-    return None
+    sizes = [n for n in _larger_parallel_sizes(account) if shared * now // n <= account.budget]
+    return next((n for n, wider in _split_over(account, sizes) if wider.fits), None)
+
+
+def _larger_parallel_sizes(account: Account) -> list[int]:
+    now = account.config.parallel_config.tensor_parallel_size
+    return [size for size in tensor_parallel_sizes(account.config) if size > now]
+
+
+def _split_over(account: Account, sizes: list[int]) -> Iterator[tuple[int, Account]]:
+    """The same deployment at each tensor-parallel size at which it can be built."""
+    for size in sizes:
+        with suppress(ValueError, Unbuildable):
+            yield size, count(account.config, account.card, size)
 
 
 def _use(fixes: list[str]) -> str:

@@ -1,0 +1,103 @@
+"""What our attention backends tell vLLM, and a step for those that read lengths on the device."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.graph.acl_graph import AclGraph
+
+T = TypeVar("T")
+NO_MASK, CAUSAL, BAND = 0, 3, 4  # The attention operators' sparse_mode.
+
+
+@dataclass(eq=False)
+class Step:
+    """vLLM's own buffers, padded requests and all."""
+
+    common: CommonAttentionMetadata
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
+        """For all layers. A graph must compute it again, whatever an eager run has left."""
+        if graph := AclGraph.capturing:
+            return graph.once((self, name), make)
+        if name not in self._shared:
+            self._shared[name] = make()
+        return self._shared[name]
+
+    def padding(self, rows: int) -> Tensor:
+        """Marks the rows of no request, as (rows, 1, 1). The operators leave them unwritten."""
+        starts = self.common.query_start_loc
+
+        def mark() -> Tensor:
+            return torch.arange(rows, dtype=starts.dtype, device=starts.device) >= starts[-1]
+
+        return self.once(("padding", rows), lambda: mark()[:, None, None])
+
+
+class StepBuilder(AttentionMetadataBuilder[Step]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+
+    @override
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+    ) -> Step:
+        return Step(common_attn_metadata)
+
+
+class AscendBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", "float16", "bfloat16"]
+    NAME = "CUSTOM"
+    IMPL: ClassVar[type]
+    BUILDER: ClassVar[type] = StepBuilder
+
+    @classmethod
+    @override
+    def get_name(cls) -> str:
+        return cls.NAME
+
+    @classmethod
+    @override
+    def get_impl_cls(cls) -> type:
+        return cls.IMPL
+
+    @classmethod
+    @override
+    def get_builder_cls(cls) -> type:
+        return cls.BUILDER
+
+    @staticmethod
+    @override
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [BLOCK_SIZE]
+
+    @classmethod
+    @override
+    def supports_dtype(cls, dtype: torch.dtype) -> bool:
+        return True  # The platform has checked it.
+
+    @classmethod
+    @override
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    @override
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LHBNC, KVCacheLayout.LBHNC)

@@ -1,0 +1,26 @@
+"""Which kind of attention a model has, by its configuration."""
+
+from vllm.config import ModelConfig
+
+from vllm_ascend.attention.latent import limits
+
+
+def is_compressed(model: ModelConfig) -> bool:
+    return model.hf_text_config.model_type == "deepseek_v4"
+
+
+def is_sparse(model: ModelConfig) -> bool:
+    return model.use_mla and hasattr(model.hf_text_config, "index_topk")
+
+
+def most_draft_tokens(model: ModelConfig) -> int | None:
+    """A graph cannot cut a verification into pieces, as an eager step does."""
+    return limits.MAX_ROWS - 1 if model.use_mla and not is_sparse(model) else None
+
+
+def shares_choices(model: ModelConfig) -> bool:
+    """Whether some layer or draft pass repeats the keys that an earlier one chose."""
+    text = model.hf_text_config
+    skips = getattr(text, "index_topk_freq", 1) > 1
+    skips |= "S" in (getattr(text, "index_topk_pattern", None) or "")
+    return skips or getattr(text, "index_share_for_mtp_iteration", False)
