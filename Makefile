@@ -68,8 +68,8 @@ test: lint
 
 nightly: install
 	rm -rf $(NIGHTLY_TRACE)
-	$(BIN)/pytest tests/ut -m nightly
-	VLLM_ASCEND_SIM_TRACE=$(abspath $(NIGHTLY_TRACE)) $(BIN)/pytest tests/e2e -m nightly
+	$(BIN)/pytest tests/ut -m nightly $(PARALLEL)
+	VLLM_ASCEND_SIM_TRACE=$(abspath $(NIGHTLY_TRACE)) $(BIN)/pytest tests/e2e -m nightly $(PARALLEL) --durations 20
 	$(BIN)/python -m tools.kernel_check --trace $(NIGHTLY_TRACE)
 	$(BIN)/python -m tools.contract --trace $(NIGHTLY_TRACE) --only calls aten
 
