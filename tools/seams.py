@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import vllm_ascend
+from vllm_ascend import support
 from vllm_ascend.compatibility import SEAMS, Definition, Source, parameters, vllm_folder
 
 PACKAGE = Path(vllm_ascend.__file__).parent
@@ -102,8 +103,23 @@ def _used_by(source: Source, module: Definition) -> Iterator[str]:
                 reached += {kind for kind in _types(source, member) if kind not in reached}
 
 
+def _settings(source: Source) -> Iterator[str]:
+    """The support table reads these by their paths, at every start."""
+    tables = {
+        "VllmConfig": support.SETTINGS | support.MEDIA_SETTINGS,
+        "SpeculativeConfig": support.DRAFT_SETTINGS,
+    }
+    for root, table in tables.items():
+        for setting in table.values():
+            owner = source.find(f"vllm.config.{root}")
+            for name in setting.path.split("."):
+                yield f"{owner.module}.{owner.node.name}.{name}"
+                owner = next(_types(source, source.member(owner, name)), None)
+
+
 def seams() -> str:
-    source, names = Source(vllm_folder(), PACKAGE), set()
+    source = Source(vllm_folder(), PACKAGE)
+    names = set(_settings(source))
     for file in PACKAGE.rglob("*.py"):
         module = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)
         names.update(_used_by(source, source.find(module.removesuffix(".__init__"))))

@@ -59,6 +59,7 @@ def test_each_kind_of_change_is_named(tmp_path):
         "InputBatch.decode_graph_eligible is gone": (
             *("v1/worker/gpu/input_batch.py", "decode_graph_eligible: bool", "eligible: bool"),
         ),
+        "CacheConfig.use_replayssm is gone": ("config/cache.py", "use_replayssm: bool", "on: bool"),
         "mem_utils.format_gib is gone": ("utils/mem_utils.py", "def format_gib(", "def gib("),
     }
     release(tmp_path, "0.36.1", *edits.values())
