@@ -4,14 +4,9 @@ import numpy as np
 import pytest
 
 from tests.e2e import test_adaptive, test_endurance, test_planned_memory
-from tests.e2e.test_latent import (
-    assert_one_key_fewer_would_show,
-    graphs,
-    join_one_by_one,
-    scored_with_fp16_results,
-)
 from tests.support import deepseek_v4, probe, quantised
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.latent import assert_one_key_fewer_would_show, few_graphs
 from tests.support.planning import Deployment
 from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import (
@@ -21,6 +16,7 @@ from tests.support.reference import (
     tolerance,
     worst_draft_error,
 )
+from tests.support.routed import answers_joining
 from tools.bench.steps import measure
 
 nightly = pytest.mark.nightly
@@ -49,11 +45,11 @@ def assert_exact(checkpoints, target, draft, prompts, answers, drafts):
 def test_the_target_and_its_draft_equal_their_references(checkpoints, draft, mode):
     target = deepseek_v4.write(checkpoints, draft)
     with Engine(
-        target, speculative_config=deepseek_v4.speculation(draft), **graphs(mode)
+        target, speculative_config=deepseek_v4.speculation(draft), **few_graphs(mode)
     ) as engine:
         engine.watch()
         engine.on_workers(probe.watch_dispatch)
-        answers, cached = engine.call(join_one_by_one, PROMPTS, greedy(8))
+        answers, cached = answers_joining(engine, PROMPTS, greedy(8))
         drafts, steps = engine.drafts(), engine.on_workers(probe.take_steps)[0]
         accepted, drafted = (
             engine.counter(f"vllm:spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft")
@@ -74,11 +70,11 @@ def test_the_published_window_ratios_and_top_k(checkpoints):
     target, (long,) = deepseek_v4.write(checkpoints, short=False), random_prompts([2557])
     options = dict(max_model_len=2816, max_num_batched_tokens=1000, block_size=128)
     options.update(kv_cache_memory_bytes=1 << 28)
-    options = graphs("FULL_DECODE_ONLY") | options
+    options = few_graphs("FULL_DECODE_ONLY") | options
     with Engine(target, speculative_config=deepseek_v4.speculation("mtp", 2), **options) as engine:
         engine.watch()
         answers = engine.tokens([long], greedy(6))
-        later, cached = engine.call(join_one_by_one, [long[:2173]], greedy(6))
+        later, cached = answers_joining(engine, [long[:2173]], greedy(6))
         drafts = engine.drafts()
     assert_exact(checkpoints, target, "mtp", [long, long[:2173]], answers + later, drafts)
     assert cached == 2048
@@ -96,7 +92,10 @@ def test_the_published_window_ratios_and_top_k(checkpoints):
     ids=["mtp-dp2-ep", "dspark-dp2", "dspark-tp2", "dspark-dp2-tp2-ep"],
 )
 def test_ranks_of_which_one_may_idle(checkpoints, draft, options):
-    target, options = deepseek_v4.write(checkpoints, draft), options | graphs("FULL_DECODE_ONLY")
+    target, options = (
+        deepseek_v4.write(checkpoints, draft),
+        options | few_graphs("FULL_DECODE_ONLY"),
+    )
     with Engine(target, speculative_config=deepseek_v4.speculation(draft), **options) as engine:
         engine.watch()
         answers = engine.tokens(PROMPTS[:2], greedy(6), ranks=[0, 0])
@@ -127,7 +126,7 @@ def test_ngram_drafts_and_a_reload(checkpoints):
     first, second = deepseek_v4.write(checkpoints), deepseek_v4.write(checkpoints, seed=3)
     options = dict(speculative_config=dict(method="ngram", num_speculative_tokens=5))
     options["speculative_config"].update(prompt_lookup_min=1, prompt_lookup_max=3)
-    with Engine(first, **options, **graphs("PIECEWISE")) as engine:
+    with Engine(first, **options, **few_graphs("PIECEWISE")) as engine:
         engine.on_workers(lambda worker: worker.reload_weights(weights_path=second))
         assert_greedy(checkpoints.models[second], SHORT, engine.tokens(SHORT, greedy(16)), EXACT)
         assert engine.counter("vllm:spec_decode_num_draft_tokens") > 0
@@ -154,17 +153,12 @@ def test_w8a8_with_a_head_of_the_drafts_own(checkpoints, draft, options):
         random_prompts(range(5, 65, 10)),
     )
     options = options | dict(speculative_config=deepseek_v4.speculation(draft), dtype="float16")
-    with Engine(target, **options, **graphs("FULL_DECODE_ONLY")) as engine:
+    with Engine(target, **options, **few_graphs("FULL_DECODE_ONLY")) as engine:
         engine.watch()
         answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
     model = checkpoints.models[target]
-    ours, floor = (
-        quantised.logprob_errors(model, prompts, each)
-        for each in (answers, scored_with_fp16_results(model, prompts, answers))
-    )
-    of_drafts = median_draft_error(checkpoints.models[source, draft], model, drafts)
-    print(f"From the rounding reference: ours {ours}, its own {floor}; drafts {of_drafts}")
-    assert (ours <= 2 * floor).all() and of_drafts < 1
+    quantised.assert_within_fp16_noise(model, prompts, answers)
+    assert median_draft_error(checkpoints.models[source, draft], model, drafts) < 1
 
 
 @nightly

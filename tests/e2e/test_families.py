@@ -4,12 +4,9 @@ import pytest
 
 from tests.support import families, probe
 from tests.support.engine import EXACT, Engine
+from tests.support.marks import nightly
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 from vllm_ascend import support
-
-
-def nightly(*values):
-    return pytest.param(*values, marks=pytest.mark.nightly)
 
 
 def assert_as_transformers(checkpoints, target, prompts, **options):

@@ -1,29 +1,26 @@
 """DeepSeek, Kimi-K2 and GLM on latent and sparse attention, against transformers."""
 
-import contextlib
-import copy
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from tests.e2e import test_adaptive, test_endurance, test_planned_memory
 from tests.support import latent, probe, quantised
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.latent import assert_one_key_fewer_would_show, few_graphs
 from tests.support.planning import Deployment
 from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import (
-    Answer,
     assert_greedy,
     median_draft_error,
     random_prompts,
     tolerance,
     worst_draft_error,
 )
-from tests.support.routed import speculation
+from tests.support.routed import answers_joining, speculation
 from tools.bench.steps import measure
 
 nightly = pytest.mark.nightly
@@ -34,43 +31,9 @@ PROMPTS = [SHORT[0], LONG[:300], *SHORT[1:], LONG[:280]]
 EXPANDED = [SHORT[0], LONG, *SHORT[1:], LONG[:300] + random_prompts([200])[0]]
 
 
-def graphs(mode):
-    """Few sizes, so that nearly every step is padded."""
-    return dict(
-        compilation_config={
-            "cudagraph_mode": mode,
-            "decode_cudagraph_capture_request_sizes": [2, 7],
-            "prefill_cudagraph_capture_token_sizes": [11, 64],
-        },
-        max_num_seqs=7,
-        max_model_len=768,
-        max_num_batched_tokens=256,
-    )
-
-
-def join_one_by_one(llm, prompts, params):
-    """A request arrives at every other step. Returns the answers and the tokens found cached."""
-    core, waiting, outputs = llm.llm_engine, list(enumerate(prompts)), {}
-    while len(outputs) < len(prompts):
-        if waiting:
-            index, prompt = waiting.pop(0)
-            core.add_request(str(index), {"prompt_token_ids": prompt}, params)
-        outputs.update((int(o.request_id), o) for _ in range(2) for o in core.step() if o.finished)
-    ordered = [outputs[index] for index in range(len(prompts))]
-    return [*map(Answer.of_output, ordered)], sum(output.num_cached_tokens for output in ordered)
-
-
 def cached_values(worker):
     """For one token, over all layers."""
     return sum(cache[0].numel() for cache in worker.model_runner.kv_caches) // 128
-
-
-def assert_one_key_fewer_would_show(model, prompts, answers):
-    poorer = copy.deepcopy(model)
-    for indexer in (m for m in poorer.modules() if hasattr(m, "index_topk")):
-        indexer.index_topk -= 1
-    with pytest.raises(AssertionError):
-        assert_greedy(poorer, prompts, answers, exact=True)
 
 
 @pytest.mark.parametrize(
@@ -91,10 +54,10 @@ def assert_one_key_fewer_would_show(model, prompts, answers):
 def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft, mode):
     target, prompts = latent.write(checkpoints, case), EXPANDED if case == "v3" else PROMPTS
     config, reference = speculation(checkpoints, draft, target)
-    with Engine(target, speculative_config=config, **graphs(mode)) as engine:
+    with Engine(target, speculative_config=config, **few_graphs(mode)) as engine:
         engine.watch()
         engine.on_workers(probe.watch_dispatch)
-        answers, cached = engine.call(join_one_by_one, prompts, greedy(6))
+        answers, cached = answers_joining(engine, prompts, greedy(6))
         drafts, steps = engine.drafts(), engine.on_workers(probe.take_steps)[0]
         captured, planned = engine.on_workers(probe.captured_and_planned)[0]
         (values,), costs = engine.on_workers(cached_values), EXACT and engine.call(measure, 2)
@@ -130,7 +93,7 @@ def test_two_ranks_of_which_one_may_idle(checkpoints, case, options):
     target = latent.write(checkpoints, case)
     config, reference = speculation(checkpoints, "mtp", target, tokens=2)
     with Engine(
-        target, speculative_config=config, **graphs("FULL_DECODE_ONLY"), **options
+        target, speculative_config=config, **few_graphs("FULL_DECODE_ONLY"), **options
     ) as engine:
         engine.watch()
         answers = engine.tokens(PROMPTS[:2], greedy(6), ranks=[0, 0])
@@ -175,21 +138,6 @@ def test_drafts_in_fp16_where_vllm_shrinks_the_residual(checkpoints, draft):
     assert error < 0.1
 
 
-@torch.no_grad()
-def scored_with_fp16_results(model, prompts, answers):
-    """One rounding moves an int8 code, and that an expert: no fp16 run can come closer."""
-    layers = [m for m in model.modules() if hasattr(m, "weight") and not hasattr(m, "top_k")]
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(lambda _, __, y: y.half().float()))
-        scored = []
-        for prompt, answer in zip(prompts, answers, strict=True):
-            logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
-            steps = zip(logits.log_softmax(-1).tolist(), answer.logprobs, strict=True)
-            scored.append(Answer(answer, [{t: row[t] for t in top} for row, top in steps]))
-    return scored
-
-
 def fold_final_norms(folder):
     """What ModelSlim's rotation does to GLM-5's heads and states, with no turn besides."""
     path, described = (
@@ -229,24 +177,19 @@ def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, options):
     if case == "glm-5":
         fold_final_norms(target)
     config, reference = speculation(checkpoints, "mtp", source, tokens=1)
-    options = options | graphs("FULL_DECODE_ONLY") | dict(speculative_config=config)
+    options = options | few_graphs("FULL_DECODE_ONLY") | dict(speculative_config=config)
     with Engine(target, dtype="float16", **options) as engine:
         engine.watch()
         answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
     model = checkpoints.models[target]
-    ours, floor = (
-        quantised.logprob_errors(model, prompts, each)
-        for each in (answers, scored_with_fp16_results(model, prompts, answers))
-    )
-    of_drafts = median_draft_error(reference, model, drafts)
-    print(f"From the rounding reference: ours {ours}, its own {floor}; drafts {of_drafts}")
-    assert (ours <= 2 * floor).all() and of_drafts < 1
+    quantised.assert_within_fp16_noise(model, prompts, answers)
+    assert median_draft_error(reference, model, drafts) < 1
 
 
 @nightly
 def test_a_reload_reaches_the_absorbed_weights_in_a_graph(checkpoints):
     first, second = latent.write(checkpoints, "v3.2"), latent.write(checkpoints, "v3.2", seed=2)
-    with Engine(first, **graphs("FULL_DECODE_ONLY")) as engine:
+    with Engine(first, **few_graphs("FULL_DECODE_ONLY")) as engine:
         engine.on_workers(lambda worker: worker.reload_weights(weights_path=second))
         assert_greedy(checkpoints.models[second], SHORT, engine.tokens(SHORT, greedy(6)), EXACT)
 

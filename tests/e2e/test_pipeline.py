@@ -9,6 +9,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.support import families, hybrids, probe, routed
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.engine import Engine
+from tests.support.marks import nightly
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
 
@@ -24,10 +25,6 @@ PIECES = GRAPHS | {
     "cudagraph_mode": "FULL_AND_PIECEWISE",
     "prefill_cudagraph_capture_token_sizes": [16],
 }
-
-
-def nightly(*values):
-    return pytest.param(*values, marks=pytest.mark.nightly)
 
 
 @pytest.mark.parametrize(

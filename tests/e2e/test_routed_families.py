@@ -4,14 +4,11 @@ import pytest
 
 from tests.support import probe, quantiles, quantised, routed
 from tests.support.engine import Engine, greedy
+from tests.support.marks import nightly
 from tests.support.reference import median_draft_error, random_prompts
 
 EXPERT_PARALLEL = dict(tensor_parallel_size=2, enable_expert_parallel=True)
 GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 3, 8]}
-
-
-def nightly(*values):
-    return pytest.param(*values, marks=pytest.mark.nightly)
 
 
 @pytest.mark.parametrize(

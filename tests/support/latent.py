@@ -1,11 +1,15 @@
 """Tiny models with latent attention. Their heads have the published sizes: the operators' own."""
 
+import copy
 import functools
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.families import Rope
 from tests.support.mtp_layers import add_mtp_layer, randomize_routing_bias
+from tests.support.reference import assert_greedy
 
 TOP_K = 24  # Of the indexers.
 YARN = dict(
@@ -95,3 +99,25 @@ def write(checkpoints, case, **overrides):
         config.update(model_type="kimi_k2", scoring_func="sigmoid", topk_method="noaux_tc")
     path.write_text(json.dumps(config))
     return folder
+
+
+def few_graphs(mode):
+    """Few sizes, so that nearly every step is padded."""
+    return dict(
+        compilation_config={
+            "cudagraph_mode": mode,
+            "decode_cudagraph_capture_request_sizes": [2, 7],
+            "prefill_cudagraph_capture_token_sizes": [11, 64],
+        },
+        max_num_seqs=7,
+        max_model_len=768,
+        max_num_batched_tokens=256,
+    )
+
+
+def assert_one_key_fewer_would_show(model, prompts, answers):
+    poorer = copy.deepcopy(model)
+    for indexer in (m for m in poorer.modules() if hasattr(m, "index_topk")):
+        indexer.index_topk -= 1
+    with pytest.raises(AssertionError):
+        assert_greedy(poorer, prompts, answers, exact=True)

@@ -4,9 +4,13 @@ import contextlib
 import io
 import json
 import os
+import re
+import shlex
+from pathlib import Path
 from unittest import mock
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.engine import Engine
 from vllm_ascend.cli import plan
@@ -54,3 +58,19 @@ class Deployment:
 
     def start(self):
         return Engine(self.model, **self.options)
+
+
+def commands_of(page):
+    """The arguments of each `vllm serve` line in a page's first block of commands, by model."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    lines = re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].replace("\\\n", "").splitlines()
+    return {words[2]: words[3:] for words in map(shlex.split, lines)}
+
+
+def write_config(folder, kind, **options):
+    """Saves only config.json. Returns transformers' model, on the meta device."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options))
+    model.config.update(dict(architectures=[type(model).__name__], dtype="bfloat16"))
+    model.config.save_pretrained(folder)
+    return model

@@ -4,6 +4,7 @@ Each writer returns a folder, and puts its reference into `checkpoints.models`. 
 bf16: the int8 operators take no fp32.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_config
-from tests.support.reference import random_prompts
+from tests.support.reference import Answer, random_prompts
 
 DESCRIPTION = "quant_model_description.json"
 DYNAMIC, STATIC, MIX = "W8A8_DYNAMIC", "W8A8", "W8A8_MIX"
@@ -263,3 +264,28 @@ def logprob_errors(model, prompts, answers):
         for expected, top in zip(logits.log_softmax(-1), answer.logprobs, strict=True):
             errors.append((expected[list(top)] - torch.tensor([*top.values()])).abs().max().item())
     return np.quantile(errors, [0.5, 0.9])
+
+
+@torch.no_grad()
+def _scored_with_fp16_results(model, prompts, answers):
+    """One rounding moves an int8 code, and that an expert: no fp16 run can come closer."""
+    layers = [m for m in model.modules() if hasattr(m, "weight") and not hasattr(m, "top_k")]
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, y: y.half().float()))
+        scored = []
+        for prompt, answer in zip(prompts, answers, strict=True):
+            logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+            steps = zip(logits.log_softmax(-1).tolist(), answer.logprobs, strict=True)
+            scored.append(Answer(answer, [{t: row[t] for t in top} for row, top in steps]))
+    return scored
+
+
+def assert_within_fp16_noise(model, prompts, answers):
+    """Our errors against the rounding reference are at most twice its own in fp16."""
+    ours, floor = (
+        logprob_errors(model, prompts, each)
+        for each in (answers, _scored_with_fp16_results(model, prompts, answers))
+    )
+    print(f"From the rounding reference: ours {ours}, its own {floor}")
+    assert (ours <= 2 * floor).all()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ut.check.test_probes import wrapped
+from tests.support.faults import wrapped
 from vllm_ascend.check import probes
 from vllm_ascend.sim.ops import sparse
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ut.check.test_probes import lose_updates, wrapped
+from tests.support.faults import lose_updates, wrapped
 from vllm_ascend.check import probes
 from vllm_ascend.sim.ops import latent, sparse
 

@@ -3,22 +3,13 @@
 import pytest
 import torch
 
+from tests.support.faults import lose_updates, wrapped
 from vllm_ascend.check import probes
 from vllm_ascend.kernels.runner import overrides
 from vllm_ascend.sim import graphs
 from vllm_ascend.sim.ops import attention, layers, moe, recurrent
 
 pytestmark = pytest.mark.software_npu
-
-
-def wrapped(owner, name, fault):
-    """`fault` takes the real function, then its arguments."""
-
-    def inject(monkeypatch):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, **kw: fault(real, *args, **kw))
-
-    return inject
 
 
 def reach(change):
@@ -31,12 +22,6 @@ def refusing(condition):
         return real(call, *args)
 
     return wrapped(attention._Call, "launch", fault)
-
-
-def lose_updates(real, stream):
-    group, replacements = graphs._update
-    replacements[:] = group.tasks
-    real(stream)
 
 
 def skip_replays(real, graph):

@@ -2,20 +2,14 @@
 
 import json
 import re
-import shlex
-from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import latent, quantised
-from tests.support.planning import run_plan
+from tests.support.planning import commands_of, run_plan, write_config
 from vllm_ascend.checkpoints.description import READS
 
-PAGE = (Path(__file__).parents[3] / "docs/latent-attention.md").read_text()
-LINES = re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].replace("\\\n", "").splitlines()
-COMMANDS = {words[2]: words[3:] for words in map(shlex.split, LINES)}
+COMMANDS = commands_of("latent-attention.md")
 YARN = dict(rope_parameters=latent.YARN | dict(original_max_position_embeddings=4096))
 V3 = YARN | dict(max_position_embeddings=163840, num_nextn_predict_layers=1)
 # transformers' defaults are the published sizes, but for these.
@@ -46,10 +40,7 @@ WHOLE = r"q_a_proj|kv_a_proj|indexer|norm|mlp\.gate\."  # On every rank.
 def write(folder, name):
     """Only config.json and ModelSlim's description. Returns each parameter's bytes."""
     kind, options = MODELS[name]
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options))
-    model.config.update(dict(architectures=[type(model).__name__], dtype="bfloat16"))
-    model.config.save_pretrained(folder)
+    model = write_config(folder, kind, **options)
     recipe = latent.GLM_RECIPE if kind == "glm_moe_dsa" else latent.RECIPE
     sizes, described, layers = {}, {}, model.config.num_hidden_layers
     for saved, weight in model.named_parameters():

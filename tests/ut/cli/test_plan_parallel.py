@@ -2,20 +2,15 @@
 
 import json
 import re
-import shlex
-from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from tests.support import latent, quantised, routed
-from tests.support.planning import run_plan
+from tests.support.planning import commands_of, run_plan, write_config
 
 GIB = 2**30
-PAGE = (Path(__file__).parents[3] / "docs/parallelism.md").read_text()
-LINES = re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].replace("\\\n", "").splitlines()
-COMMANDS = {words[2]: words[3:] for words in map(shlex.split, LINES)}
+COMMANDS = commands_of("parallelism.md")
 GLM = dict(head_dim=128, attention_bias=True, num_nextn_predict_layers=1)
 # transformers' defaults are the sizes of GLM-4.5-Air and MiniMax-M2.
 MODELS = {
@@ -38,10 +33,7 @@ EXPERTS = {
 def write(folder, name):
     """Only config.json and ModelSlim's description. Returns the bytes of each parameter."""
     kind, options = MODELS[name]
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options))
-    model.config.update(dict(architectures=[type(model).__name__], dtype="bfloat16"))
-    model.config.save_pretrained(folder)
+    model = write_config(folder, kind, **options)
     if is_int8 := "W8A8" in name:
         block, parts = EXPERTS[kind]
         matrices = [f"self_attn.{part}_proj" for part in "qkvo"]
