@@ -71,12 +71,14 @@ class AscendAttention(AttentionImpl):
 
     def planes(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
-        heads = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size))
-        if kv_cache.is_contiguous():  # A hybrid's: block b is entry 2b of two overlapping views.
-            halves = heads.flatten(0, 1)
-            return halves[:-1], halves[1:]
-        keys, values = heads.unbind(1)
-        return keys, values
+        if not hasattr(kv_cache, "planes"):  # On the cache, so that they are freed with it.
+            heads = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size))
+            if kv_cache.is_contiguous():  # A hybrid's: block b is entry 2b of overlapping views.
+                halves = heads.flatten(0, 1)
+                kv_cache.planes = halves[:-1], halves[1:]
+            else:
+                kv_cache.planes = heads.unbind(1)
+        return kv_cache.planes
 
     @override
     def forward(
@@ -112,15 +114,12 @@ class AscendAttention(AttentionImpl):
         kv_cache: Tensor,
         slot_mapping: Tensor,
     ) -> None:
-        rows = min(len(key), len(slot_mapping))
+        if (rows := key.shape[0]) != slot_mapping.shape[0]:
+            rows = min(rows, slot_mapping.shape[0])
+            key, value, slot_mapping = key[:rows], value[:rows], slot_mapping[:rows]
         if kv_cache.is_contiguous():  # The operator would need other slots, in every layer.
-            write_pairs(key, value, kv_cache, slot_mapping[:rows])
+            write_pairs(key, value, kv_cache, slot_mapping)
             return
         # Padding has slot -1, which the operator skips (scatter_pa_kv_cache_normal.h).
-        torch_npu.npu_scatter_pa_kv_cache(
-            key[:rows].contiguous(),
-            value[:rows].contiguous(),
-            *self.planes(kv_cache),
-            slot_mapping[:rows],
-            cache_mode="Norm",
-        )
+        tensors = key.contiguous(), value.contiguous(), *self.planes(kv_cache), slot_mapping
+        torch_npu.npu_scatter_pa_kv_cache(*tensors, cache_mode="Norm")

@@ -187,10 +187,10 @@ class FusedAttention(AscendAttention):
 
         if (graph := AclGraph.capturing) is None:
             arguments = metadata.arguments(None)
-            real = arguments["actual_seq_lengths"][-1]
-            operator(query[:real], *caches, out=[output[:real], lse], **options, **arguments)
-            if real < len(output):
+            if (real := arguments["actual_seq_lengths"][-1]) < output.shape[0]:
                 output[real:].zero_()
+                query, output = query[:real], output[:real]
+            operator(query, *caches, out=[output, lse], **options, **arguments)
             return
 
         calls = operator, torch_npu._npu_fused_infer_attention_score_get_max_workspace
