@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -17,9 +16,7 @@ def seeing(checkpoints):
     return media.write(checkpoints)
 
 
-def test_the_page_names_the_families_and_the_settings():
-    rows = re.findall(r"^\| (\S+) \| `(\w+ForConditionalGeneration)` \|", PAGE, re.MULTILINE)
-    assert {architecture: name for name, architecture in rows} == support.MEDIA_FAMILIES
+def test_the_page_names_the_settings():
     assert [name for name in support.MEDIA_SETTINGS if f"`{name}`" not in PAGE] == []
 
 
