@@ -12,6 +12,7 @@ from vllm_ascend import support
 PARTLY_ROTARY = (
     *("Glm4ForCausalLM", "Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM"),
     *("Phi3ForCausalLM", "Qwen3NextForCausalLM", "DeepseekV4ForCausalLM"),
+    *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
 )
 # vLLM's models of these give attention's output no bias, and all layers one window.
 QWEN3 = ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
@@ -20,7 +21,8 @@ QWEN3 = ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
 def causes(model: ModelConfig) -> Iterator[str]:
     """The settings that cannot be served as transformers serves them, in a sentence each."""
     native = not model.using_transformers_backend()
-    listed = model.architecture in support.FAMILIES
+    takes_images = model.architecture in support.MEDIA_FAMILIES
+    listed = takes_images or model.architecture in support.FAMILIES
     activation = getattr(model.hf_text_config, "hidden_act", "silu")
     if model.is_moe and activation not in ("silu", "swish") and (listed or not native):
         yield (
@@ -28,10 +30,11 @@ def causes(model: ModelConfig) -> Iterator[str]:
             "experts silu. It is not supported on Ascend."
         )
     elif native and listed:
+        fix = "It is not supported on Ascend." if takes_images else "Add --model-impl transformers."
         for setting in _misread_settings(model):
             yield (
                 f"The model {model.model} sets {setting}, which vLLM's own model does not compute "
-                "as transformers does. Add --model-impl transformers."
+                f"as transformers does. {fix}"
             )
     for rope in iter_rope_parameters(model.hf_text_config):
         if (reach := _reach(model, rope, native)) and model.max_model_len > reach:

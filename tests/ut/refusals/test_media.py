@@ -43,6 +43,28 @@ def test_axes_that_vllm_would_read_otherwise_than_transformers(configure, seeing
     configure(folder, language_model_only=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        ("qwen3_vl_moe", dict(hidden_act="gelu"), "would give its experts silu"),
+        (
+            "qwen3_vl",
+            dict(rope_parameters=media.MROPE | dict(partial_rotary_factor=0.5)),
+            "sets partial_rotary_factor.*not supported on Ascend",
+        ),
+    ],
+)
+def test_text_settings_that_vllm_would_misread(
+    checkpoints, configure, tmp_path, kind, changes, words
+):
+    source = media.write(checkpoints, kind)
+    text = json.loads(Path(source, "config.json").read_text())["text_config"]
+    with pytest.raises(ValueError, match=words):
+        configure(
+            edit_config(source, tmp_path, text_config=text | changes), language_model_only=True
+        )
+
+
 def test_another_family_is_refused_by_name_unless_it_takes_only_text(configure, tmp_path):
     name = "Qwen2_5_VLForConditionalGeneration"
     AutoConfig.for_model("qwen2_5_vl", architectures=[name]).save_pretrained(tmp_path)
