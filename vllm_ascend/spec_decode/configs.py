@@ -66,7 +66,7 @@ class AscendMtpConfig(MTPSpeculatorConfig):
     def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:
         """vLLM would divide by the number of MTP layers, and compare a K that is not set yet."""
         draft = spec.draft_model_config
-        if (layers := getattr(draft.hf_config, "n_predict", None)) == 0:
+        if getattr(draft.hf_config, "n_predict", None) == 0:
             raise ValueError(f"The model {draft.model} has no MTP layer. Use another method.")
-        spec.num_speculative_tokens = spec.num_speculative_tokens or layers or 1
+        spec.num_speculative_tokens = spec.num_speculative_tokens or 1
         super().adapt_draft_model_config(spec)

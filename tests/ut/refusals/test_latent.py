@@ -43,6 +43,13 @@ def test_refusals(checkpoints, tmp_path, case, changes, flags, words):
     assert words in run_plan(model, "--dtype", "bfloat16", "--skip-tokenizer-init", *flags)
 
 
+def test_several_mtp_modules_serve_the_default_k_and_no_larger(checkpoints, configure, tmp_path):
+    model = edit_config(latent.write(checkpoints, "v3"), tmp_path, num_nextn_predict_layers=2)
+    assert configure(model, speculative_config=dict(method="mtp")).num_speculative_tokens == 1
+    with pytest.raises(ValueError, match="has 2 MTP modules"):
+        configure(model, speculative_config=dict(method="mtp", num_speculative_tokens=2))
+
+
 @pytest.mark.parametrize(
     ("case", "flags"), [("v3", [*MTP_16, "--enforce-eager"]), ("v3.2", [*MTP_16, *FULL])]
 )
