@@ -61,8 +61,9 @@ def test_a_crash_is_blamed_on_its_probe_and_the_rest_still_run(check):
 
 
 @pytest.mark.nightly
-def test_the_small_draft_is_not_broken(check):
-    status, report = check(*WITH_DRAFT)
+@pytest.mark.parametrize("method", ["dflash", "dspark"])
+def test_the_small_draft_is_not_broken(check, method):
+    status, report = check(*WITH_DRAFT, "--draft", DRAFTS / method)  # It states its own method.
     assert status == 0 and "graphs and eager mode agree" in report
 
 

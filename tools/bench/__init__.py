@@ -1,1 +1,1 @@
-"""What a decode step costs the host: counts on the software NPU, or real times on a card."""
+"""What a decode step costs the host: counted on the software NPU, or over the real wheel."""

@@ -44,7 +44,7 @@ def speculative_config(given: dict[str, Any] | None, flags: dict[str, Any]) -> d
     if given is None:
         if "model" not in flags:
             raise ValueError("There is no draft to check. Pass --draft or --speculative-config.")
-        return {"method": "dflash", "num_speculative_tokens": 4} | flags
+        return {"num_speculative_tokens": 4} | flags
     for key in given.keys() & flags.keys():
         if given[key] != flags[key]:
             raise ValueError(

@@ -25,7 +25,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--timeout", metavar="SECONDS", type=positive, default=600, help="for one check: 600")
     add("--model", help="with a draft: compare its acceptance under graphs with eager")
     add("--draft", help="the draft's name or folder")
-    add("--method", help="vLLM's name for the draft's method: dflash")
+    add("--method", help="vLLM's name for the draft's method, if the draft does not state it")
     add("--draft-tokens", metavar="K", type=positive, help="drafted in a step: 4")
     options, engine_arguments = parser.parse_known_args(argv)
     if (options.draft and not options.model) or (

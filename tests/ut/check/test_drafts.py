@@ -8,7 +8,7 @@ GIVEN = {"method": "dspark", "num_speculative_tokens": 7, "enable_adaptive_verif
 def test_the_configuration_given_is_the_one_checked():
     assert speculative_config(GIVEN, {"model": "D"}) == GIVEN | {"model": "D"}
     assert speculative_config({"model": "D"}, {}) == {"model": "D"}
-    defaults = {"method": "dflash", "num_speculative_tokens": 4}
+    defaults = {"num_speculative_tokens": 4}
     assert speculative_config(None, {"model": "D"}) == defaults | {"model": "D"}
 
 
