@@ -8,9 +8,9 @@ import tests.conftest  # noqa: F401
 if __name__ == "__main__":
     from vllm.model_executor.models.registry import ModelRegistry, _ModelInfo
 
-    from vllm_ascend import spec_decode, support
+    from vllm_ascend import models, support
 
-    served = support.FAMILIES | support.MEDIA_FAMILIES | spec_decode.DRAFTS | spec_decode.MTP_DRAFTS
+    served = support.FAMILIES | support.MEDIA_FAMILIES | models.DRAFTS | models.MTP_DRAFTS
     for name in (*served, "DSparkDraftModel", "Qwen3_5ForCausalLM", "TransformersForCausalLM"):
         model = ModelRegistry.models[name]
         facts = _ModelInfo.from_model_cls(model.load_model_cls())

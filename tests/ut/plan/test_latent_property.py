@@ -29,7 +29,7 @@ class LatentRig(dense.Rig):
         )
         self.layer = LatentLayer(heads=1, width=2, kind=type(inner.impl))
 
-    def queries(self, rows):
+    def random_query(self, rows):
         return (query := self.layer.queries(rows)), self.layer.parts(npu(query))
 
     def query_ends(self, metadata, graph):
@@ -42,7 +42,7 @@ class LatentRig(dense.Rig):
             assert lengths[: len(rows)] == kv_lens and len(table) == len(ends)
             assert max(b - a for a, b in itertools.pairwise([0, *ends])) <= limits.MAX_ROWS
             if graph.num_tokens <= MOST_COMPUTED:
-                query, parts = self.queries(graph.num_tokens)
+                query, parts = self.random_query(graph.num_tokens)
                 padded = metadata.arguments(graph.num_tokens)
                 self.compare(
                     self.layer.impl._absorbed(self.layer, *parts, metadata, padded),
@@ -52,7 +52,7 @@ class LatentRig(dense.Rig):
                 )
             return ends
         if graph.num_tokens <= MOST_COMPUTED:
-            query, parts = self.queries(graph.num_tokens)
+            query, parts = self.random_query(graph.num_tokens)
             self.compare(self.layer.impl.attend(self.layer, *parts, metadata), query, rows, kv_lens)
 
     def compare(self, result, query, rows, kv_lens, chosen=None):
@@ -76,7 +76,7 @@ class SparseRig(LatentRig):
             spare = len(lengths) - len(rows)
             starts.copy_(torch.tensor([0, *rows, *[0] * spare]).cumsum(0))
             lengths[: len(rows)].copy_(torch.tensor(kv_lens))  # The others are stale.
-            query, parts = self.queries(graph.num_tokens)
+            query, parts = self.random_query(graph.num_tokens)
             scoring = npu(noise(len(query), 2, 128)), npu(noise(len(query), 2))
             chosen = best_keys(*scoring, self.layer.planes[2], Batch.of(metadata), 8)
             result = self.layer.impl.attend(self.layer, *parts, metadata, chosen)
