@@ -71,6 +71,7 @@ def draw(seed, checkpoints):
 
 
 def assert_answers(deployment, facts):
+    assert not isinstance(facts, str), facts
     longest = min(facts["memory"]["max_model_len"] - 4, 140)
     prompts = random_prompts([1, longest, 3])
     with deployment.start() as engine:
@@ -88,6 +89,7 @@ def assert_agreement(deployment):
         # pydantic gives a field's name and value in words of its own.
         assert re.sub(r"^\w+ is \S+: ", "", verdict) in str(refusal.value)
         assert "fails in" not in verdict and "vLLM cannot build" not in verdict
+        assert "deprecated cudagraph_capture_sizes" not in verdict, "No draw mixes the two kinds."
         advised = re.findall(
             r"--([a-z-]+) \d+ [^.]*\. (?:Drop it, or u|U)se at least (\d+)", verdict
         )
@@ -112,4 +114,13 @@ def test_the_most_sequences(checkpoints):
     options = dict(max_num_batched_tokens=4100, max_model_len=16, enforce_eager=True)
     deployment = Deployment(checkpoints.target("qwen3"), max_num_seqs=4097, **options)
     deployment.options["max_num_seqs"] = int(re.search(r"at most (\d+)", deployment.plan())[1])
+    assert_answers(deployment, deployment.plan())
+
+
+def test_a_draft_with_settings_of_its_own_and_fewer_active_requests(checkpoints):
+    """vLLM copies the configuration for such a draft, and derives its graph sizes again."""
+    target = checkpoints.target("qwen3")
+    speculation = checkpoints.speculation("eagle3", target, 2, kv_cache_dtype="bfloat16")
+    options = dict(max_num_active_seqs=2, kv_cache_memory_bytes=32 << 20)
+    deployment = Deployment(target, speculative_config=speculation, **options)
     assert_answers(deployment, deployment.plan())

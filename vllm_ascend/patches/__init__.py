@@ -14,6 +14,7 @@ EVERYWHERE = (
     "environment_table",
     "batch_defaults",
     "draft_formats",
+    "draft_request_sizes",
     "placeholder_metrics",
 )
 IN_WORKER = (

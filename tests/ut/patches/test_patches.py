@@ -23,7 +23,7 @@ from vllm_ascend.patches import (
     cuda_names,
     delta_warm_up,
     draft_formats,
-    draft_graph_sizes,
+    draft_request_sizes,
     empty_grid,
     environment_table,
     graph_capture,
@@ -111,7 +111,10 @@ def test_draft_graph_sizes():
 
     sizes = CompilationConfig(max_cudagraph_capture_size=8, max_decode_cudagraph_capture_tokens=16)
     assert decode_cudagraph_capture_max_tokens(sizes) == 8
-    assert "max_num_active_seqs" not in inspect.getsource(draft_graph_sizes.one_row_sizes)
+
+
+def test_draft_request_sizes():
+    assert "max_num_active_seqs" not in inspect.getsource(draft_request_sizes.one_row_sizes)
 
 
 def test_placeholder_metrics():
