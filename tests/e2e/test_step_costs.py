@@ -66,6 +66,7 @@ def test_reads_of_the_other_drafts(checkpoints, draft):
     ids=["software", "official"],
 )
 @pytest.mark.nightly
+@pytest.mark.timeout(2400)
 def test_no_count_is_worse_than_the_manual_states(arguments, tmp_path):
     command = [sys.executable, "-m", "tools.bench", "--output", tmp_path, *arguments.split()]
     subprocess.run(command, check=True)

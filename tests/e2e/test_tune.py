@@ -19,13 +19,19 @@ MANUAL = (ROOT / "docs/tuning.md").read_text().replace("\\\n", "")
 ARGUMENTS = shlex.split(re.search(r"^\.venv/bin/vllm-ascend (.*)", MANUAL, re.MULTILINE)[1])
 
 
-def stop_after(tune, words, how):
+def wait_for(tune, words):
     while words not in tune.log:
         assert tune.process.poll() is None
         time.sleep(0.1)
+
+
+def stop_after(tune, words, how):
+    wait_for(tune, "tokens/s")  # Now the server listens. After its last result, it may not.
     family = psutil.Process(tune.process.pid).children(recursive=True)
     sockets = [each for child in family for each in child.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+    wait_for(tune, words)
+    family += psutil.Process(tune.process.pid).children(recursive=True)
     tune.process.send_signal(how)
     tune.process.wait(120)
     assert psutil.wait_procs(family, timeout=120)[1] == []
