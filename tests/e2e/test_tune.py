@@ -40,6 +40,8 @@ def stop_after(tune, words, how):
 @pytest.mark.nightly
 @pytest.mark.timeout(2400)
 def test_the_demo(tmp_path):
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = str(BIN / "vllm-ascend"), *ARGUMENTS, "--output", str(tmp_path), "--api-key", "secret"
     options = dict(env={k: v for k, v in os.environ.items() if k != "VLLM_ASCEND_SIM"}, cwd=ROOT)
     with launch(*command, **options) as tune:
