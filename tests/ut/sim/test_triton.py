@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_ascend.sim import trace
+
 
 @triton.jit
 def mixed(x_ptr, out_ptr, counts_ptr, rows, N: tl.constexpr):
@@ -86,7 +88,22 @@ def test_what_a_card_would_not_survive():
         convert[(1,)](x, x, 16)
     with pytest.raises(ValueError, match="CPU tensor"):
         convert[(1,)](x.cpu(), x, 8)
-    with pytest.raises(RuntimeError, match="empty grid"):
-        convert.run(x, x, 8, grid=(0,), warmup=False)
     with pytest.raises(RuntimeError, match="fp64"):
         convert[(1,)](x, torch.empty(8, dtype=torch.float64, device="npu"), 8)
+
+
+@pytest.mark.parametrize("grid", [(0,), (3, 0), (3, 2, 0), (-1, -1)])
+def test_an_empty_grid_is_skipped(grid):
+    x, out = torch.ones(8, device="npu"), torch.zeros(8, device="npu")
+    with trace.record() as events:
+        convert[lambda _: grid](x, out, 8)
+    assert not [event for event in events if event.kind == "launch"]
+    assert out.tolist() == [0] * 8
+
+
+@pytest.mark.parametrize("keyword", ["launch_pdl", "maxnreg", "waves_per_eu"])
+def test_other_vendors_launch_keywords_are_refused(keyword):
+    x = torch.ones(8, device="npu")
+    convert[(1,)](x, x, 8, num_warps=8, num_stages=2)
+    with pytest.raises(KeyError, match=f"{keyword} was specified but unrecognised"):
+        convert[(1,)](x, x, 8, **{keyword: False})

@@ -25,7 +25,8 @@ TARGET = GPUTarget("npu", "software", 1)
 
 @dataclass(frozen=True)
 class Options:
-    # Triton's front end reads these. None of them changes the C.
+    # Triton's front end reads these. None of them changes the C. A launch with any other keyword
+    # raises, so list only what triton-ascend's NPUOptions has: it lacks CUDA's `launch_pdl`.
     num_warps: int = 4
     num_stages: int = 1
     num_ctas: int = 1
@@ -33,7 +34,6 @@ class Options:
     instrumentation_mode: str = ""
     enable_fp_fusion: bool = False
     launch_cooperative_grid: bool = False
-    launch_pdl: bool = False
     sanitize_overflow: bool = False
     extern_libs: None = None
     arch: str = "software"
@@ -124,8 +124,8 @@ class Launcher:
         )
 
     def __call__(self, x: int, y: int, z: int, stream: int, function: Any, *rest: Any) -> None:
-        if x * y * z == 0:
-            raise RuntimeError(f"{self.name}: the NPU cannot launch an empty grid.")
+        if min(x, y, z) <= 0:
+            return  # So does triton-ascend's launcher_runtime.cpp.
         arguments = rest[4:]  # After Triton's metadata and hooks.
         pairs = zip(self.types, arguments, strict=True)
         words = [_as_word(type, value) for type, value in pairs if type != "constexpr"]
