@@ -6,8 +6,8 @@ tests/ut/patches holds a test for each, which fails once it is unneeded or its t
 import functools
 import importlib
 
-# Before vLLM imports Triton. The software NPU is a backend of stock Triton, and needs neither.
-ON_CARD = ("launcher_cxx20", "triton_ascend")
+# Before vLLM imports Triton. The software NPU builds no launchers.
+ON_CARD = ("launcher_cxx20",)
 # Any process may build a configuration or run the scheduler.
 EVERYWHERE = (
     "damaged_header",
@@ -22,7 +22,6 @@ IN_WORKER = (
     "cuda_names",
     "delta_warm_up",
     "draft_graph_sizes",
-    "empty_grid",
     "graph_capture",
     "layer_check",
     "no_uva",

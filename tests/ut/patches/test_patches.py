@@ -24,7 +24,6 @@ from vllm_ascend.patches import (
     delta_warm_up,
     draft_formats,
     draft_request_sizes,
-    empty_grid,
     environment_table,
     graph_capture,
     launcher_cxx20,
@@ -44,7 +43,6 @@ def test_every_patch_is_applied_and_has_a_test():
     names = {module.name for module in pkgutil.iter_modules(patches.__path__)}
     applied = {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER, patches.FOR_DEEPSEEK_V4}
     assert names == applied
-    names.remove("triton_ascend")  # It is tested with the kernels.
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
     assert [name for name in names if f"def test_{name}(" not in tests] == []
 
@@ -172,25 +170,6 @@ def test_weak_ref():
     address, before = tensor.data_ptr(), torch.npu.memory_allocated()
     tensor = weak_ref_tensor(tensor)
     assert tensor.data_ptr() == address and torch.npu.memory_allocated() < before
-
-
-@pytest.mark.software_npu
-def test_empty_grid():
-    from vllm.v1.worker.gpu.sample import penalties
-
-    def count_nothing():
-        slots, lengths = (torch.zeros(1, dtype=torch.int32, device="npu") for _ in range(2))
-        tokens, mask, counts = (
-            torch.zeros(1, 8, dtype=torch.int32, device="npu") for _ in range(3)
-        )
-        penalties.bincount(slots, tokens, lengths, lengths, mask, counts, 0)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(empty_grid.KernelInterface, "__getitem__", empty_grid.launcher_for)
-        with pytest.raises(RuntimeError, match="empty grid"):
-            count_nothing()
-        empty_grid.apply()
-        count_nothing()
 
 
 def test_adaptive_confidence():
