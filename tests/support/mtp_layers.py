@@ -1,5 +1,6 @@
 """An MTP layer as DeepSeek and GLM publish it, after the last layer, and run by transformers."""
 
+import functools
 import tempfile
 
 import torch
@@ -39,7 +40,7 @@ def add_mtp_layer(folder, target):
     prefix, path = f"model.layers.{target.config.num_hidden_layers}.", f"{folder}/model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     save_file(weights | {prefix + name: w for name, w in added.items()}, path, {"format": "pt"})
-    return lambda target, context, drafted: _logits(mtp, target, context, drafted)
+    return functools.partial(_logits, mtp)
 
 
 def _as_saved(block, holder):
