@@ -30,10 +30,7 @@ class PromptBroadcast(PPBroadcast):
 
 
 def open_communicators(handler: Any) -> None:
-    """HCCL connects at first use, and gives a late peer only HCCL_CONNECT_TIMEOUT, 120 s.
-
-    By then a stage may be compiling kernels, and the profile has missed HCCL's buffers.
-    """
+    """Connects the stages as groups.py does the ranks, and before memory is profiled."""
     group, token = get_pp_group(), torch.zeros(1, dtype=torch.int64, device=handler.device)
     group.barrier()
     if not group.is_first_rank:

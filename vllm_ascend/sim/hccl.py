@@ -4,6 +4,8 @@ As in torch_npu's ProcessGroupHCCL.cpp, that stream first waits for the caller's
 waits for it only in `Work.wait`. hazards.py reports what does not wait.
 """
 
+import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -47,6 +49,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         # By peer: each pair that sends has a communicator of its own. Collectives share one.
         self._streams: dict[int | None, torch.Stream] = defaultdict(torch.Stream)
         self._courier = ThreadPoolExecutor(1)
+        self._connected = False
         hazards.watching |= size > 1
 
     def getBackendName(self) -> str:
@@ -96,6 +99,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     def _together(self, name: str, run: Callable[..., Any], *tensors: torch.Tensor) -> Work:
         def meet_and_run(*on_host: torch.Tensor) -> None:
+            self._connect(name)
             mine = _header(name, on_host[-1])
             everyone = mine.new_empty(self.size(), 2)
             self._gloo.allgather([list(everyone)], [mine]).wait()
@@ -103,6 +107,23 @@ class ProcessGroupHCCL(dist.ProcessGroup):
             run(*on_host).wait()
 
         return self._launch(name, meet_and_run, *tensors)
+
+    def _connect(self, name: str) -> None:
+        """HCCL connects at the first collective, and waits only so long for the last rank.
+
+        See CANN's page on HCCL_CONNECT_TIMEOUT.
+        """
+        if self._connected:
+            return
+        self._connected = True
+        arrivals = torch.empty(self.size(), 1, dtype=torch.float64, device="cpu")
+        self._gloo.allgather([list(arrivals)], [arrivals.new_full([1], time.time())]).wait()
+        timeout = int(os.environ.get("HCCL_CONNECT_TIMEOUT") or 120)
+        if (wait := float(arrivals.max() - arrivals.min())) > timeout:
+            raise RuntimeError(
+                f"HCCL timed out: ranks came {wait:.0f} s apart to their first collective, {name}, "
+                f"and HCCL_CONNECT_TIMEOUT is {timeout} s."
+            )
 
     def _compare(self, name: str, mine: torch.Tensor, others: torch.Tensor) -> None:
         if (others != mine).any():

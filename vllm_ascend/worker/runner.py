@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ReduceOp
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.distributed import get_dp_group
+from vllm.distributed import get_dp_group, get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -15,6 +15,7 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.attention.recurrent.backend import RecurrentBuilder
+from vllm_ascend.distributed.groups import connect, connect_experts
 from vllm_ascend.distributed.pipeline import open_communicators
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
@@ -36,6 +37,7 @@ class AscendModelRunner(StepReportingRunner):
         self._rope: HostRopeState | None = None
         self._placeholder_slots: list[int] = []
         self._state_builders: list[RecurrentBuilder] = []
+        connect(get_tp_group())
         if self.pp_handler is not None:
             open_communicators(self.pp_handler)
 
@@ -44,6 +46,7 @@ class AscendModelRunner(StepReportingRunner):
         super().load_model(*args, **kwargs)
         for model in filter(None, (self.get_model(), self.get_draft_model())):
             fuse_attention_inputs(model)
+            connect_experts(model)
         if self.model_config.uses_mrope:
             self._rope = self.model_state.rope_state = HostRopeState(self.model_state.rope_state)
             if self.supports_mm_inputs and isinstance(self.speculator, FollowsMRope):

@@ -1,3 +1,6 @@
+import os
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,6 +32,22 @@ def test_collectives_and_their_rules():
         return x.tolist(), len(graphs)
 
     assert on_two_ranks(rank_main) == [([3, 3], 1984 // 3)] * 2
+
+
+def test_only_the_first_collective_is_short_of_time():
+    def rank_main(rank, store):
+        dist.init_process_group("hccl", init_method=store, rank=rank, world_size=2)
+        x, unused = torch.ones(1, device="npu"), dist.new_group()
+        dist.all_reduce(x)
+        os.environ["HCCL_CONNECT_TIMEOUT"] = "1"
+        time.sleep(2 * rank)
+        dist.all_reduce(x)
+        time.sleep(2 * rank)
+        with pytest.raises(RuntimeError, match="apart to their first collective"):
+            dist.all_reduce(x, group=unused)
+        return x.item()
+
+    assert on_two_ranks(rank_main) == [4, 4]
 
 
 def exchanges(rank, skip):

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 from vllm import envs
-from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
+from vllm.distributed import get_tp_group
 from vllm.forward_context import ForwardContext, get_forward_context
 
+from vllm_ascend.distributed.groups import dispatch_group
 from vllm_ascend.graph.acl_graph import AclGraph
 from vllm_ascend.kernels.layers.root_routing import route_by_roots
 
@@ -108,6 +109,6 @@ def _of_all_ranks(marks: Any, moe: Any, filler: int) -> Tensor:
         marks = marks.chunk(moe.sp_size)[get_tp_group().rank_in_group]
     if moe.dp_size > 1:
         # The group that gathers the rows. Any other would cost buffers, and streams in each graph.
-        group = get_ep_group() if moe.sp_size > 1 else get_dp_group()
+        group = dispatch_group(moe)
         marks = group.all_gatherv(marks, sizes=context.dp_metadata.get_chunk_sizes_across_dp_rank())
     return marks.flatten()
