@@ -12,6 +12,7 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_c
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
+from vllm_ascend.attention.dense.limits import max_num_blocks
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.memory import estimates
@@ -53,6 +54,11 @@ class Account:
     def _fixed_or(self, size: int) -> int:
         return self.fixed_cache[1] if self.fixed_cache else size
 
+    def addressable(self, size: int) -> int:
+        """As much of a cache of this size as attention can address."""
+        blocks = max_num_blocks(self.config, self._groups)
+        return size if blocks is None else min(size, blocks * self.block_bytes)
+
     @property
     def budget(self) -> int:
         share = self.config.cache_config.resolved_gpu_memory_utilization
@@ -69,7 +75,7 @@ class Account:
     @property
     def blocks(self) -> int:
         """Every stage gets as many as the one with room for the fewest."""
-        return self._fixed_or(self.room) // self.block_bytes
+        return self.addressable(self._fixed_or(self.room)) // self.block_bytes
 
     @property
     def least_len(self) -> int:
@@ -114,14 +120,14 @@ class Account:
         seqs = self.config.scheduler_config.max_num_seqs
         if not self.config.model_config.is_hybrid:
             return seqs
-        blocks = self._fixed_or(room) // self.block_bytes
+        blocks = self.addressable(self._fixed_or(room)) // self.block_bytes
         drafts = drafts or self.config.num_spec_tokens_for_verification
         return min(states.requests_in(blocks, self._groups, drafts), seqs)
 
     def cache(self) -> Cache:
         """Call it only for a deployment that fits."""
         config = self._with_len(self.config.model_config.max_model_len)
-        available = self._fixed_or(self.room)
+        available = self.addressable(self._fixed_or(self.room))
         layers = [self.skeleton.cache_layers]
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.pipeline_parallel_size = 1  # It plans this stage alone.

@@ -18,6 +18,13 @@ def check_fit(account: Account, trust_estimates: bool) -> None:
     """Without `trust_estimates`, it refuses only what could not start whatever the profile says."""
     if account.fixed_cache:
         flag, size = account.fixed_cache
+        if size // account.block_bytes > account.blocks:
+            most = account.blocks * account.block_bytes
+            raise ValueError(
+                f"{flag} gives the KV cache {_size(size)}, and Ascend's attention can address only "
+                f"{_size(most)} of this model's. Drop it, or use at most "
+                f"{account.blocks if 'blocks' in flag else most}."
+            )
         if size < (needed := account.request_bytes(account.least_len)):
             fixes = ["a larger value", *_shorter(account, size)]
             raise ValueError(

@@ -10,6 +10,8 @@ from vllm.utils.mem_constants import MiB_bytes
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
+from vllm_ascend.attention.dense import limits as dense_limits
+from vllm_ascend.attention.kinds import is_compressed, is_sparse
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.memory import media
 from vllm_ascend.memory.skeleton import Skeleton
@@ -18,7 +20,6 @@ from vllm_ascend.plan.model import Plan
 
 # For each logit: the sampler's fp32 copy, then top-k and top-p's sorted values, indices and result.
 FILTER_BYTES = 4 * 4
-CUBE_CORES = 24  # The most that an A2 or A3 has.
 ATTENTION_MASK_BYTES = 2048 * 2048
 GRAPH_BYTES = MiB_bytes  # The least that vLLM sets aside for each of the target's.
 
@@ -32,7 +33,7 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     held = outputs + max(sampling, _attention_workspace(skeleton.config))
     floor = current_platform.kv_cache_transient_reserve_bytes(config)
     images = media.count(skeleton.config)
-    tower = images.tower + _attention_workspace(skeleton.config)
+    tower = images.tower + dense_limits.WORKSPACE_BYTES
     # Latent attention is itself the widest layer, so its workspace comes on top.
     forward = _forward(skeleton, tokens) + model.use_mla * limits.WORKSPACE_BYTES
     peak = max(images.cache + max(forward, held), tower, floor)
@@ -46,7 +47,7 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
         return 0
     config = skeleton.config
     rows = max(graph.rows for graph in plan.target_graphs + plan.draft_graphs)
-    pool = _forward(skeleton, rows) + _attention_workspace(config) + _draft_logits(plan, config)
+    pool = _forward(skeleton, rows) + _graph_workspace(config) + _draft_logits(plan, config)
     outputs = rows * skeleton.output_width * config.model_config.dtype.itemsize
     return pool + outputs + len(plan.target_graphs) * GRAPH_BYTES
 
@@ -92,12 +93,19 @@ def _forward(skeleton: Skeleton, rows: int) -> int:
 
 
 def _attention_workspace(config: VllmConfig) -> int:
-    """Each core's tiles and partial results (flash_attention_infer_tiling.h)."""
+    """What a layer claims while memory is profiled."""
     model = config.model_config
     if model.use_mla:
         return limits.WORKSPACE_BYTES
     heads = model.get_num_attention_heads(config.parallel_config)
-    return CUBE_CORES * 128 * (512 * 14 * 3 + 2 * heads * (model.get_head_size() + 1) * 4)
+    return dense_limits.largest_workspace_bytes(heads, model.get_head_size())
+
+
+def _graph_workspace(config: VllmConfig) -> int:
+    model = config.model_config
+    if model.use_mla and not is_sparse(model) and not is_compressed(model):
+        return limits.FUSED_GRAPH_WORKSPACE_BYTES
+    return _attention_workspace(config)
 
 
 def _logits(config: VllmConfig, rows: int) -> int:

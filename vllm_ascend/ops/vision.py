@@ -35,12 +35,14 @@ def attend_within_frames(
     for frame, head in product(range(0, len(bounds) - 1, MAX_REQUESTS), range(0, heads, group)):
         start, *ends = bounds[frame : frame + MAX_REQUESTS + 1]
         part = slice(start, ends[-1]), slice(head, head + group)
-        lengths = [end - start for end in ends]
+        lengths, num_heads = [end - start for end in ends], min(group, heads - head)
         output[part] = torch_npu.npu_fused_infer_attention_score(
             *(_padded(each[part]) for each in (query, key, value)),
             actual_seq_lengths=lengths,
             actual_seq_lengths_kv=lengths,
-            num_heads=min(group, heads - head),
+            num_heads=num_heads,
+            # Its default, 0, is documented to mean the same, but CANN's tiling divides by it.
+            num_key_value_heads=num_heads,
             scale=scale,
             input_layout="TND",
         )[0][..., :size]

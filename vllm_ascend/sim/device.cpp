@@ -275,13 +275,23 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage source, int64_t offset, at
   return self;
 }
 
-// The same bytes under another device's name. The alias does not own them.
-at::Tensor alias(const at::Tensor& source, c10::Device device) {
+// The same bytes as a host tensor, which does not own them.
+at::Tensor host_alias(const at::Tensor& source) {
   size_t size = at::detail::computeStorageNbytes(source.sizes(), source.strides(), source.itemsize());
-  c10::Storage storage({}, size, c10::DataPtr(source.data_ptr(), device));
-  auto keys = device.is_cpu() ? c10::DispatchKeySet(c10::DispatchKey::CPU) : kKeys;
+  c10::Storage storage({}, size, c10::DataPtr(source.data_ptr(), at::kCPU));
+  c10::DispatchKeySet keys(c10::DispatchKey::CPU);
   auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, source.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides());
+  return result;
+}
+
+// torch_npu's _weak_ref_tensor, which aliases the whole storage and keeps the offset (Module.cpp).
+at::Tensor weak_alias(const at::Tensor& source) {
+  const auto& owner = source.storage();
+  c10::Storage storage({}, owner.nbytes(), c10::DataPtr(owner.mutable_data(), source.device()));
+  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, source.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides(),
+                                                      source.storage_offset());
   return result;
 }
 
@@ -306,8 +316,8 @@ TORCH_LIBRARY_FRAGMENT(npu_sim, m) {
     c10::impl::DeviceGuardImplRegistrar(kNpu, new Guard);
     at::RegisterPrivateUse1HooksInterface(new Hooks);
   });
-  m.def("host_alias", [](const at::Tensor& source) { return alias(source, at::kCPU); });
-  m.def("weak_alias", [](const at::Tensor& source) { return alias(source, source.device()); });
+  m.def("host_alias", host_alias);
+  m.def("weak_alias", weak_alias);
   m.def("scratch", [](int64_t size) {
     c10::Storage storage({}, size, device_memory->take(size, true));
     auto bytes = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys,

@@ -127,6 +127,12 @@ class AscendWorker(Worker):
             missed = max(account.room - available, 0)
             account = replace(account, activations=account.activations + missed)
             check_fit(account, trust_estimates=True)
+        if account and (addressable := account.addressable(available)) < available:
+            logger.info_once(
+                "The KV cache takes only the %s GiB that attention can address.",
+                format_gib(addressable),
+            )
+            return addressable
         return available
 
     def _profile(self) -> int:

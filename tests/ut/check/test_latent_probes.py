@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.faults import lose_updates, wrapped
+from vllm_ascend.attention.latent import fused
 from vllm_ascend.check import probes
 from vllm_ascend.sim.ops import latent, sparse
 
@@ -40,6 +41,11 @@ def test_a_probe_passes_and_a_fault_fails_it(name, monkeypatch):
     if name in FAULTS:
         FAULTS[name](monkeypatch)
         assert "values are wrong" in probes.run(name).detail
+
+
+def test_the_planes_lie_as_far_into_their_storage_as_an_engines(monkeypatch):
+    monkeypatch.setattr(fused, "_operator_view", lambda plane: plane[:, None])
+    assert "storage offset" in probes.run("Latent attention: one head").detail
 
 
 def test_every_fault_has_its_probe():

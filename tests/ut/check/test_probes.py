@@ -57,6 +57,9 @@ FAULTS = {
         recurrent, "launch", clamp_decay
     ),
     "Attention: keys and values in overlapping views, head size 256": refusing(overlapping),
+    "Attention: cores share the keys of few requests": refusing(attention._Call._splits_keys),
+    "Attention: more decodes than cores": refusing(lambda call: len(call.query) >= 24),
+    "Graph: updates change attention's kernel": refusing(attention._Call._splits_keys),
     "Attention: window, causal": reach(lambda before, after: (before - 1, after)),
     "Attention: window, not causal": reach(lambda before, after: (before, after + 1)),
     "Attention: a draft's block, not causal": reach(lambda before, after: (before, 0)),

@@ -27,5 +27,5 @@ def test_attention_without_pages_keeps_the_vendors_rules(size, kv_lengths, rule)
     lengths = dict(actual_seq_lengths=[4, 12], actual_seq_lengths_kv=kv_lengths)
     with pytest.raises(RuntimeError, match=rule):
         torch_npu.npu_fused_infer_attention_score(
-            x, x, x, num_heads=2, input_layout="TND", **lengths
+            x, x, x, num_heads=2, num_key_value_heads=2, input_layout="TND", **lengths
         )

@@ -211,7 +211,7 @@ class Rig:
         assert all(padded[name][: len(rows)] == lengths for name, lengths in real.items())
         assert ends[-1] == (graph.num_tokens if graph.cg_mode == FULL else sum(rows))
         query, caches = self.queries[: ends[-1]], (self.keys, self.keys)
-        options = {"input_layout": "TND", "block_size": 128, "scale": 0.125}
+        options = dict(input_layout="TND", block_size=128, scale=0.125, num_key_value_heads=1)
         # This query checks the operator's rules without computing anything.
         torch_npu._npu_fused_infer_attention_score_get_max_workspace(
             query, *caches, **options, **padded

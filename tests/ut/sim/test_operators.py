@@ -1,8 +1,21 @@
+import itertools
+
 import pytest
 import torch
 import torch_npu
 
+from vllm_ascend.attention.dense import limits
+from vllm_ascend.sim.launch import scratch
+
 BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def roomy_device():
+    capacity = torch.npu.mem_get_info()[1]
+    torch.ops.npu_sim.set_capacity(32 << 30)
+    yield
+    torch.ops.npu_sim.set_capacity(capacity)
 
 
 def npu(*shape, dtype=BF16):
@@ -58,6 +71,7 @@ def all_of(dtype, head=64, block=128):
         ("block size", lambda: all_of(BF16, block=16)),
         ("up to 64", lambda: dict(query=npu(3, 65, 64), num_heads=65)),
         ("at most 256", lambda: dict(query=npu(3, 257, 64), num_heads=257)),
+        ("num_key_value_heads is given", lambda: dict(num_key_value_heads=0)),
         ("alone take a mask", lambda: dict(sparse_mode=3)),
         ("alone take a mask", lambda: dict(atten_mask=template())),
         ("template", lambda: dict(sparse_mode=3, atten_mask=template()[:9, :9])),
@@ -87,10 +101,78 @@ def test_a_workspace_must_suit_the_lengths():
     most = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
         query, cache, cache, **options, actual_seq_lengths_kv=[1]
     )
-    assert 50e6 < attend(1023, {}) < attend(1024, {}) == most.nbytes
-    assert attend(1024, {"workspace": most}) == attend(1023, {"workspace": most[:-1]}) == 0
+    short, long = attend(1023, {}), attend(1024, {})
+    assert short == (16 + 20 * 3) << 20 and short < long <= most.numel()
+    small = most[: short // 2]
+    assert attend(1024, {"workspace": most}) == attend(1023, {"workspace": small}) == 0
     with pytest.raises(RuntimeError, match="workspace suits these lengths"):
-        attend(1024, {"workspace": most[:-1]})
+        attend(1024, {"workspace": small})
+
+
+def test_a_cache_must_be_within_32_bit_offsets(roomy_device):
+    def cache_of(blocks):
+        cache = scratch(blocks * 128 * 64 * 2).view(BF16).view(blocks, 128, 64)
+        cache[:2] = 1
+        return dict(key=cache, value=cache)
+
+    assert attention(**cache_of(2**32 // (128 * 64))).isfinite().all()
+    with pytest.raises(RuntimeError, match="fit 32 bits"):
+        attention(**cache_of(2**32 // (128 * 64) + 1))
+
+
+def test_flash_decoding_takes_no_partial_tile_of_heads():
+    cache, table = npu(1, 128, 64), ints([[0] * 8])
+
+    def fails(heads, rows, keys=1024):
+        try:
+            torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+                torch.empty(rows, heads, 64, dtype=BF16, device="npu"),
+                cache,
+                cache,
+                block_table=table,
+                actual_seq_lengths=[rows],
+                actual_seq_lengths_kv=[keys],
+                num_heads=heads,
+                num_key_value_heads=1,
+                input_layout="TND",
+                block_size=128,
+            )
+        except RuntimeError as error:
+            assert "one tile holds" in str(error)
+            return True
+        return False
+
+    pairs = [pair for pair in itertools.product(range(1, 65), range(1, 18)) if fails(*pair)]
+    assert pairs == [(9, 13), (9, 14), (11, 11), (21, 6), (25, 5)]
+    assert {heads for heads, _ in pairs} == set(limits.MISTILED_GROUPS)
+    assert not fails(9, 13, keys=1023)
+
+
+@pytest.mark.parametrize("far", ["key", "key_rope"])
+def test_a_latent_cache_must_start_near_its_storage(far):
+    def attend(**offsets):
+        owners = tuple(
+            npu(3, 1, 1, 128, size)[offsets.get(name, 0)]
+            for name, size in (("key", 512), ("key_rope", 64))
+        )
+        key, key_rope = map(torch_npu._C._weak_ref_tensor, owners)  # It keeps the offset.
+        return torch_npu.npu_fused_infer_attention_score_v2(
+            npu(1, 1, 512),
+            key,
+            key,
+            query_rope=npu(1, 1, 64),
+            key_rope=key_rope,
+            block_table=ints([[0]]),
+            actual_seq_qlen=[1],
+            actual_seq_kvlen=[5],
+            num_key_value_heads=1,
+            input_layout="TND",
+            block_size=128,
+        )[0]
+
+    assert attend(**{far: 1}).shape == (1, 1, 512)
+    with pytest.raises(RuntimeError, match="storage offset is at most its own size"):
+        attend(**{far: 2})
 
 
 def test_fp32_attention_is_the_one_relaxation(monkeypatch):

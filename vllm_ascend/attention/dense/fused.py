@@ -1,7 +1,7 @@
 """Attention on torch_npu's fused operator, which takes its lengths as host lists."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from vllm.v1.attention.backend import (
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import BAND, CAUSAL, NO_MASK
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
+from vllm_ascend.attention.dense.limits import MISTILED_GROUPS
 from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
@@ -54,7 +55,6 @@ class FusedMetadata:
     def capture(
         self,
         graph: AclGraph,
-        variant: Hashable,
         operator: Callable[..., object],
         max_workspace: Callable[..., Tensor],
         inputs: tuple[Tensor, ...],
@@ -64,8 +64,10 @@ class FusedMetadata:
         """Adds a task that takes the lengths of whatever batch was built last before a replay."""
         (query, *caches), builder = inputs, self.builder
         rows = len(query)
+        # Its size follows from the query's heads alone, so all such layers of a graph share one.
         workspace = graph.once(
-            (builder, variant), lambda: max_workspace(*inputs, **options, **self.arguments(rows))
+            (max_workspace, query.shape[1:]),
+            lambda: max_workspace(*inputs, **options, **self.arguments(rows)),
         )
         options = options | {"out": [weak_ref(out[0]), out[1]], "workspace": weak_ref(workspace)}
         graph.add_task(
@@ -144,6 +146,12 @@ class FusedAttention(AscendAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._mask = mask_template(torch.npu.current_device())
+        group = self.num_heads // self.num_kv_heads
+        if group in MISTILED_GROUPS and self.window is None:
+            self.other_options.append(
+                f"{group} query heads for each key-value head of a rank, for which CANN's "
+                "attention leaves out keys"
+            )
 
     def _options(self, causal: bool, one_row_each: bool) -> dict[str, Any]:
         options = {
@@ -194,8 +202,7 @@ class FusedAttention(AscendAttention):
             return
 
         calls = operator, torch_npu._npu_fused_infer_attention_score_get_max_workspace
-        variant = self.window, self.causal
-        metadata.capture(graph, variant, *calls, (query, *caches), options, [output, lse])
+        metadata.capture(graph, *calls, (query, *caches), options, [output, lse])
 
 
 class FusedAttentionBackend(DenseBackend):

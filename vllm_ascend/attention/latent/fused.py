@@ -66,6 +66,20 @@ class LatentMetadataBuilder(fused.FusedMetadataBuilder):
         self._filler_rows = MAX_ROWS
 
 
+def _operator_view(plane: Tensor) -> Tensor:
+    """A plane as (blocks, 1, block size, width), over a storage that starts where it does.
+
+    All planes are slices of one allocation, and CANN rejects a slice whose offset exceeds its own
+    size (aclnn_fused_infer_attention_score_inner.cpp, and CreateView in op_executor.cpp).
+    """
+    if not hasattr(plane, "operator_view"):  # On the plane, so that it is freed with it.
+        start = plane.storage_offset() * plane.itemsize
+        storage = plane.untyped_storage()[start : start + plane.nbytes]
+        view = plane[:, None]
+        plane.operator_view = plane.new_empty(0).set_(storage, 0, view.shape, view.stride())
+    return plane.operator_view
+
+
 class FusedLatentAttention(LatentAttention):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -98,7 +112,7 @@ class FusedLatentAttention(LatentAttention):
         metadata: LatentMetadata,
         lengths: dict[str, Any],
     ) -> Tensor:
-        latents, ropes = (plane[:, None] for plane in layer.planes)
+        latents, ropes = map(_operator_view, layer.planes)
         inputs = per_head(plain, layer.key_up), latents, latents
         options = {
             "key_rope": ropes,
@@ -117,7 +131,7 @@ class FusedLatentAttention(LatentAttention):
             mixed, lse = torch.empty_like(inputs[0]), plain.new_empty(0, dtype=torch.float32)
             calls = operator.out.op, torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
             options.update(query_rope=weak_ref(rope))
-            metadata.capture(graph, None, *calls, inputs, options, [mixed, lse])
+            metadata.capture(graph, *calls, inputs, options, [mixed, lse])
         return per_head(mixed, layer.value_up)
 
 

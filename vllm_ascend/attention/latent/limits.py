@@ -3,5 +3,7 @@
 LATENT_SIZE, ROPE_SIZE, MAX_HEADS = 512, 64, 128
 MAX_ROWS = 16  # Of one request in the fused operator's absorbed form.
 INDEX_SIZE, MAX_INDEX_HEADS, MAX_SELECTED = 128, 64, 2048
-# More than any of them takes on 24 cores, by their tiling sources.
-WORKSPACE_BYTES = 96 << 20
+# The most that any of them takes in a call on 24 cores, by their tiling sources.
+WORKSPACE_BYTES = 144 << 20
+# What a graph holds for the fused operator: twice its largest, as the wheel allocates it.
+FUSED_GRAPH_WORKSPACE_BYTES = 250 << 20

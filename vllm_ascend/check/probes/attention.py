@@ -10,16 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
+from vllm_ascend.attention.dense.base import DenseBackend
 from vllm_ascend.attention.dense.fused import FusedAttention, FusedMetadata
 from vllm_ascend.attention.lengths import Lengths
 from vllm_ascend.check.probes.base import Pairs, Unavailable, noise, npu, probe
+from vllm_ascend.check.probes.caches import allocate_pages
 from vllm_ascend.device.chips import BLOCK_SIZE
 
 Requests = list[tuple[int, int]]  # For each: its query rows, and its KV length with them.
 MIXED = [(1, 300), (5, 130), (140, 140), (20, 257), (1, 1)]
 DRAFTED = [(8, 8), (8, 131), (8, 300)]
 DECODES = [(1, 1), (1, 128), (1, 129), (1, 512)]
+# CANN has a kernel for each of these: few requests with many keys, and one row for each core.
+LONG_DECODES = [(4, 1024), (1, 9), (16, 3000)]
+MANY_DECODES = [(1, 1 + 15 * request) for request in range(32)]
 
 
 def places(requests: Requests) -> list[tuple[int, int]]:
@@ -70,14 +76,25 @@ class PagedLayer:
     causal: bool = True
     dtype: torch.dtype = torch.bfloat16
     blocks: int = 32
-    width: int = 4  # Blocks for each of 8 requests.
+    width: int = 4  # Blocks for each request.
+    max_requests: int = 8
+    layout: KVCacheLayout = KVCacheLayout.LHBNC
 
     def __post_init__(self) -> None:
         shape = (2, self.blocks, BLOCK_SIZE, self.kv_heads * self.head_size)
         self.planes = noise(*shape, dtype=self.dtype)
-        self.cache = npu(self.planes).transpose(0, 1)
+        spec = AttentionSpec(
+            block_size=BLOCK_SIZE,
+            num_kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            dtype=self.dtype,
+        )
+        self.cache = allocate_pages(DenseBackend.customize_spec(spec), self.blocks, self.layout)
+        self.cache.transpose(0, 1).copy_(self.planes)
         # Scattered, and shared between requests if the cache is short of blocks.
-        self.table = torch.randperm(8 * self.width).view(8, -1) % self.blocks
+        self.table = (
+            torch.randperm(self.max_requests * self.width).view(-1, self.width) % self.blocks
+        )
         self.buffers = Buffers(self.table)
         sizes = self.heads, self.head_size, self.head_size**-0.5, self.kv_heads
         self.impl = self._impl_class()(*sizes, sliding_window=self.window)
@@ -110,13 +127,17 @@ class PagedLayer:
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
+@dataclass(eq=False)
 class HybridLayer(PagedLayer):
     """Each page holds a block's keys and then its values."""
+
+    layout: KVCacheLayout = KVCacheLayout.LBHNC
 
     def __post_init__(self) -> None:
         super().__post_init__()
         key, value = npu(self.planes).flatten(1, 2).unflatten(-1, (self.kv_heads, -1))
-        self.cache, self.buffers = self.cache.new_zeros(self.cache.shape), Buffers(2 * self.table)
+        self.buffers = Buffers(2 * self.table)
+        self.cache.zero_()
         self.impl.do_kv_cache_update(None, key, value, self.cache, npu(torch.arange(len(key))))
 
 
@@ -156,6 +177,8 @@ class FlashLayer(PagedLayer):
 @probe("Attention: head size 96", head_size=96)
 @probe("Attention: head size 80", head_size=80)
 @probe("Attention: head size 64, 9 heads on 3", head_size=64, heads=9, kv_heads=3)
+@probe("Attention: cores share the keys of few requests", requests=LONG_DECODES, width=24)
+@probe("Attention: more decodes than cores", requests=MANY_DECODES, max_requests=32)
 @probe("Attention: decode alone, without a mask", requests=DECODES)
 @probe("Attention: prefill with decode, fp16", dtype=torch.float16)
 @probe("Attention: prefill with decode, bf16")

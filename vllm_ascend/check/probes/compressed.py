@@ -4,9 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend.attention.compressed.cache import Window
+from vllm_ascend.attention.compressed.groups import with_sink_keys
 from vllm_ascend.attention.compressed.layer import mix_listed, select_entries
 from vllm_ascend.check.probes.attention import Buffers, Requests, places
 from vllm_ascend.check.probes.base import Pairs, captured, noise, npu, probe
+from vllm_ascend.check.probes.caches import allocate_planes
 from vllm_ascend.check.probes.reference import EPS, end_rotated, good_picks, normed, rotary_table
 from vllm_ascend.kernels.compressed import keys, pooling, rows
 
@@ -29,13 +32,13 @@ def attention(
     """In one graph. No vendor page promises small pages, or a request with fewer keys than rows."""
     pages, sparse = 1 + torch.randperm(8 * LONGEST // 16).view(2, 4, -1).int(), ratio == 4
     cache = F.pad(noise(pages.numel(), 16, 512, dtype=dtype), (0, 0, 0, 0, 1, 0))
-    sink_keys = torch.zeros(len(cache), 16, 1, 64, dtype=dtype)
-    sink_keys[0, 0] = 1
+    (plane,) = allocate_planes(lambda: [Window("window", 512)], len(cache), dtype, with_sink_keys)
+    window, sink_keys = plane.kv_cache.copy_(cache), plane.sink_keys
     shapes = (ROWS, heads, 512), (ROWS, 512), (512,), (ROWS, 2624), (ROWS, 64, 128)
     query, kv, gain, scores, scorer = given = [noise(*shape, dtype=dtype) for shape in shapes]
     sinks, given, tables = torch.randn(heads) + 4, [*map(npu, given)], [*npu(pages)]
     angles, batch = rotary_table(64, LONGEST), Buffers(pages[0])
-    window, sink_keys, table, logits = map(npu, (cache, sink_keys, angles, sinks))
+    table, logits = npu(angles), npu(sinks)
     positions, slots = npu(_positions(STEPS[1])), npu([-1] * ROWS)
     stored = [npu(noise(16 + ROWS, width, dtype=dtype)) for width in (2048, 512) * sparse]
     states = [rows.Paged(each, npu(range(16, 16 + ROWS)), tables[0]) for each in stored]

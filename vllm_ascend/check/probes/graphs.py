@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from vllm_ascend.attention.lengths import start_read
-from vllm_ascend.check.probes.attention import FlashLayer, PagedLayer
+from vllm_ascend.check.probes.attention import FlashLayer, HybridLayer, PagedLayer, Requests
 from vllm_ascend.check.probes.base import ROWS, Pairs, captured, noise, npu, probe
 from vllm_ascend.check.probes.layers import HEAD, rotary_inputs
 from vllm_ascend.check.probes.reference import rotated
@@ -20,6 +20,13 @@ STEPS = [
     [(2, 70 + 50 * request) for request in range(8)],
     [(4, 260), (4, 33)],
     [(1, 77)],
+]
+# Each update takes CANN to or from flash decoding, another kernel on another number of cores.
+LONG_STEPS = [
+    [(4, 1024), (4, 9), (4, 3000), (4, 300)],
+    STEPS[0],
+    [(2, 12_300), *[(2, 500)] * 7],
+    [(16, 12_700)],
 ]
 
 
@@ -36,21 +43,25 @@ def kernel_replays() -> Pairs:
 
 
 @probe("Flash attention: a graph follows each new schedule", FlashLayer, layers=1)
+@probe("Graph: updates change attention's kernel", layers=2, steps=LONG_STEPS, width=100)
+@probe("Graph: updates of a hybrid's attention", HybridLayer, layers=1, head_size=256)
 @probe("Graph: updates of a window", window=16)
 @probe("Graph: updates of a draft's block", causal=False)
 @probe("Graph: updates keep their order, with no wait between replays")
-def updates(kind: type = PagedLayer, layers: int = 6, **shape: Any) -> Pairs:
+def updates(
+    kind: type = PagedLayer, layers: int = 6, steps: list[Requests] = STEPS, **shape: Any
+) -> Pairs:
     layer = kind(**shape)
     query = npu(host_query := layer.queries(16))
     layer.schedule(CAPTURED)
     # Several layers on one workspace, so that the device falls behind the host.
     graph, outputs = captured(lambda: torch.stack([layer.attend(query) for _ in range(layers)]))
     results = []
-    for requests in STEPS * 2:
+    for requests in steps * 2:
         layer.schedule(requests)
         graph.replay()
         results.append(outputs.clone())
-    for result, requests in zip(results, STEPS * 2, strict=True):
+    for result, requests in zip(results, steps * 2, strict=True):
         expected = layer.reference(host_query, requests)
         yield result[:, : len(expected)], expected.expand(layers, -1, -1, -1)
         yield result.isfinite(), torch.ones(result.shape, dtype=torch.bool)  # The fillers too.

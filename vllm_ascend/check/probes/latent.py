@@ -10,16 +10,26 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend.attention.backend import Step
 from vllm_ascend.attention.latent import fused, sparse
+from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE
 from vllm_ascend.check.probes import graphs
 from vllm_ascend.check.probes.attention import Buffers, Requests, host_lengths, one_step, places
 from vllm_ascend.check.probes.base import Pairs, captured, noise, npu, probe
+from vllm_ascend.check.probes.caches import allocate_planes
 from vllm_ascend.check.probes.reference import EPS, end_rotated, good_picks, normed, rotary_table
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
 
 SIZES = LATENT_SIZE, ROPE_SIZE, INDEX_SIZE
 GLM = dict(plain_size=192, value_size=256)
+
+
+def planes_holding(contents: list[Tensor]) -> list[Tensor]:
+    def make_planes() -> list[Plane]:
+        return [Plane(str(index), content.shape[-1]) for index, content in enumerate(contents)]
+
+    planes = allocate_planes(make_planes, len(contents[0]), contents[0].dtype)
+    return [plane.kv_cache.copy_(content) for plane, content in zip(planes, contents, strict=True)]
 
 
 @dataclass(eq=False)
@@ -43,7 +53,7 @@ class LatentLayer:
             scale = (self.plain_size + ROPE_SIZE) ** -0.5
             self.impl = self.kind(self.heads, scale, self.plain_size, self.value_size)
         self.buffers, self._joint = Buffers(self.table), npu(self.weight.flatten(0, 1))
-        self.planes = [*map(npu, self.cache[: 2 + self.impl.is_sparse])]
+        self.planes = planes_holding(self.cache if self.impl.is_sparse else self.cache[:2])
         self.key_up = npu(self._padded(self.weight[:, : self.plain_size], dim=0))
         self.value_up = npu(self.weight[:, self.plain_size :].mT.contiguous())
 
@@ -105,6 +115,14 @@ CASES: dict[str, tuple[Requests, dict[str, Any]]] = {
 for case, (batch, sizes) in CASES.items():
     probe(f"Latent attention: {case}", LatentLayer, batch, **sizes)(one_step)
 probe("Graph: updates of latent attention", LatentLayer, layers=1)(graphs.updates)
+probe(
+    "Graph: updates of latent attention, over many keys",
+    LatentLayer,
+    layers=1,
+    steps=graphs.LONG_STEPS,
+    heads=4,
+    width=100,
+)(graphs.updates)
 
 
 @probe("Sparse attention: 2048 of 3000 keys, 128 heads", count=2048, heads=128, width=24)
@@ -142,7 +160,7 @@ def latent_inputs(heads: int = 128, plain: int = 128) -> Pairs:
     query, joint, index_key = noise(6, heads, plain + ROPE_SIZE), noise(6, 624), noise(6, 128)
     cache = [noise(2, BLOCK_SIZE, size) for size in SIZES]
     inputs = npu(positions), npu(table), npu(query), npu(joint)[:, 48:]
-    planes = [*map(npu, cache)]
+    planes = planes_holding(cache)
     parts = store_and_rotate(*inputs, npu(weight), EPS, npu(slots), planes, npu(index_key))
     turned = F.pad(end_rotated(query, table[positions]), (0, 0, 0, parts[0].shape[1] - heads))
     yield from zip(parts, turned.tensor_split([plain], dim=2), strict=True)

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.v1.kv_cache_interface import KVCacheLayout, MambaSpec
 
 from vllm_ascend.attention.recurrent import prefill
 from vllm_ascend.check.probes.base import Pairs, Unavailable, noise, npu, probe
+from vllm_ascend.check.probes.caches import allocate_pages
 from vllm_ascend.check.probes.reference import EPS, normed
 from vllm_ascend.kernels.recurrent.convolution import TAPS, DeltaInputs, convolve
 from vllm_ascend.kernels.recurrent.delta_rule import recur
@@ -57,9 +59,13 @@ class DeltaLayer:
         shapes = (TAPS, channels), [self.heads], [self.size]
         self.taps, self.bias, self.weight = (noise(*shape, dtype=self.dtype) for shape in shapes)
         self.a_log = torch.linspace(-5, 1, self.heads)
-        history = torch.full((pages, TAPS - 2 + self.slots, channels), torch.nan)
-        self.history = npu(history, self.dtype)
-        self.states = npu(torch.full((pages, self.heads, self.size, self.size), torch.nan))
+        spec = MambaSpec(
+            block_size=1,
+            shapes=((TAPS - 2 + self.slots, channels), (self.heads, self.size, self.size)),
+            dtypes=(self.dtype, torch.float32),
+        )
+        cache = allocate_pages(spec, pages, KVCacheLayout.LBHNC)
+        self.history, self.states = (part.fill_(torch.nan) for part in spec.split_states(cache))
         self.table = 1 + torch.randperm(pages - 1).int().view(self.requests, -1)
         self.kept: dict[int, list[Tensor]] = defaultdict(list)  # Each request's inputs.
         self.accepted = [1] * self.requests

@@ -18,6 +18,8 @@ from vllm_ascend.sim.ops.registry import require, vendor_op
 
 UNLIMITED = 2147483647
 NO_MASK, CAUSAL, BAND = 0, 3, 4
+LIBRARY_WORKSPACE = 16 << 20  # CANN's own share of every attention operator's workspace.
+TILE_ROWS = 128  # Of queries, counted over all the heads that a core takes at once.
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None,"
@@ -42,6 +44,18 @@ def attention_dtypes() -> tuple[torch.dtype, ...]:
     """The one relaxation of the hardware's rules: fp32, so that tests can compare exactly."""
     exact = os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
     return (torch.float16, torch.bfloat16, *([torch.float32] if exact else []))
+
+
+def cube_cores() -> int:
+    return torch.npu.get_device_properties().vector_core_num // 2
+
+
+def largest_workspace(size: int, dtype: torch.dtype) -> Tensor:
+    """The wheel allocates an element of the query's 16-bit dtype for each byte that CANN asks.
+
+    See FusedInferAttentionScoreKernelNpuOpApi.cpp.
+    """
+    return scratch(2 * size).view(dtype)
 
 
 def attend(
@@ -120,13 +134,16 @@ class _Call:
         require(query.dim() == 3 and query.shape[1] == self.num_heads, "the query is (T, N, D)")
         # The paged TND kernel's own limit (fused_infer_attention_score_tiling.cpp).
         require(query.shape[2] <= 256, "the head size is at most 256")
-        groups, rest = divmod(self.num_heads, self._kv_heads)
+        # The documents let 0 mean num_heads, but flash_attention_infer_tiling.h divides by it.
+        require(self.num_key_value_heads > 0, "num_key_value_heads is given")
+        groups, rest = divmod(self.num_heads, self.num_key_value_heads)
         require(self.num_heads <= 256, "there are at most 256 heads")
         require(not rest and groups <= 64, "each KV head serves a whole number of heads, up to 64")
 
     @property
-    def _kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_heads
+    def _rows(self) -> list[int]:
+        spans = itertools.pairwise([0, *(self.actual_seq_lengths or [])])
+        return [end - start for start, end in spans]
 
     def _check_lengths(self) -> None:
         ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
@@ -138,19 +155,38 @@ class _Call:
     def _check_without_pages(self) -> None:
         key, ends, size = self.key, self.actual_seq_lengths_kv or [], self.query.shape[2]
         require(size in (64, 128, 192), "without pages, the head size is 64, 128 or 192")
-        shape = (ends[-1], self._kv_heads, size)
+        shape = (ends[-1], self.num_key_value_heads, size)
         require(key.shape == self.value.shape == shape, "K and V are (the last KV length, N, D)")
         require(ends[0] > 0 and ends == sorted(ends), "without pages, KV lengths are cumulative")
 
     def _check_pages(self, table: Tensor) -> None:
         key, value, kv_lens = self.key, self.value, self.actual_seq_lengths_kv or []
         require(self.block_size in (128, 256, 384, 512), "the block size is 128, 256, 384 or 512")
-        page = (self.block_size, self._kv_heads * self.query.shape[2])
+        page = (self.block_size, self.num_key_value_heads * self.query.shape[2])
         require(key.shape == value.shape and key.shape[1:] == page, "caches are (blocks, size, H)")
         require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
         require(len(table) == len(kv_lens), "each request has one row in the block table")
         capacity = table.shape[1] * self.block_size
         require(min(kv_lens) >= 0 and max(kv_lens) <= capacity, "KV lengths fit the block table")
+        # Beyond this a card reads other blocks, without a word (fused_block_mmad_qk.hpp).
+        require(key.numel() <= 2**32, "offsets into a cache fit 32 bits")
+        if self._splits_keys():
+            # flash_attention_infer_tiling.h gives a tile an even number of heads. It counts a
+            # last, smaller tile as a whole one, and so runs out of cores before it does of keys.
+            group = self.num_heads // self.num_key_value_heads
+            whole = all(TILE_ROWS // rows // 2 * 2 >= group for rows in self._rows)
+            require(whole, "when cores share a request's keys, one tile holds a KV head's queries")
+
+    def _splits_keys(self) -> bool:
+        """Whether CANN picks flash decoding (fused_infer_attention_score_tiling.cpp)."""
+        if self.block_table is None or self.sparse_mode == BAND:
+            return False
+        cores, longest = cube_cores(), max(self.actual_seq_lengths_kv or [0])
+        tasks = len(self._rows) * self.num_key_value_heads
+        most_rows = min(16, TILE_ROWS // (self.num_heads // self.num_key_value_heads))
+        if min(self._rows) == 0 or max(self._rows) > most_rows or longest < 1024:
+            return False
+        return tasks <= (0.8 if longest >= 512 * cores else 0.4) * cores
 
     def _check_mask(self) -> None:
         mask = self.atten_mask
@@ -161,14 +197,15 @@ class _Call:
             require(mask.dtype in (torch.int8, torch.uint8, torch.bool), "the mask is 8-bit")
 
     def workspace_bytes(self, any_lengths: bool = False) -> int:
-        """flash_attention_infer_tiling.h: each cube core's tiles, and the results of split keys."""
-        cores = torch.npu.get_device_properties().vector_core_num // 2
-        tiles = cores * 128 * 512 * (4 + 2 + 4 + 4) * 3
-        partial_results = 2 * cores * 128 * self.num_heads * (self.query.shape[2] + 1) * 4
-        spans = itertools.pairwise([0, *(self.actual_seq_lengths or [])])
-        few_rows = max(end - start for start, end in spans) <= 16
-        splits = few_rows and max(self.actual_seq_lengths_kv or [0]) >= 1024
-        return tiles + partial_results * (splits or any_lengths)
+        """Each cube core's tiles, and the results of split keys.
+
+        See fused_infer_attention_score_tiling.cpp and flash_attention_infer_tiling.h.
+        """
+        size = LIBRARY_WORKSPACE + cube_cores() * TILE_ROWS * 512 * 48
+        partial_results = 2 * cube_cores() * TILE_ROWS * (self.query.shape[2] + 1) * 4
+        if any_lengths:
+            return size + partial_results * self.num_heads
+        return size + partial_results if self._splits_keys() else size
 
     def launch(self, output: Tensor, workspace: Tensor | None) -> None:
         if workspace is None:
@@ -231,7 +268,7 @@ def fused_attention_out(
 @vendor_op(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
-    return scratch(size).view(query.dtype)  # torch_npu gives it the query's dtype.
+    return largest_workspace(size, query.dtype)
 
 
 @vendor_op(

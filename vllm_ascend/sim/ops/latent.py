@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from vllm_ascend.sim.launch import Operator, scratch
-from vllm_ascend.sim.ops.attention import CAUSAL, NO_MASK, attention_dtypes
+from vllm_ascend.sim.ops.attention import (
+    CAUSAL,
+    LIBRARY_WORKSPACE,
+    NO_MASK,
+    attention_dtypes,
+    cube_cores,
+    largest_workspace,
+)
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 LATENT, ROPE = 512, 64
@@ -36,10 +43,6 @@ _ARGUMENTS = (
     " int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None,"
     " int? dequant_scale_key_rope_dtype=None, int? out_dtype=None"
 )
-
-
-def cube_cores() -> int:
-    return torch.npu.get_device_properties().vector_core_num // 2
 
 
 def paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
@@ -122,6 +125,11 @@ class _Call:
         require(key.data_ptr() == self.value.data_ptr(), "the value is the key")
         for rope, whole in ((self.query_rope, query), (self.key_rope, key)):
             require(rope is not None and rope.shape == (*whole.shape[:-1], ROPE), "ropes are 64")
+        # The API shrinks a cache's recorded storage to the cache, keeps its offset, and then checks
+        # one against the other (aclnn_fused_infer_attention_score_inner.cpp, op_executor.cpp).
+        caches = (cache for cache in (key, self.value, self.key_rope) if cache is not None)
+        near = all(cache.storage_offset() <= cache.numel() for cache in caches)
+        require(near, "a cache's storage offset is at most its own size")
         require(max(self.rows) <= 16, "a request has 1 to 16 rows")
         require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
         require(len(table) == len(self.ends), "each request has one row in the block table")
@@ -130,7 +138,7 @@ class _Call:
     def _check_expanded(self) -> None:
         heads, keys = self.num_query_heads, len(self.key)
         require(self.query.dtype != torch.float16, "without pages, TND takes bf16")
-        require(self.num_key_value_heads in (0, heads), "each head has its own keys")
+        require(self.num_key_value_heads == heads, "each head has its own keys")
         require(
             self.query.shape[2] == 192 and self.key.shape[1:] == (heads, 192), "Q and K are 192"
         )
@@ -139,9 +147,15 @@ class _Call:
         require(all(a < b for a, b in spans) and self.kv_lens[-1] == keys, "KV lengths add up to T")
 
     def workspace_bytes(self, any_lengths: bool = False) -> int:
-        """fia_tiling_nonquant_mla.cpp: each core's tiles, and the results of split keys."""
-        splits = any_lengths or max(self.kv_lens) >= 1024
-        return cube_cores() * 2 * 128 * (512 * 14 + 8 + splits * (512 + 16) * 4)
+        """Two tiles of the most rows for each core, and the results of split keys."""
+        size = self.query.shape[2]
+        if self.block_table is None:  # fia_tiling_nonquant.cpp
+            tile_rows, row_bytes = 512, 512 * 6 + size * 8
+        else:  # fia_tiling_nonquant_mla.cpp
+            tile_rows, row_bytes = 256, 512 * 6 + size * 8 + 8
+        if any_lengths or max(self.kv_lens) >= 1024:
+            row_bytes += (size + 16) * 4
+        return LIBRARY_WORKSPACE + cube_cores() * 2 * tile_rows * row_bytes
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         rows = self.query.shape[:2]
@@ -216,7 +230,7 @@ def fused_attention_out(
 @vendor_op(f"_npu_fused_infer_attention_score_v2_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
-    return scratch(size).view(query.dtype)
+    return largest_workspace(size, query.dtype)
 
 
 @vendor_op(

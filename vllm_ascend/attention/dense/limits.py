@@ -1,0 +1,36 @@
+"""What fused attention takes, by CANN's source. Its documents state none of this."""
+
+from collections.abc import Iterable
+
+from vllm.config import VllmConfig
+from vllm.utils.mem_constants import MiB_bytes
+from vllm.utils.torch_utils import get_dtype_size
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
+
+CUBE_CORES = 24  # The most that an A2 or A3 has.
+# The kernel multiplies a block's id by its size in uint32 (fused_block_mmad_qk.hpp).
+MAX_CACHE_ELEMENTS = 2**32
+# Query heads for each KV head. For some numbers of rows, which any prompt's last chunk may have,
+# flash decoding leaves keys out (flash_attention_infer_tiling.h). A window never uses it.
+MISTILED_GROUPS = (9, 11, 21, 25)
+# A call without split keys (fused_infer_attention_score_tiling.cpp).
+WORKSPACE_BYTES = 16 * MiB_bytes + CUBE_CORES * 128 * 512 * 48
+
+
+def largest_workspace_bytes(num_heads: int, head_size: int) -> int:
+    """What a graph holds. The wheel allocates two bytes for each that CANN asks."""
+    partial_results = CUBE_CORES * 128 * 8 * num_heads * (head_size + 1)
+    return 2 * (WORKSPACE_BYTES + partial_results)
+
+
+def max_num_blocks(config: VllmConfig, groups: Iterable[KVCacheGroup]) -> int | None:
+    """The most blocks that the operator can address, if any of these layers calls it."""
+    # A hybrid's keys lie between its values, so the operator's view of either spans both.
+    views_per_page = 1 if config.model_config.is_hybrid else 2
+    elements = [
+        spec.page_size_bytes // get_dtype_size(spec.dtype) // views_per_page
+        for group in groups
+        for spec in group.kv_cache_specs.values()
+        if isinstance(spec, AttentionSpec) and spec.num_head_slots == 2
+    ]
+    return MAX_CACHE_ELEMENTS // max(elements) if elements else None
