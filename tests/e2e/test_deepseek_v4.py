@@ -2,22 +2,25 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.e2e import test_adaptive, test_endurance, test_planned_memory
-from tests.support import deepseek_v4, probe, quantised
+from tests.support import deepseek_v4, planted, probe
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.indexers import choices_in_prefill
 from tests.support.latent import assert_one_key_fewer_would_show, few_graphs
+from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import (
     assert_greedy,
-    median_draft_error,
     random_prompts,
     tolerance,
     worst_draft_error,
 )
 from tests.support.routed import answers_joining
 from tools.bench.steps import measure
+from vllm_ascend.kernels.compressed.keys import PHASES
 
 nightly = pytest.mark.nightly
 LONG, *SHORT = random_prompts([300, 5, 43, 1, 13], seed=3)
@@ -142,23 +145,39 @@ def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints):
 
 @pytest.mark.parametrize(
     ("draft", "options"),
-    [("dspark", {}), pytest.param("mtp", TP2 | dict(enable_expert_parallel=True), marks=nightly)],
-    ids=["dspark", "mtp-tp2-ep"],
+    [
+        ("mtp", {}),
+        ("dspark", {}),
+        pytest.param("mtp", TP2 | dict(enable_expert_parallel=True), marks=nightly),
+        pytest.param("dspark", DP2 | TP2, marks=nightly),
+    ],
+    ids=["mtp", "dspark", "mtp-tp2-ep", "dspark-dp2-tp2-ep"],
 )
-def test_w8a8_with_a_head_of_the_drafts_own(checkpoints, draft, options):
-    # An indexer that keeps every entry: int8 noise would otherwise swap some, which shows more.
-    source = deepseek_v4.write(checkpoints, draft, index_topk=32)
-    target, prompts = (
-        deepseek_v4.write_w8a8(checkpoints, source, draft),
-        random_prompts(range(5, 65, 10)),
-    )
-    options = options | dict(speculative_config=deepseek_v4.speculation(draft), dtype="float16")
-    with Engine(target, **options, **few_graphs("FULL_DECODE_ONLY")) as engine:
+def test_w8a8_in_bf16_with_graphs_and_a_draft_as_users_run_it(checkpoints, draft, options):
+    """Every context is longer than the window, and than the entries that the indexer keeps."""
+    target = deepseek_v4.write_w8a8(checkpoints, deepseek_v4.write(checkpoints, draft), draft)
+    judge = Judge(checkpoints.models[target], torch.bfloat16)
+    prompts = random_prompts(range(50, 120, 10))
+    options = options | few_graphs("FULL_DECODE_ONLY")
+    speculation = deepseek_v4.speculation(draft)
+    with Engine(target, dtype="bfloat16", speculative_config=speculation, **options) as engine:
         engine.watch()
-        answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
-    model = checkpoints.models[target]
-    quantised.assert_within_fp16_noise(model, prompts, answers)
-    assert median_draft_error(checkpoints.models[source, draft], model, drafts) < 1
+        engine.on_workers(probe.watch_dispatch)
+        answers = engine.tokens(prompts, greedy(16))
+        assert "FULL" in {step[0] for step in engine.on_workers(probe.take_steps)[0]}
+        assert judge.logprob_excess(prompts, answers) <= MOST_EXCESS
+        assert judge.draft_excess(engine.drafts()) <= MOST_EXCESS
+        assert judge.choice_excess(choices_in_prefill(engine, PHASES.value)) <= MOST_EXCESS
+
+        # Neither planted fault reaches what the judge of the other one compares.
+        engine.on_workers(planted.give_the_draft_other_rows_states)
+        engine.tokens(prompts[:2], greedy(8))
+        assert judge.draft_excess(engine.drafts()) > MOST_EXCESS
+        engine.on_workers(planted.reverse_scales("indexer.wq_b"))
+        assert judge.choice_excess(choices_in_prefill(engine, PHASES.value)) > MOST_EXCESS
+
+        engine.on_workers(planted.reverse_scales("layers.1.attn.fused_wqa_wkv"))
+        assert judge.logprob_excess(prompts, engine.tokens(prompts, greedy(4))) > MOST_EXCESS
 
 
 @nightly

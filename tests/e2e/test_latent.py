@@ -5,12 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.e2e import test_adaptive, test_endurance, test_planned_memory
-from tests.support import latent, probe, quantised
+from tests.support import latent, noise, planted, probe, quantised
 from tests.support.engine import EXACT, Engine, greedy
+from tests.support.indexers import choices_in_prefill
 from tests.support.latent import assert_one_key_fewer_would_show, few_graphs
+from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import (
@@ -29,6 +32,12 @@ LONG, *SHORT = random_prompts([740, 5, 40, 1, 17], seed=3)
 PROMPTS = [SHORT[0], LONG[:300], *SHORT[1:], LONG[:280]]
 # The expanded form: after a cached prefix, and with more keys than one call takes.
 EXPANDED = [SHORT[0], LONG, *SHORT[1:], LONG[:300] + random_prompts([200])[0]]
+TP2, DP2 = dict(tensor_parallel_size=2), dict(data_parallel_size=2)
+EXPERT_PARALLEL = dict(enable_expert_parallel=True)
+
+
+def mtp(checkpoints, target):
+    return speculation(checkpoints, "mtp", target, tokens=2)[0]
 
 
 def cached_values(worker):
@@ -83,9 +92,9 @@ def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft,
 @pytest.mark.parametrize(
     ("case", "options"),
     [
-        ("v3", dict(data_parallel_size=2, enable_expert_parallel=True)),
-        ("v3.2", dict(data_parallel_size=2, enable_expert_parallel=True)),
-        ("v3", dict(tensor_parallel_size=2, enable_batch_sharded_sampling=True)),
+        ("v3", DP2 | EXPERT_PARALLEL),
+        ("v3.2", DP2 | EXPERT_PARALLEL),
+        ("v3", TP2 | dict(enable_batch_sharded_sampling=True)),
     ],
     ids=["v3-dp2", "v3.2-dp2", "v3-tp2"],
 )
@@ -101,6 +110,34 @@ def test_two_ranks_of_which_one_may_idle(checkpoints, case, options):
         drafts = engine.drafts()
     assert_greedy(checkpoints.models[target], PROMPTS[:5], answers, EXACT)
     assert worst_draft_error(reference, checkpoints.models[target], drafts) < tolerance(EXACT)
+
+
+def test_bf16_on_two_ranks_with_graphs_and_a_draft(checkpoints):
+    """First one rank idles. Then one decodes while the other prefills, in the expanded form."""
+    target = latent.write(checkpoints, "v3")
+    reference = noise.with_draft(checkpoints.models[target], latent.Mtp(checkpoints, target))
+    judge, config = Judge(reference, torch.bfloat16), mtp(checkpoints, target)
+    alone, together = random_prompts([5, 40, 1, 17]), random_prompts([9, 300, 23], seed=1)
+    options = DP2 | EXPERT_PARALLEL | few_graphs("FULL_DECODE_ONLY")
+    with Engine(target, dtype="bfloat16", speculative_config=config, **options) as engine:
+        engine.watch()
+        engine.on_workers(probe.watch_dispatch)
+        answers = engine.tokens(alone, greedy(24), ranks=[0] * len(alone))
+        busy, idle = engine.on_workers(probe.take_steps)
+        assert "FULL" in {step[0] for step in busy} and not idle
+        assert judge.logprob_excess(alone, answers) <= MOST_EXCESS
+        assert judge.draft_excess(engine.drafts()) <= MOST_EXCESS
+
+        answers = engine.tokens(together, greedy(24), ranks=[0, 1, 1])
+        assert judge.logprob_excess(together, answers) <= MOST_EXCESS
+        assert judge.draft_excess(engine.drafts()) <= MOST_EXCESS
+
+        engine.on_workers(planted.give_the_draft_other_rows_states)
+        engine.tokens(alone[:2], greedy(8), ranks=[0, 0])
+        assert judge.draft_excess(engine.drafts()) > MOST_EXCESS
+        engine.on_workers(planted.misplace_the_second_ranks_experts)
+        answers = engine.tokens(alone, greedy(8), ranks=[0] * len(alone))
+        assert judge.logprob_excess(alone, answers) > MOST_EXCESS
 
 
 @nightly
@@ -155,35 +192,41 @@ def fold_final_norms(folder):
 
 
 @pytest.mark.parametrize(
-    ("case", "recipe", "options"),
+    ("case", "recipe", "dtype", "options"),
     [
-        ("v3", latent.RECIPE, {}),
-        pytest.param("glm-5", latent.GLM_RECIPE, {}, marks=nightly),
+        ("v3", latent.RECIPE, "float16", {}),
+        ("glm-5", latent.GLM_RECIPE, "bfloat16", {}),
+        pytest.param("v3.2", latent.RECIPE, "bfloat16", TP2 | EXPERT_PARALLEL, marks=nightly),
         pytest.param(
-            "v3.2",
-            latent.RECIPE,
-            dict(tensor_parallel_size=2, enable_expert_parallel=True),
-            marks=nightly,
+            "glm-flash", {r"self_attn|mlp.*_proj": quantised.DYNAMIC}, "float16", {}, marks=nightly
         ),
-        pytest.param("glm-flash", {r"self_attn|mlp.*_proj": quantised.DYNAMIC}, {}, marks=nightly),
     ],
     ids=["v3", "glm-5-folded", "v3.2-ep2", "glm-flash"],
 )
-def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, options):
-    # An indexer that keeps every key: int8 noise would otherwise swap some, which shows more.
-    whole = {"index_topk": 128} if case in ("glm-5", "v3.2") else {}
-    source, prompts = latent.write(checkpoints, case, **whole), random_prompts(range(5, 65, 10))
-    target = quantised.modelslim(checkpoints, source, recipe)
+def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, dtype, options):
+    is_sparse, rounding = case in ("glm-5", "v3.2"), getattr(torch, dtype)
+    source = latent.write(checkpoints, case, **({"index_topk": 48} if is_sparse else {}))
+    draft = latent.Mtp(checkpoints, source)
+    target = noise.write_w8a8(checkpoints, source, draft, recipe, rounding)
     if case == "glm-5":
         fold_final_norms(target)
-    config, reference = speculation(checkpoints, "mtp", source, tokens=1)
-    options = options | few_graphs("FULL_DECODE_ONLY") | dict(speculative_config=config)
-    with Engine(target, dtype="float16", **options) as engine:
+    judge, config = Judge(checkpoints.models[target], rounding), mtp(checkpoints, source)
+    options = options | few_graphs("FULL_DECODE_ONLY")
+    with Engine(target, dtype=dtype, speculative_config=config, **options) as engine:
         engine.watch()
-        answers, drafts = engine.tokens(prompts, greedy(12)), engine.drafts()
-    model = checkpoints.models[target]
-    quantised.assert_within_fp16_noise(model, prompts, answers)
-    assert median_draft_error(reference, model, drafts) < 1
+        # An indexer keeps every key of these, so that no swapped key adds to the noise.
+        short = random_prompts([*range(5, 33, 4)] * 3)
+        answers = engine.tokens(short[:7], greedy(14))
+        assert judge.draft_excess(engine.drafts()) <= MOST_EXCESS  # It is the slow one.
+        answers += engine.tokens(short[7:], greedy(14))
+        assert judge.logprob_excess(short, answers) <= MOST_EXCESS
+        if is_sparse:
+            long = random_prompts(range(80, 115, 5), seed=1)
+            assert judge.logprob_excess(long, engine.tokens(long, greedy(14))) <= MOST_EXCESS
+            assert judge.choice_excess(choices_in_prefill(engine)) <= MOST_EXCESS
+        if case == "glm-5":  # Only its recipe has an int8 layer in the indexer.
+            engine.on_workers(planted.reverse_scales("indexer.wq_b"))
+            assert judge.choice_excess(choices_in_prefill(engine)) > MOST_EXCESS
 
 
 @nightly

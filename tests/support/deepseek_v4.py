@@ -19,9 +19,10 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     apply_rotary_pos_emb,
 )
 
+from tests.support import noise
 from tests.support.checkpoints import EOS, MASK, VOCAB, byte_tokenizer, favour, randomize
 from tests.support.mtp_layers import randomize_routing_bias
-from tests.support.quantised import DESCRIPTION, _single_experts, modelslim
+from tests.support.quantised import DESCRIPTION, _single_experts
 
 TINY = dict(
     vocab_size=VOCAB,
@@ -211,8 +212,9 @@ def write(checkpoints, draft="mtp", short=True, seed=1, **overrides):
 
 
 def write_w8a8(checkpoints, source, draft):
-    """With the final norms folded into the heads, as ModelSlim's rotation leaves them."""
-    folder = modelslim(checkpoints, source, RECIPE)
+    """In bf16, with the final norms folded into the heads, as ModelSlim's rotation leaves them."""
+    module = checkpoints.models[source, draft].__self__
+    folder = noise.write_w8a8(checkpoints, source, module, RECIPE, torch.bfloat16)
     path, described = Path(folder, "quant_model_weights.safetensors"), Path(folder, DESCRIPTION)
     saved = {name: tensor.clone() for name, tensor in load_file(path).items()}
     head, stages = saved["head.weight"], ["", "mtp.0." if draft == "mtp" else "mtp.1."]

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.families import Rope
 from tests.support.mtp_layers import add_mtp_layer, randomize_routing_bias
@@ -99,6 +100,15 @@ def write(checkpoints, case, **overrides):
         config.update(model_type="kimi_k2", scoring_func="sigmoid", topk_method="noaux_tc")
     path.write_text(json.dumps(config))
     return folder
+
+
+class Mtp(torch.nn.Module):
+    """The reference of a checkpoint's MTP layer, as a module that noise.py can copy and round."""
+
+    def __init__(self, checkpoints, folder):
+        super().__init__()
+        self.logits = checkpoints.models[folder, "mtp"]
+        (self.layer,) = self.logits.args
 
 
 def few_graphs(mode):
