@@ -1,0 +1,24 @@
+"""Shows the settings table a configuration as the user gave it.
+
+Cause: vLLM fills in settings of its own, by model, before any platform hook runs. A hook then
+cannot tell them from the user's. Remove when a hook sees the configuration first.
+"""
+
+from vllm.config import VllmConfig
+
+from vllm_ascend.settings.review import reviewing
+
+post_init = VllmConfig.__post_init__
+
+
+def _review_first(config: VllmConfig) -> None:
+    is_copy = bool(config.instance_id)  # vLLM assigns one below, and its copies inherit it.
+    if is_copy or config.model_config is None:
+        post_init(config)
+        return
+    with reviewing(config):
+        post_init(config)
+
+
+def apply() -> None:
+    VllmConfig.__post_init__ = _review_first

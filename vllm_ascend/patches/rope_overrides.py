@@ -1,0 +1,32 @@
+"""Makes a rotary override in --hf-overrides change only the scaling.
+
+Cause: vLLM replaces the checkpoint's whole dictionary, so an override that names only YaRN's keys
+loses the rotary base. It also leaves a multimodal model's text unscaled. Both give wrong answers.
+Remove when it merges the override into the text model's parameters.
+"""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+from vllm.config import ModelConfig
+
+SPELLINGS = ("rope_parameters", "rope_scaling")  # transformers keeps the second as an alias.
+NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+apply_overrides = ModelConfig._apply_dict_overrides
+
+
+def _keep_the_base(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
+    text = config.get_text_config()
+    saved = dict(getattr(text, "rope_parameters", None) or {})
+    if base := getattr(text, "rope_theta", None):  # Older commands give it beside rope_scaling.
+        saved["rope_theta"] = base
+    apply_overrides(config, {key: new for key, new in overrides.items() if key not in SPELLINGS})
+    for spelling in SPELLINGS:
+        if scaling := overrides.get(spelling):
+            kept = {key: saved[key] for key in NOT_SCALING if key in saved}
+            text.rope_parameters = kept | scaling
+
+
+def apply() -> None:
+    ModelConfig._apply_dict_overrides = staticmethod(_keep_the_base)
