@@ -1,4 +1,4 @@
-"""Builds and loads the software NPU's C++ part."""
+"""Builds and loads the software NPU's C++ parts."""
 
 import hashlib
 import os
@@ -31,18 +31,26 @@ def compile_library(source: Path, library: Path, *flags: str, language: str = "c
         raise RuntimeError(f"The software NPU could not compile {source}:\n{result.stderr}")
 
 
-def build() -> Path:
+def build_once(source: Path, *flags: str) -> Path:
     """Returns the cached library. Of several processes, one builds it and the rest wait."""
-    key = hashlib.sha256(SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-ascend-spec")
-    library = cache / f"device-{key}.so"
+    library = cache / f"{source.stem}-{key}.so"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
-            print("Building the software NPU, once; this takes under a minute.", file=sys.stderr)
-            root = Path(torch.__file__).parent
+            print(
+                f"Building the software NPU's {source.name}, once; this takes under a minute.",
+                file=sys.stderr,
+            )
             partial = library.with_suffix(".partial")
-            flags = [f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
-            compile_library(SOURCE, partial, "-std=c++20", "-O1", *flags)
+            compile_library(source, partial, *flags)
             partial.rename(library)
     return library
+
+
+def build() -> Path:
+    """Returns the library of the device itself."""
+    root = Path(torch.__file__).parent
+    torch_flags = [f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+    return build_once(SOURCE, "-std=c++20", "-O1", *torch_flags)

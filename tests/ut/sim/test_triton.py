@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from vllm_ascend.sim import trace
+from vllm_ascend.sim.launch import scratch
 
 
 @triton.jit
@@ -88,11 +89,13 @@ def test_what_a_card_would_not_survive():
         convert[(1,)](x, x, 16)
     with pytest.raises(ValueError, match="CPU tensor"):
         convert[(1,)](x.cpu(), x, 8)
+    with pytest.raises(ValueError, match="negative"):
+        convert[(-1, -1)](x, x, 8)
     with pytest.raises(RuntimeError, match="fp64"):
         convert[(1,)](x, torch.empty(8, dtype=torch.float64, device="npu"), 8)
 
 
-@pytest.mark.parametrize("grid", [(0,), (3, 0), (3, 2, 0), (-1, -1)])
+@pytest.mark.parametrize("grid", [(0,), (3, 0), (3, 2, 0)])
 def test_an_empty_grid_is_skipped(grid):
     x, out = torch.ones(8, device="npu"), torch.zeros(8, device="npu")
     with trace.record() as events:
@@ -107,3 +110,40 @@ def test_other_vendors_launch_keywords_are_refused(keyword):
     convert[(1,)](x, x, 8, num_warps=8, num_stages=2)
     with pytest.raises(KeyError, match=f"{keyword} was specified but unrecognised"):
         convert[(1,)](x, x, 8, **{keyword: False})
+
+
+@triton.jit
+def extremes(x_ptr, values_ptr, indices_ptr, ROWS: tl.constexpr, N: tl.constexpr):
+    rows = tl.arange(0, ROWS)
+    x = tl.load(x_ptr + rows[:, None] * N + tl.arange(0, N))
+    tl.store(values_ptr + rows, tl.max(x, 1))
+    tl.store(values_ptr + ROWS + rows, tl.min(x, 1))
+    tl.store(indices_ptr + rows, tl.argmax(x, 1))
+    tl.store(indices_ptr + ROWS + rows, tl.argmin(x, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_extremes_treat_nan_as_huaweis_compiled_code_does(dtype):
+    nan, inf = torch.nan, torch.inf
+    x = torch.tensor([[nan, nan, nan, nan], [1, nan, 3, nan], [nan, 2, 1, 3], [2, 3, 3, 2]])
+    values = torch.empty(2, 4, device="npu")
+    indices = torch.empty(2, 4, dtype=torch.int32, device="npu")
+    extremes[(1,)](x.to(dtype).to("npu"), values, indices, 4, 4)
+    assert values.tolist() == [[-inf, 3, 3, 3], [inf, 1, 1, 2]]
+    assert indices.tolist() == [[0, 1, 0, 1], [0, 1, 0, 0]]
+
+
+@triton.jit(do_not_specialize=["row", "stride"])
+def read_row(table_ptr, out_ptr, row, stride, OFFSET: tl.constexpr):
+    tl.store(out_ptr, tl.load(table_ptr + row.to(OFFSET) * stride))
+
+
+def test_an_int32_offset_wraps():
+    table, out = scratch(2**31 + 1), torch.zeros(1, dtype=torch.uint8, device="npu")
+    table[:1], table[-1:] = 1, 2
+    read_row[(1,)](table, out, 2, 2**30, tl.int64)
+    assert out.item() == 2
+    with pytest.raises(RuntimeError, match="outside every NPU allocation"):
+        read_row[(1,)](table, out, 2, 2**30, tl.int32)
+    read_row[(1,)](table, out, 4, 2**30, tl.int32)  # All the way round, to the first row.
+    assert out.item() == 1

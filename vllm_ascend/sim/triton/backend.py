@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import hashlib
+import itertools
+import math
 import struct
 import tempfile
+import zlib
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +21,7 @@ from triton.backends.compiler import BaseBackend, GPUTarget
 from triton.backends.driver import DriverBase
 
 from vllm_ascend.sim import native, streams, trace
+from vllm_ascend.sim.triton import races
 from vllm_ascend.sim.triton.translate import translate
 
 TARGET = GPUTarget("npu", "software", 1)
@@ -111,7 +115,9 @@ def _as_word(type: str, value: Any) -> int:
 class Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self.name = source.name
-        self.types = list(source.signature.values())
+        self.signature = source.signature
+        # Each launch has another order of programs, and each process the same series of orders.
+        self.seeds = itertools.count(zlib.crc32(self.name.encode()))
         names = source.fn.arg_names
         trace.note("compile", self.name)
         trace.save(
@@ -124,19 +130,45 @@ class Launcher:
         )
 
     def __call__(self, x: int, y: int, z: int, stream: int, function: Any, *rest: Any) -> None:
-        if min(x, y, z) <= 0:
-            return  # So does triton-ascend's launcher_runtime.cpp.
-        arguments = rest[4:]  # After Triton's metadata and hooks.
-        pairs = zip(self.types, arguments, strict=True)
-        words = [_as_word(type, value) for type, value in pairs if type != "constexpr"]
-        packed, grid = (ctypes.c_uint64 * len(words))(*words), (ctypes.c_int32 * 3)(x, y, z)
+        # triton-ascend's prepareGrid skips an empty grid, and may throw for a negative one.
+        if min(x, y, z) < 0:
+            raise ValueError(f"{self.name}: the grid {(x, y, z)} is negative.")
+        if x * y * z == 0:
+            return
+        arguments = dict(zip(self.signature, rest[4:], strict=True))  # After metadata and hooks.
+        words = [
+            _as_word(type, arguments[name])
+            for name, type in self.signature.items()
+            if type != "constexpr"
+        ]
+        tensors = {
+            name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)
+        }
+        pointers = [races.Pointer(name, t.data_ptr(), t.itemsize) for name, t in tensors.items()]
+        packed = (ctypes.c_uint64 * len(words))(*words)
+        run = functools.partial(self._run, function, packed, (x, y, z), pointers)
+        streams.current().submit(streams.Task(self.name, run, tensors=list(tensors.values())))
 
-        def run() -> None:
-            if function(packed, grid, Driver.find_span):
-                raise RuntimeError(f"{self.name} touched memory outside every NPU allocation.")
-
-        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        streams.current().submit(streams.Task(self.name, run, tensors=tensors))
+    def _run(
+        self, function: Any, words: ctypes.Array, grid: races.Grid, pointers: list[races.Pointer]
+    ) -> None:
+        """Runs at each replay of a graph too."""
+        programs = math.prod(grid)
+        detector = races.detector() if programs > 1 else None
+        left_memory = function(
+            words,
+            (ctypes.c_int32 * 3)(*grid),
+            (ctypes.c_uint32 * programs)(),
+            ctypes.c_uint64(next(self.seeds)),
+            Driver.find_span,
+            detector.touch if detector else None,
+        )
+        race = detector.end_launch() if detector else None
+        if left_memory:
+            raise RuntimeError(f"{self.name} touched memory outside every NPU allocation.")
+        if race:
+            details = races.describe(race, grid, pointers, Driver.find_span)
+            raise RuntimeError(f"{self.name} has a race {details}")
 
 
 class Driver(DriverBase):

@@ -28,3 +28,15 @@ static i1 (*find_span)(ptr address, ptr* span);
 #define CHECK(site, address, size)                                     \
   if (((address) < spans[site][0] || (address) + size > spans[site][1]) && \
       !(find_span(address, spans[site]) && (address) + size <= spans[site][1])) return 1;
+
+// The race detector, or null. The kinds of access are those of races.cpp.
+enum { LOAD, STORE, ATOMIC };
+static void (*watch)(u32 program, ptr address, u32 size, u32 kind, i1 changes);
+#define WATCH(kind, changes) \
+  if (watch) watch(number, (ptr)cell, sizeof *cell, kind, changes);
+#define WRITE(kind, bits)             \
+  {                                   \
+    __typeof__(*cell) written = bits; \
+    WATCH(kind, *cell != written)     \
+    *cell = written;                  \
+  }

@@ -1,7 +1,8 @@
-"""Translates one kernel from Triton IR's text to C. Programs run one after another."""
+"""Translates one kernel from Triton IR's text to C. launcher.h runs its programs."""
 
 import re
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from vllm_ascend.sim.triton.arithmetic import ATOMICS, COMPARISONS, EXPRESSIONS, expand
@@ -21,15 +22,8 @@ from vllm_ascend.sim.triton.values import (
 NAME = re.compile(r"%[\w.$-]+(?:#\d+)?")
 STATEMENT = re.compile(r'(?:(%[^=]*) = )?"?([a-z_]+\.[a-z_.0-9]+)"?(.*)')
 IGNORED = {"ttg.barrier", "gpu.barrier", "llvm.intr.assume", "tt.assert"}
-LAUNCHER = """
-int launch(u64* arguments, i32* grid, void* finder) {
-  find_span = finder;
-  __builtin_memset(spans, 0, sizeof spans);
-  for (i32 z = 0; z < grid[2]; z++) for (i32 y = 0; y < grid[1]; y++)
-    for (i32 x = 0; x < grid[0]; x++) if (program(arguments, grid, (i32[]){x, y, z})) return 1;
-  return 0;
-}
-"""
+# Huawei's compiler replaces NaN before such a reduction, so one over NaNs alone gives infinity.
+NAN_STAND_INS = {"arith.maxnumf": "-__builtin_inff()", "arith.minnumf": "__builtin_inff()"}
 
 
 @dataclass
@@ -73,11 +67,11 @@ class Translator:
             [
                 Path(__file__).with_name("prelude.h").read_text(),
                 f"static ptr spans[{self.sites + 1}][2];",
-                "static int program(u64* arguments, i32* grid, i32* id) {",
+                "static int program(u64* arguments, i32* grid, i32* id, u32 number) {",
                 *self.arrays,
                 *self.code,
                 "}",
-                LAUNCHER,
+                Path(__file__).with_name("launcher.h").read_text(),
             ]
         )
 
@@ -266,6 +260,11 @@ class Translator:
         index = f"{flat_index(indices.type.shape, steps)} + {indices['i']} * {step}"
         self.fill(self.new(s.types[-1], s.results[0]), source[index])
 
+    def upcoming_ops(self) -> list[str]:
+        """The operations of the reduction's region that is about to be translated."""
+        lines = takewhile(lambda line: "tt.reduce.return" not in line, reversed(self.lines))
+        return [STATEMENT.findall(line)[0][1] for line in lines if line.startswith("%")]
+
     def tt_reduce(self, s: Statement) -> None:
         """A scan too, which keeps every partial result."""
         inputs, axis, scans = self.operands(s), int(s.attribute("axis")), s.op == "tt.scan"
@@ -275,19 +274,30 @@ class Translator:
         results = [self.new(replace(source.type, shape=kept)) for source in inputs]
         arguments = self.declare(self.lines.pop())
         totals, items = arguments[: len(inputs)], arguments[len(inputs) :]
+        combiner = [] if scans else self.upcoming_ops()
         step = f"({length - 1} - k)" if "reverse = true" in s.text else "k"
         at = f"(row / {inner} * {length} + {step}) * {inner} + row % {inner}"
         self.code.append(f"for (u32 row = 0; row < {inputs[0].type.size // length}; row++)")
         self.code.append(f"for (u32 k = 0; k < {length}; k++) {{")
         for item, source in zip(items, inputs, strict=True):
             self.fill(item, source[at])
-        self.code.append("if (k == 0) {")
+        total, element = totals[0]["0"], items[0]["0"]
+        starts, continues = "k == 0", "1"
+        if len(combiner) == 1 and combiner[0] in NAN_STAND_INS:
+            self.code.append(
+                f"if ({element} != {element}) {element} = {NAN_STAND_INS[combiner[0]]};"
+            )
+        elif [each.type.element for each in inputs[1:]] == ["i32"] and "arith.cmpf" in combiner:
+            # For tl.argmax and tl.argmin, the compiled code picks the first NaN if there is one.
+            continues = f"{total} == {total}"
+            starts = f"k == 0 || ({element} != {element} && {continues})"
+        self.code.append(f"if ({starts}) {{")
         self.assign(totals, items)
-        self.code.append("} else {")
+        self.code.append(f"}} else if ({continues}) {{")
         self.assign(totals, self.region())
         self.code.append(self.lines.pop()[0])
-        for result, total in zip(results, totals, strict=True):
-            self.code.append(f"{result[at if scans else 'row']} = {total['0']};")
+        for result, so_far in zip(results, totals, strict=True):
+            self.code.append(f"{result[at if scans else 'row']} = {so_far['0']};")
         self.code.append("}")
         self.values.update(zip(s.results, results, strict=True))
 
@@ -298,6 +308,7 @@ class Translator:
     def tt_addptr(self, s: Statement) -> None:
         base, offset = self.operands(s)
         size = max(1, bits(base.type.pointee) // 8)
+        # An int32 offset has wrapped by now, as in Huawei's compiled code, and keeps its sign.
         self.result(s, s.types[0], f"{base['i']} + (i64){offset['i']} * {size}")
 
     def access(self, pointer: Value, mask: list[Value], body: str) -> None:
@@ -316,16 +327,16 @@ class Translator:
         result = self.new(Type(pointer.type.shape, element), s.results[0])
         if rest:
             self.fill(result, rest[1]["i"] if len(rest) > 1 else "0")
-        self.access(pointer, rest, f"{result['i']} = {from_bits(element, '*cell')};")
+        self.access(pointer, rest, f"WATCH(LOAD, 0) {result['i']} = {from_bits(element, '*cell')};")
 
     def tt_store(self, s: Statement) -> None:
         pointer, value, *mask = self.operands(s)
-        self.access(pointer, mask, f"*cell = {to_bits(value.type.element, value['i'])};")
+        self.access(pointer, mask, f"WRITE(STORE, {to_bits(value.type.element, value['i'])})")
 
     def tt_atomic_rmw(self, s: Statement) -> None:
         pointer, value, *mask = self.operands(s)
         element = value.type.element
         old = self.new(value.type, s.results[0])["i"]
         new = expand(ATOMICS[s.text.split(",")[0].strip()], bits(element), [old, value["i"]])
-        body = f"{old} = {from_bits(element, '*cell')}; *cell = {to_bits(element, new)};"
+        body = f"{old} = {from_bits(element, '*cell')}; WRITE(ATOMIC, {to_bits(element, new)})"
         self.access(pointer, mask, body)
