@@ -147,3 +147,28 @@ def test_an_int32_offset_wraps():
         read_row[(1,)](table, out, 2, 2**30, tl.int32)
     read_row[(1,)](table, out, 4, 2**30, tl.int32)  # All the way round, to the first row.
     assert out.item() == 1
+
+
+@triton.jit
+def row_or_zeros(x_ptr, row, rows, N: tl.constexpr):
+    if row >= rows:
+        return tl.zeros((N,), tl.float32), 0
+    return tl.load(x_ptr + row * N + tl.arange(0, N)), 1
+
+
+@triton.jit
+def add_neighbours(x_ptr, out_ptr, rows, N: tl.constexpr):
+    for row in range(rows):
+        near, has_near = row_or_zeros(x_ptr, row + 1, rows, N)
+        far, has_far = row_or_zeros(x_ptr, row + 2, rows, N)
+        tl.store(out_ptr + row * N + tl.arange(0, N), near + 2 * far + has_near + has_far)
+
+
+def test_a_function_that_returns_early_inside_a_loop():
+    x, out = torch.randn(5, 8), torch.empty(5, 8, device="npu")
+    compiled = add_neighbours[(1,)](x.to("npu"), out, 5, 8)
+    assert "tt.call" in compiled.asm["ttir"]
+    expected = torch.zeros(5, 8)
+    expected[:-1] += x[1:] + 1
+    expected[:-2] += 2 * x[2:] + 1
+    torch.testing.assert_close(out.cpu(), expected)

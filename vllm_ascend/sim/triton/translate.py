@@ -1,8 +1,8 @@
 """Translates one kernel from Triton IR's text to C. launcher.h runs its programs."""
 
+import itertools
 import re
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_ascend.sim.triton.arithmetic import ATOMICS, COMPARISONS, EXPRESSIONS, expand
@@ -21,6 +21,8 @@ from vllm_ascend.sim.triton.values import (
 
 NAME = re.compile(r"%[\w.$-]+(?:#\d+)?")
 STATEMENT = re.compile(r'(?:(%[^=]*) = )?"?([a-z_]+\.[a-z_.0-9]+)"?(.*)')
+SYMBOL = r'@(?P<name>"[^"]*"|[\w.$]+)'
+DEFINITION = re.compile(rf"^  tt\.func \w+ {SYMBOL}.*?^  }}", re.MULTILINE | re.DOTALL)
 IGNORED = {"ttg.barrier", "gpu.barrier", "llvm.intr.assume", "tt.assert"}
 # Huawei's compiler replaces NaN before such a reduction, so one over NaNs alone gives infinity.
 NAN_STAND_INS = {"arith.maxnumf": "-__builtin_inff()", "arith.minnumf": "__builtin_inff()"}
@@ -41,28 +43,43 @@ class Statement:
         return re.findall(rf'\b{name} = "?([\w-]+)', self.text)[0]
 
 
+@dataclass
+class Function:
+    """A kernel, or one call of a function that Triton did not inline, as it is translated."""
+
+    lines: list[str]  # Those not yet translated, last first.
+    results: list[Value]
+    prefix: str  # Keeps its C labels apart from those of other calls.
+    values: dict[str, Value] = field(default_factory=dict)
+    block_arguments: dict[str, list[Value]] = field(default_factory=dict)
+
+
 def translate(ir: str) -> str:
     return Translator(ir).source()
 
 
 class Translator:
     def __init__(self, ir: str) -> None:
-        self.lines = [line.split("  //")[0].strip() for line in ir.splitlines()][::-1]
-        self.values: dict[str, Value] = {}
+        self.definitions = {match["name"]: match[0] for match in DEFINITION.finditer(ir)}
+        self.calls: list[Function] = []
+        self.call_numbers = itertools.count()
         self.arrays: list[str] = []
         self.code: list[str] = []
         self.sites = 0
-        self.block_arguments: dict[str, list[Value]] = {}
+
+    @property
+    def lines(self) -> list[str]:
+        return self.calls[-1].lines
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return self.calls[-1].values
 
     def source(self) -> str:
-        while not (header := self.lines.pop()).startswith("tt.func public"):
-            pass
-        for index, argument in enumerate(self.declare(header)):
+        (kernel,) = (text for text in self.definitions.values() if "tt.func public" in text)
+        for index, argument in enumerate(self.enter(kernel, results=[])):
             self.fill(argument, from_bits(argument.type.element, f"arguments[{index}]"))
-        for line in self.lines:
-            if line.startswith("^bb") and not line.startswith("^bb0"):
-                self.block_arguments[re.split("[(:]", line)[0]] = self.declare(line)
-        self.region()
+        self.finish()
         return "\n".join(
             [
                 Path(__file__).with_name("prelude.h").read_text(),
@@ -70,7 +87,7 @@ class Translator:
                 "static int program(u64* arguments, i32* grid, i32* id, u32 number) {",
                 *self.arrays,
                 *self.code,
-                "}",
+                "return 0; }",
                 Path(__file__).with_name("launcher.h").read_text(),
             ]
         )
@@ -108,6 +125,39 @@ class Translator:
     def operands(self, statement: Statement) -> list[Value]:
         return [self.values[name] for name in statement.names]
 
+    # Functions
+
+    def enter(self, definition: str, results: list[Value]) -> list[Value]:
+        """Starts on a function, and returns its parameters for the caller to fill."""
+        header, *body = (line.split("  //")[0].strip() for line in definition.splitlines())
+        function = Function(body[::-1], results, prefix=f"call{next(self.call_numbers)}_")
+        self.calls.append(function)
+        parameters = self.declare(header)
+        for line in body:
+            if line.startswith("^bb") and not line.startswith("^bb0"):
+                function.block_arguments[re.split("[(:]", line)[0]] = self.declare(line)
+        return parameters
+
+    def finish(self) -> None:
+        self.region()
+        self.code.append(f"{self.label('end')}:;")
+        self.calls.pop()
+
+    def label(self, block: str) -> str:
+        return self.calls[-1].prefix + block.removeprefix("^")
+
+    def tt_call(self, s: Statement) -> None:
+        """Triton cannot inline a function with an early return into a loop, so we do."""
+        arguments, types = self.operands(s), parse_types(s.text.rpartition("->")[2])
+        results = [self.new(type, name) for name, type in zip(s.results, types, strict=True)]
+        definition = self.definitions[re.findall(SYMBOL, s.text)[0]]
+        self.assign(self.enter(definition, results), arguments)
+        self.finish()
+
+    def tt_return(self, s: Statement) -> None:
+        self.assign(self.calls[-1].results, self.operands(s))
+        self.code.append(f"goto {self.label('end')};")
+
     # Control flow
 
     def region(self) -> list[Value]:
@@ -116,7 +166,7 @@ class Translator:
         while not self.lines[-1].startswith("}"):
             line = self.lines.pop()
             if line.startswith("^"):
-                self.code.append(re.split("[(:]", line)[0][1:] + ":;")
+                self.code.append(self.label(re.split("[(:]", line)[0]) + ":;")
                 continue
             results, op, text = STATEMENT.findall(line)[0]
             if ":" in results:
@@ -172,13 +222,11 @@ class Translator:
         for label, passed in re.findall(r"(\^bb\d+)(\([^)]*\))?", s.text):
             conditional = s.op == "cf.cond_br" and s.text.index(label) == s.text.index("^")
             self.code.append(f"if ({self.values[s.names[0]]['0'] if conditional else 1}) {{")
-            self.assign(self.block_arguments[label], [self.values[n] for n in NAME.findall(passed)])
-            self.code.append(f"goto {label[1:]}; }}")
+            parameters = self.calls[-1].block_arguments[label]
+            self.assign(parameters, [self.values[name] for name in NAME.findall(passed)])
+            self.code.append(f"goto {self.label(label)}; }}")
 
     cf_cond_br = cf_br
-
-    def tt_return(self, s: Statement) -> None:
-        self.code.append("return 0;")
 
     # Element-wise operations
 
@@ -262,7 +310,9 @@ class Translator:
 
     def upcoming_ops(self) -> list[str]:
         """The operations of the reduction's region that is about to be translated."""
-        lines = takewhile(lambda line: "tt.reduce.return" not in line, reversed(self.lines))
+        lines = itertools.takewhile(
+            lambda line: "tt.reduce.return" not in line, reversed(self.lines)
+        )
         return [STATEMENT.findall(line)[0][1] for line in lines if line.startswith("%")]
 
     def tt_reduce(self, s: Statement) -> None:
