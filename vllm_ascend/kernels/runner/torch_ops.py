@@ -84,7 +84,8 @@ def compact_sampling_mask(
     width = min(max_num_kept, vocab_size, MAX_COMPACT_SUPPORT)
     token_ids = (kept * countdown).topk(width).indices.to(torch.int32)
 
-    octets = F.pad(kept.to(torch.uint8), (0, -vocab_size % 8))
+    # CANN pads bool on the AI cores, but uint8 on the AI CPU (ops-math's padv3.cpp).
+    octets = F.pad(kept, (0, -vocab_size % 8)).to(torch.uint8)
     packed = torch.zeros_like(octets[:, ::8])
     for bit in range(8):
         packed.add_(octets[:, bit::8], alpha=1 << bit)

@@ -1,0 +1,51 @@
+"""Our PyTorch code keeps to the dtypes for which CANN has kernels on the AI cores."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vllm_ascend.kernels.runner import torch_ops
+
+FLOATS = {torch.float16, torch.bfloat16, torch.float32}
+# On A2 and A3, by ops-math's padv3.cpp, masked_fill.cpp and topk.cpp. The rest go to the AI CPU.
+ON_AI_CORES = {
+    "constant_pad_nd": FLOATS | {torch.bool, torch.int8, torch.int32},
+    "masked_fill": FLOATS | {torch.bool, torch.int8, torch.int32},
+    "topk": FLOATS,
+}
+
+
+class FirstOperands(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if (name := function.overloadpacket.__name__.rstrip("_")) in ON_AI_CORES:
+            self.dtypes.add((name, args[0].dtype))
+        return function(*args, **kwargs or {})
+
+
+def ints(*shape, dtype=torch.int32):
+    return torch.ones(shape, dtype=dtype, device="npu")
+
+
+def compact_sampling_mask():
+    torch_ops.compact_sampling_mask(torch.zeros(3, 21, device="npu"), ints(3), ints(2), 4, 1)
+
+
+def fill_logprob_token_ids():
+    """With the dtypes of vLLM's logprob.py."""
+    outputs = ints(2, 5, dtype=torch.int64), 5, ints(2, 5, dtype=torch.bool), 5
+    sampled = states = ints(2, dtype=torch.int64)
+    torch_ops.fill_logprob_token_ids(
+        *outputs, sampled, ints(2, 3), 3, states, ints(4), ints(4, 2), 2, NUM_TOPK=3, PADDED_COLS=4
+    )
+
+
+@pytest.mark.parametrize("call", [compact_sampling_mask, fill_logprob_token_ids])
+def test_no_operator_falls_to_the_ai_cpu(call):
+    with FirstOperands() as seen:
+        call()
+    assert seen.dtypes
+    assert [(name, dtype) for name, dtype in seen.dtypes if dtype not in ON_AI_CORES[name]] == []
