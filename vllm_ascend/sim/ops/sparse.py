@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend.sim.launch import Operator, scratch
-from vllm_ascend.sim.ops.attention import CAUSAL, attention_dtypes
-from vllm_ascend.sim.ops.latent import HEAD_COUNTS, LATENT, ROPE, cube_cores, hidden_keys, paged
+from vllm_ascend.sim.ops.attention import CAUSAL, LIBRARY_WORKSPACE, attention_dtypes, cube_cores
+from vllm_ascend.sim.ops.latent import HEAD_COUNTS, LATENT, ROPE, hidden_keys, paged
 from vllm_ascend.sim.ops.registry import require, vendor_op
 
 _REACH = "int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807"
@@ -84,7 +84,8 @@ def lightning_indexer(
             output[rows, 0, : best.shape[1]] = best.masked_fill(hidden.gather(1, best), -1).int()
 
     output = query.new_empty(len(query), 1, sparse_count, dtype=torch.int32)
-    workspace = scratch(cube_cores() * (512 * 512 * 8 + 32 * 2048 * 4))  # Its tiling source.
+    # lightning_indexer_tiling.cpp: each cube core's scores, and its lists of the best keys so far.
+    workspace = scratch(LIBRARY_WORKSPACE + cube_cores() * (512 * 512 * 8 + 32 * 2048 * 4 + 2048))
     Operator("lightning_indexer", compute)(output, query, key, weights, *lengths, workspace)
     return output, query.new_empty(0)
 
@@ -105,6 +106,16 @@ def mix_selected(
     scored = (query.float() @ picked.mT * scale).masked_fill_(~valid[:, None], -torch.inf)
     mixed = scored.softmax(-1) @ picked[..., :LATENT]
     return mixed.masked_fill_(seen[..., None] <= 0, 0)
+
+
+def _attention_workspace_bytes() -> int:
+    """Each cube core's two tiles, and the keys that it gathers.
+
+    See sparse_flash_attention_tiling.cpp. A call with too few queries to fill a tile takes less.
+    """
+    tiles = 2 * 128 * (512 * (4 + 2 + 4) + 8)
+    gathered_keys = 4 * 512 * (LATENT + ROPE) * 2 + 4096
+    return LIBRARY_WORKSPACE + cube_cores() * (tiles + gathered_keys)
 
 
 @vendor_op(
@@ -131,10 +142,13 @@ def sparse_attention(
     layout_kv: str = "BSND",
     sparse_mode: int = CAUSAL,
     attention_mode: int = 0,
+    return_softmax_lse: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (layout_query, layout_kv) != ("TND", "PA_BSND"):
         raise NotImplementedError("The software NPU's sparse attention is paged and TND only.")
     require(sparse_mode in (0, CAUSAL), "sparse_mode is 0 or 3")
+    # sparse_flash_attention_tiling.cpp.
+    require(not return_softmax_lse, "a paged cache gives no LSE")
     lengths = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
     _check([query, key, query_rope, key_rope], key, *lengths)
     require(attention_mode == 2, "attention_mode is 2")
@@ -158,7 +172,7 @@ def sparse_attention(
             output[rows] = mix_selected(query[rows], keys, chosen, scale_value, causal)
 
     output, unused = torch.empty_like(query), query.new_empty(0, dtype=torch.float32)
-    workspace = scratch(cube_cores() * (2 * query.shape[1] * 512 * 10 + 4 * 512 * 576 * 2))
+    workspace = scratch(_attention_workspace_bytes())
     Operator("sparse_flash_attention", compute)(
         output, query, query_rope, indices, key, key_rope, *lengths, workspace
     )
