@@ -36,6 +36,7 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     tower = images.tower + dense_limits.WORKSPACE_BYTES
     # Latent attention is itself the widest layer, so its workspace comes on top.
     forward = _forward(skeleton, tokens) + model.use_mla * limits.WORKSPACE_BYTES
+    forward += skeleton.workspace
     peak = max(images.cache + max(forward, held), tower, floor)
     buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
     return _kept(skeleton.config) + images.kept + buffers + peak

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -20,10 +21,12 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend import patches
 from vllm_ascend.attention.compressed.layer import CompressedAttention
 from vllm_ascend.attention.latent.layer import AscendLatentLayer
+from vllm_ascend.attention.recurrent import prefill
 from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
 from vllm_ascend.memory.meta import META, on_meta
 from vllm_ascend.plan.stages import Stage
 from vllm_ascend.quantization import rotation
+from vllm_ascend.quantization.experts import Int8MoEMethod, is_fused
 from vllm_ascend.refusals.errors import sentence_of
 from vllm_ascend.refusals.parallel import check_hidden_states
 
@@ -47,6 +50,7 @@ class Skeleton:
     draft_buffers: int
     cache_layers: dict[str, KVCacheLayerConfig]
     row_width: int  # Values that the widest layer holds at once, for each token.
+    workspace: int  # What a layer's operator takes on top of those, however few the tokens.
     output_width: int  # Values that the target returns for each token.
 
 
@@ -91,6 +95,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         draft_buffers,
         cache_layers=get_kv_cache_layer_configs(config),
         row_width=max(map(_row_width, layers)),
+        workspace=max(map(_workspace, layers)),
         output_width=outputs * config.model_config.get_hidden_size(),
     )
 
@@ -126,6 +131,26 @@ def _row_width(layer: torch.nn.Module) -> int:
         return layer.row_width
     if isinstance(layer, MoERunner):
         experts = layer.routed_experts
-        gate_up, hidden = 2 * experts.intermediate_size_per_partition, experts.hidden_size
-        return layer.moe_config.dp_size * (experts.top_k * (hidden + gate_up * 3 // 2) + 2 * hidden)
+        routed = experts.top_k * _routed_row_width(experts)
+        # The gathered rows are held throughout. The result comes once the first copies are freed.
+        return layer.moe_config.dp_size * (routed + experts.hidden_size)
+    return 0
+
+
+def _routed_row_width(experts: RoutedExperts) -> int:
+    """The inputs of one expert's two products, and the larger of their results."""
+    hidden, middle = experts.hidden_size, experts.intermediate_size_per_partition
+    gate_up = 2 * middle
+    if not isinstance(experts.quant_method, Int8MoEMethod):
+        return hidden + middle + max(gate_up, hidden)
+    codes = (hidden + middle) // 2  # Two int8 values take the room of one.
+    if experts.swiglu_limit is None and is_fused(experts.w13_weight):
+        # Gate and up wait in an int32 workspace (grouped_matmul_swiglu_quant_v2_fusion_tiling.cpp).
+        return codes + max(2 * gate_up, hidden)
+    return codes + gate_up + max(middle, hidden)
+
+
+def _workspace(layer: torch.nn.Module) -> int:
+    if isinstance(layer, AscendGatedDeltaNet):
+        return prefill.workspace_bytes(layer.value_heads, layer.head_v_dim)
     return 0

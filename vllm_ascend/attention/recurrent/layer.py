@@ -28,9 +28,11 @@ class AscendGatedDeltaNet(QwenGatedDeltaNetAttention):
 
     @property
     def row_width(self) -> int:
-        """Values held at once for each row: projections, inputs, two outputs and two states."""
+        """Values held at once for each row: projections, inputs, two outputs, and states."""
         values = self.value_heads * self.head_v_dim
-        return 2 * len(self.conv1d.weight) + 3 * values + 2 * values * self.head_k_dim // LONG
+        # A long prefill has its first state, its last, and one in fp32 in the operator's workspace.
+        states = (1 + 1 + 2) * values * self.head_k_dim
+        return 2 * len(self.conv1d.weight) + 3 * values + states // LONG
 
     @override
     def get_attn_backend(self) -> type[RecurrentBackend]:

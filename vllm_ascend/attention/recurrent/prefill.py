@@ -8,11 +8,20 @@ from torch import Tensor
 from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.ops.gather_initial_states import gather_initial_states
 from vllm.model_executor.layers.mamba.ops.scatter_states import scatter_states
+from vllm.utils.mem_constants import MiB_bytes
 
+from vllm_ascend.attention.dense.limits import CUBE_CORES
 from vllm_ascend.attention.recurrent.backend import LONG, RecurrentMetadata
 from vllm_ascend.kernels.recurrent.convolution import DeltaInputs
 
 logger = init_logger(f"vllm.{__name__}")
+
+
+def workspace_bytes(value_heads: int, size: int) -> int:
+    """By chunk_gated_delta_rule_tiling.cpp, less the fp32 copy of each request's state."""
+    rows_at_once = CUBE_CORES * 2 * LONG
+    bytes_per_head = 2 * (5 * size + LONG) + 4
+    return 25 * MiB_bytes + rows_at_once * value_heads * bytes_per_head
 
 
 def run_chunks(

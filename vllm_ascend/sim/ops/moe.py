@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vllm_ascend.sim.launch import scratch
 from vllm_ascend.sim.layout import NZ, layout_of
 from vllm_ascend.sim.ops import int8
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
@@ -198,11 +199,15 @@ def grouped_matmul_swiglu_quant(
     def shapes(x: Tensor, x_scale: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
         return x.new_empty(len(x), width // 2), torch.empty_like(x_scale)
 
-    def compute(x: Tensor, x_scale: Tensor, w: Tensor, scales: Tensor, groups: Tensor) -> tuple:
+    def compute(
+        x: Tensor, x_scale: Tensor, w: Tensor, scales: Tensor, groups: Tensor, _workspace: Tensor
+    ) -> tuple[Tensor, Tensor]:
         gate_up = _multiply_int8_groups(x, x_scale, w, scales, _ends(groups, group_list_type))
         return int8.quantize_rows(int8.swiglu_of(gate_up))
 
-    inputs = x, x_scale, experts, scales, group_list
+    # Every row's product waits in int32 (grouped_matmul_swiglu_quant_v2_fusion_tiling.cpp).
+    workspace = scratch(len(x) * width * 4 + (20 << 20))
+    inputs = x, x_scale, experts, scales, group_list, workspace
     return launch("grouped_matmul_swiglu_quant", compute, *inputs, shapes=shapes)
 
 

@@ -3,8 +3,21 @@
 import torch
 from torch import Tensor
 
-from vllm_ascend.sim.ops.attention import attention_dtypes
+from vllm_ascend.sim.launch import scratch
+from vllm_ascend.sim.ops.attention import LIBRARY_WORKSPACE, attention_dtypes, cube_cores
 from vllm_ascend.sim.ops.registry import launch, require, vendor_op
+
+CHUNK = 64  # Rows.
+
+
+def _workspace_bytes(initial_state: Tensor) -> int:
+    """From chunk_gated_delta_rule_tiling.cpp, which sizes it for two chunks on each cube core."""
+    _, heads, value_size, key_size = initial_state.shape
+    intermediates = 2 * CHUNK * heads * (4 + 2 * (3 * key_size + 2 * value_size + CHUNK))
+    masks = 4 * CHUNK * CHUNK * 4
+    first_stage = 4 * CHUNK * (2 * CHUNK + 3 * key_size + value_size) * 2
+    fp32_states = initial_state.numel() * 4
+    return LIBRARY_WORKSPACE + cube_cores() * (intermediates + masks + first_stage) + fp32_states
 
 
 @vendor_op(
@@ -40,7 +53,7 @@ def chunk_gated_delta_rule(
 
     def compute(*tensors: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, beta, states, g, lengths = (
-            t.to(torch.float32, copy=True) for t in tensors
+            t.to(torch.float32, copy=True) for t in tensors[:-1]
         )
         require(
             lengths.sum() == rows and lengths.min() > 0, "lengths are not cumulative, and not 0"
@@ -59,6 +72,9 @@ def chunk_gated_delta_rule(
     return launch(
         "chunk_gated_delta_rule",
         compute,
-        *(*tensors, g, actual_seq_lengths),
+        *tensors,
+        g,
+        actual_seq_lengths,
+        scratch(_workspace_bytes(initial_state)),
         shapes=lambda q, k, v, beta, state, *_: (v.new_empty(v.shape), v.new_empty(state.shape)),
     )
