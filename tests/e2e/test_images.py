@@ -246,8 +246,6 @@ def test_the_api_takes_media_and_survives_bad_ones(checkpoints):
             with pytest.raises(httpx.HTTPStatusError, match="400 Bad Request") as refusal:
                 server.ask(parts, 4)
             assert cause in refusal.value.response.json()["error"]["message"]
-        # vLLM's front end believes that the engine has the picture of the request it refused.
-        with pytest.raises(httpx.HTTPStatusError, match="500 Internal Server Error"):
-            server.ask(question, 12)
-        answer = answer_in(server.ask(question, 12))
-    assert_greedy(scene, [scene.prompt], [answer], exact=False)
+        # The request that was too long had this picture. The second time, all media are cached.
+        answers = [answer_in(server.ask(question, 12)) for _ in range(2)]
+    assert_greedy(scene, [scene.prompt] * 2, answers, exact=False)

@@ -15,7 +15,9 @@ EVERYWHERE = (
     "batch_defaults",
     "draft_formats",
     "draft_request_sizes",
+    "media_cache",
     "placeholder_metrics",
+    "prompt_text",
 )
 IN_WORKER = (
     "adaptive_confidence",
