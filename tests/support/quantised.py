@@ -171,6 +171,30 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
     return str(folder)
 
 
+CONVERSIONS = (
+    "method in config.json",
+    "description in config.json",
+    "named by its type",
+    "beside the FP8 original's config.json",
+)
+
+
+def as_saved_by(conversion, source, root):
+    """A copy of a checkpoint of ModelSlim's, in one of the forms that it has also had."""
+    folder = shutil.copytree(source, root / "converted")
+    described, in_config = folder / DESCRIPTION, {"quant_method": "ascend"}
+    if conversion == "description in config.json":
+        in_config = json.loads(described.read_text())
+        described.unlink()
+    elif conversion == "named by its type":  # As MindIE wants it.
+        in_config = {"group_size": 0, "kv_quant_type": None, "fa_quant_type": None}
+        described.rename(folder / "quant_model_description_w8a8_dynamic.json")
+    elif conversion == "beside the FP8 original's config.json":
+        in_config = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic")
+        in_config["weight_block_size"] = [128, 128]
+    return edit_config(source, folder, quantization_config=in_config)
+
+
 @torch.no_grad()
 def compressed(checkpoints, source, dynamic, strategy="channel", symmetric=True):
     """By compressed-tensors, whose fake-quantised layers are also the reference."""
@@ -223,24 +247,39 @@ class _LinearExperts(torch.nn.ModuleList):
         return sum((weights * (ids == i)).sum(-1, keepdim=True) * y for i, y in enumerate(outputs))
 
 
+# The matrices that read the residual stream, and the norm that each of them follows.
+READERS = {
+    r"self_attn\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa)(?=\.weight)": "input_layernorm",
+    r"self_attn\.indexer\.(wk|weights_proj)(?=\.weight)": "input_layernorm",
+    r"mlp\.(gate|[\w.]*(gate|up)_proj)(?=\.weight)": "post_attention_layernorm",
+    "lm_head": "model.norm",
+    r"shared_head\.head": "shared_head.norm",
+}
+FOLDED_NORMS = r"(input|post_attention)_layernorm|(model|shared_head)\.norm|\.[eh]norm"
+
+
 @torch.no_grad()
 def rotated(checkpoints, source):
-    """A dense model under QuaRot alone. It stays in fp32, so drafts can be compared exactly."""
+    """A model under QuaRot alone. It stays in fp32, so drafts can be compared exactly.
+
+    An MTP layer is rotated as by msmodelslim/model/glm_5/quarot.py.
+    """
     folder, saved = _new_folder(checkpoints, source), _saved_tensors(source)
     saved.setdefault("lm_head.weight", saved["model.embed_tokens.weight"])
     size = len(saved["model.norm.weight"])
     turn = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(7)))[0]
-    norms = {r"self_attn\.[qkv]_proj": "input_layernorm", "lm_head": "model.norm"}
-    norms[r"mlp\.(gate|up)_proj"] = "post_attention_layernorm"
     tensors = {}
     for name, weight in saved.items():
-        if re.search(r"layernorm|model\.norm", name):
+        if re.search(FOLDED_NORMS, name):
             weight = torch.ones(size)
         elif re.search("o_proj|down_proj", name):
             weight = turn.T @ weight
         elif "embed_tokens" in name:
             weight = weight @ turn
-        for reader, norm in norms.items():
+        elif "eh_proj" in name:
+            norms = torch.cat([saved[name.replace("eh_proj", norm)] for norm in ("enorm", "hnorm")])
+            weight = turn.T @ (weight * norms) @ torch.block_diag(turn, turn)
+        for reader, norm in READERS.items():
             if re.search(reader, name):
                 weight = weight * saved[re.sub(reader, norm, name)] @ turn
         tensors[name] = weight.contiguous()
@@ -249,6 +288,12 @@ def rotated(checkpoints, source):
     save_file({"global_rotation": turn.contiguous()}, folder / "optional/quarot.safetensors")
     optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
     described = dict.fromkeys(tensors, "FLOAT") | {"optional": optional}
+    if (
+        checkpoints.models[source].config.model_type == "glm_moe_dsa"
+    ):  # ModelSlim does for no other.
+        final_norm = turn.T * saved["model.norm.weight"] @ turn
+        save_file({"rot.weight": final_norm.contiguous()}, folder / "rot.safetensors")
+        described["is_rot_used"] = True
     (folder / DESCRIPTION).write_text(json.dumps(described))
     edit_config(source, folder, tie_word_embeddings=False)
     checkpoints.models[str(folder)] = checkpoints.models[source]

@@ -7,13 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from vllm_ascend.checkpoints import Weights
 
 METHOD, FILE = "ascend", "quant_model_description.json"
+# ModelSlim's older savers, and the one for MindIE, put the model's type into the file's name.
+NAMED_TYPES = (
+    "w8a8",
+    "w8a8_dynamic",
+    "w8a8_mix",
+    "w8a8s",
+    "w8a8sc",
+    "w8a16",
+    "w4a8_dynamic",
+    "w4a16",
+)
+FILES = (FILE, *(f"quant_model_description_{kind}.json" for kind in NAMED_TYPES))
+ROTATED_NORM = "rot.weight"  # Qᵀ diag(w) Q for the final norm's weight w. Only GLM-5 has it.
 
 # What each type of layer reads, besides `weight` and `bias`.
 READS = {
@@ -31,14 +45,34 @@ SETTINGS = {
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
+def file_of(path: str, revision: str | None) -> str | None:
+    return next((file for file in FILES if file_or_path_exists(path, file, revision)), None)
+
+
+def is_description(quantization_config: dict[str, Any]) -> bool:
+    """The oldest conversions have theirs in config.json. Some weight is always left as it was."""
+    return any(kind == "FLOAT" for kind in _types(quantization_config).values())
+
+
+def find(path: str, revision: str | None, hf_config: PreTrainedConfig) -> dict[str, Any]:
+    if file := file_of(path, revision):
+        try:
+            found = get_hf_file_to_dict(file, path, revision)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}'s {file} is damaged ({error}). Fetch it again.") from None
+        if isinstance(found, dict):
+            return found
+    for config in (hf_config, hf_config.get_text_config()):
+        if is_description(found := getattr(config, "quantization_config", None) or {}):
+            return found
+    raise ValueError(
+        f"{path} has no {FILE} that ModelSlim wrote. Fetch it, or if the model is not "
+        f'ModelSlim\'s, drop "{METHOD}" from --quantization and from its config.json.'
+    )
+
+
 def read(model: ModelConfig) -> dict[str, Any]:
-    try:
-        found = get_hf_file_to_dict(FILE, model.model, model.revision)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{model.model}'s {FILE} is damaged ({error}). Fetch it again.") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"{model.model} has no {FILE} that ModelSlim wrote. Drop --quantization.")
-    return found
+    return find(model.model, model.revision, model.hf_config)
 
 
 def of(model: ModelConfig) -> dict[str, Any]:
@@ -97,7 +131,7 @@ def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
             if tensor.any():
                 raise ValueError(f"{name} is not zero. Asymmetric weights are not supported.")
         elif last == "weight" and kind in READS and tensor.ndim > 1 and tensor.dtype != torch.int8:
-            raise ValueError(f"{name} is {kind} by {FILE}, but holds {tensor.dtype}.")
+            raise ValueError(f"{name} is described as {kind}, but holds {tensor.dtype}.")
         elif kind in READS and last not in ("weight", "bias", *READS[kind]):
             continue  # The other type's tensors.
         elif kind and layer.endswith(".module"):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import file_or_path_exists, try_get_local_file
+from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from vllm_ascend import support
-from vllm_ascend.checkpoints import description, tensors
+from vllm_ascend.checkpoints import description, mindie, tensors
 
 FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
     "fp8": "uses the quantization fp8, and A2 and A3 have no FP8",
@@ -20,15 +20,15 @@ FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
 def register() -> None:
     from vllm_ascend.quantization import compressed, modelslim  # noqa: F401
 
+    mindie.register()
+
 
 def detect(config: VllmConfig) -> None:
-    """ModelSlim leaves no mark in config.json, so vLLM takes its checkpoints for plain ones."""
+    """ModelSlim leaves no mark in config.json, and some savers keep the FP8 original's."""
     target, spec = config.model_config, config.speculative_config
     for model in filter(None, (target, spec and spec.draft_model_config)):
-        if not model.quantization and file_or_path_exists(
-            model.model, description.FILE, model.revision
-        ):
-            description.read(model)  # vLLM's own error would name no file.
+        is_unmarked = not model.quantization or model.quantization in FP8_RELEASES
+        if is_unmarked and description.file_of(model.model, model.revision):
             model.quantization = description.METHOD
             if model is target:
                 config.quant_config = config.get_quantization_config(model, config.load_config)
@@ -43,7 +43,7 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
     if model.quantization == description.METHOD:
         described = description.read(model)
         if not (found := list(description.unsupported(described))):
-            local = try_get_local_file(model.model, description.FILE, model.revision)
+            local = try_get_local_file(model.model, "config.json", model.revision)
             files = sorted(local.parent.glob("*.safetensors")) if isinstance(local, Path) else []
             tensors.check_files(map(str, files))
             whole = bool(files) and Path(model.model).is_dir()  # A hub's cache may hold some.
@@ -65,4 +65,4 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
     if model.quantization and envs.VLLM_RELOAD_MODE == "direct":
         yield f"{subject} is quantised, and so reloads only layer by layer. Unset VLLM_RELOAD_MODE."
     if wrong:
-        yield f"{subject} disagrees with its {description.FILE}: {tensors.listed(wrong)}."
+        yield f"{subject} disagrees with its ModelSlim description: {tensors.listed(wrong)}."

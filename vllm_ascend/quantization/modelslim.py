@@ -21,16 +21,25 @@ SCHEMES = {
 
 @register_quantization_config(description.METHOD)
 class ModelSlimConfig(Int8Config):
-    def __init__(self, types: dict[str, str]) -> None:
+    """vLLM looks for one file name, and prefers whatever config.json says. So this gives it none,
+    and finds the description once vLLM has named the checkpoint."""
+
+    def __init__(self, types: dict[str, str] | None = None) -> None:
         super().__init__()
-        self._types = types
+        self._types = types or {}
 
     @classmethod
     @override
     def from_config(cls, config: dict[str, Any]) -> "ModelSlimConfig":
-        # The first expert stands for all: description.py has seen that they agree.
-        needed = re.compile(r"(?!.*\.experts\.[1-9]).*\.(weight|bias)$")
-        return cls({name: kind for name, kind in config.items() if needed.match(name)})
+        return cls()
+
+    @classmethod
+    @override
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        is_ours = user_quant == description.METHOD or description.is_description(hf_quant_cfg)
+        return description.METHOD if is_ours else None
 
     @override
     def get_name(self) -> str:
@@ -44,7 +53,7 @@ class ModelSlimConfig(Int8Config):
     @staticmethod
     @override
     def get_config_filenames() -> list[str]:
-        return [description.FILE]
+        return []
 
     @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
@@ -54,6 +63,10 @@ class ModelSlimConfig(Int8Config):
     @override
     def maybe_update_config(self, model_name: str, hf_config: Any = None, **options: Any) -> None:
         super().maybe_update_config(model_name, hf_config)
+        described = description.find(model_name, options.get("revision"), hf_config)
+        # The first expert stands for all: description.py has seen that they agree.
+        needed = re.compile(r"(?!.*\.experts\.[1-9]).*\.(weight|bias)$")
+        self._types = {name: kind for name, kind in described.items() if needed.match(name)}
         if self._first_draft_layer is not None:
             self._types = {
                 name.removeprefix("model.").replace("midlayer.", "layers.0."): kind

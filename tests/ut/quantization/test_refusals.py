@@ -72,7 +72,7 @@ def test_per_group_scales_that_are_not_declared(configure, tmp_path):
 
 
 def test_a_missing_or_damaged_description(configure, target, tmp_path):
-    with pytest.raises(ValueError, match="Cannot find the config file for ascend"):
+    with pytest.raises(ValueError, match=f"has no {DESCRIPTION}"):
         configure(target, quantization="ascend")
     Path(folder := described(SMOOTHED, tmp_path, {}), DESCRIPTION).write_text('{"version": ')
     with pytest.raises(ValueError, match=f"{DESCRIPTION} is damaged"):
