@@ -130,6 +130,9 @@ class AscendModelRunner(StepReportingRunner):
                 self._placeholder_slots.append(slot)
                 if self.adaptive_verification is not None:
                     self.adaptive_verification.clear_confidence(slot)  # One of our patches.
+                # It would also score them as prompt tokens. The one real row scores none.
+                if self.prompt_logprobs_worker is not None:
+                    self.prompt_logprobs_worker.uses_prompt_logprobs[slot] = False
 
     @override
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
