@@ -7,10 +7,10 @@ from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
 
-from vllm_ascend.checkpoints import Weights
+from vllm_ascend.checkpoints import Weights, indexers
+from vllm_ascend.checkpoints.description import ROTATED_NORM
 from vllm_ascend.models.sharded_logits import ShardedLogits
 
-MTP_ROTATION = "rot.weight"  # See latent_mtp.py.
 # transformers takes these for granted and so may not save them. vLLM would assume V2's.
 V3_ROUTING: dict[str, object] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 IMPLIED: dict[str, dict[str, object]] = {
@@ -28,13 +28,18 @@ class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
         for config in configs:
             implied = IMPLIED.get(configs[0].model_type, {})
             config.update({key: getattr(config, key, value) for key, value in implied.items()})
+        sharing = indexers.sharing_layers(vllm_config.model_config)
+        layers = range(configs[0].num_hidden_layers)  # vLLM's layers obey a pattern above all.
+        configs[0].index_topk_pattern = "".join("S" if n in sharing else "F" for n in layers)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._gives_embedding = False
-        self._keys_to_ignore_on_load_unexpected = [f"^{MTP_ROTATION}$"]
+        self._keys_to_ignore_on_load_unexpected = [f"^{ROTATED_NORM}$"]
+        for layer in sharing:  # Under an override, the checkpoint still has their indexers.
+            self._keys_to_ignore_on_load_unexpected.append(rf"\.{layer}\.self_attn\.indexer\.")
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
-        return super().load_weights(pair for pair in weights if pair[0] != MTP_ROTATION)
+        return super().load_weights(pair for pair in weights if pair[0] != ROTATED_NORM)
 
     @override
     def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:

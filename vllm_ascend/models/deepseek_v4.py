@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import SpeculativeDraftModel
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
@@ -20,6 +21,7 @@ from vllm_ascend.models.sharded_logits import ShardedLogits
 from vllm_ascend.ops import hyper_connections  # noqa: F401
 from vllm_ascend.spec_decode.configs import AscendDSparkConfig
 
+logger = init_logger(f"vllm.{__name__}")
 # They follow the compressor's two matrices in one product.
 INDEXER_PARTS = ("compressor.wkv.weight", "compressor.wgate.weight", "weights_proj.weight")
 # From a description's names to those by which vLLM's layers ask for their quantisation.
@@ -40,6 +42,8 @@ class _AscendV4(torch.nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         patches.apply(patches.FOR_DEEPSEEK_V4)
+        if getattr(vllm_config.model_config.hf_config, "use_index_cache", False):
+            logger.warning_once("use_index_cache is ignored: each layer runs its own indexer.")
         if vllm_config.quant_config is not None:
             layers = vllm_config.model_config.get_total_num_hidden_layers()
             drafts = {r"^mtp\.(\d+)": lambda found: f"model.layers.{layers + int(found[1])}"}
@@ -68,11 +72,7 @@ class AscendDeepSeekV4(_AscendV4, DeepseekV4ForCausalLM, ShardedLogits):
 
 
 class AscendDeepSeekV4Mtp(AscendMtp, _AscendV4, DeepSeekV4MTP):
-    """ModelSlim's rotation folds each final norm into its head, so the two heads then differ."""
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self.has_own_lm_head = "mtp.0.head.weight" in description.of(vllm_config.model_config)
+    pass
 
 
 class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, SpeculativeDraftModel):

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
@@ -12,25 +13,32 @@ from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP, DeepSeekMultiTo
 from vllm.model_executor.models.glm4_moe_lite_mtp import Glm4MoeLiteMTP
 
 from vllm_ascend.checkpoints import Weights, description
-from vllm_ascend.models.deepseek import MTP_ROTATION
+from vllm_ascend.checkpoints.description import ROTATED_NORM
 from vllm_ascend.models.mtp import AscendMtp
 
 
 class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
-    """ModelSlim's rotation folds each final norm into its head, so the two heads then differ.
+    """ModelSlim's rotation takes each final norm's weight out of the states that this layer reads.
 
-    The target's states lose that norm's weight too. For GLM-5 it saves a matrix that restores it.
+    For GLM-5 it saves `rot`, a matrix that restores the target's. Later passes read this layer's
+    own states, and quantization/rotation.py derives `own_rot` for those.
     """
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        spec = vllm_config.speculative_config
+        # vLLM writes the option of --speculative-config into the draft's configuration alone.
+        shares = getattr(spec.draft_model_config.hf_config, "index_share_for_mtp_iteration", False)
         for part in self.model.layers.values():
             # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
             part.mtp_block.layer_idx = 0
-        saved = description.of(vllm_config.model_config)
-        layer, width = self.config.num_hidden_layers, self.config.hidden_size
-        self.has_own_lm_head = f"model.layers.{layer}.shared_head.head.weight" in saved
-        self.rot = torch.nn.Linear(width, width, bias=False) if saved.get("is_rot_used") else None
+            part.mtp_block.self_attn.mla_attn.shares_choice = shares
+        self.rot: torch.nn.Linear | None = None
+        if description.of(vllm_config.model_config).get("is_rot_used"):
+            width = self.config.hidden_size
+            self.rot = torch.nn.Linear(width, width, bias=False)
+            if spec.num_speculative_tokens > 1:
+                self.own_rot = torch.empty(width, width)
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
@@ -38,8 +46,10 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
 
         def others() -> Weights:
             for name, weight in weights:
-                if name == MTP_ROTATION and self.rot is not None:
-                    default_weight_loader(self.rot.weight, weight)
+                if name == ROTATED_NORM and self.rot is not None:
+                    # A layerwise reload gives the parameter a loader, and sees nothing else.
+                    load = getattr(self.rot.weight, "weight_loader", default_weight_loader)
+                    load(self.rot.weight, weight)
                     restored.add(name)
                 else:
                     yield name, weight
@@ -48,8 +58,10 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
 
     @override
     def forward(self, *args: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
-        states = hidden_states if self.rot is None else self.rot(hidden_states)
-        return super().forward(*args, hidden_states=states, **kwargs)
+        if self.rot is not None:
+            matrix = self.rot.weight if self.is_first_pass else self.own_rot
+            hidden_states = F.linear(hidden_states, matrix)
+        return super().forward(*args, hidden_states=hidden_states, **kwargs)
 
 
 class AscendGlm4MoeLiteMtp(AscendMtp, Glm4MoeLiteMTP):

@@ -1,36 +1,86 @@
 """The MTP drafts: vLLM's, which load their layer from the target's own checkpoint."""
 
+import re
+
 import torch
+from torch import Tensor
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 from vllm.model_executor.models.qwen3_5_mtp import Qwen3_5MoeMTP, Qwen3_5MTP
 from vllm.model_executor.models.qwen3_next_mtp import Qwen3NextMTP
 
+from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.spec_decode.configs import AscendMtpConfig
+
+# How the families name them, in the target and in the MTP layer alike.
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|tok_emb)\.weight$")
+HEAD = re.compile(r"(^|\.)(lm_)?head\.weight$")
 
 
 class AscendMtp(torch.nn.Module):
-    """Goes before one of vLLM's MTP models."""
+    """A mixin for vLLM's MTP models, which would always take the target's embedding and head.
+
+    This keeps any that the layer has of its own, as after ModelSlim's rotation, which folds each
+    final norm into its head. vLLM still shares one that equals the target's.
+    """
 
     speculator_config_class = AscendMtpConfig
     draft_id_to_target_id = None  # It scores the whole vocabulary.
+    is_first_pass = True  # The proposer sets this. Only that pass reads the target's states.
+    own_rot: Tensor | None = None  # See latent_mtp.py.
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         # Its tensors are under "mtp.", or follow the last layer. The others are the target's.
         layer = vllm_config.model_config.get_total_num_hidden_layers()
-        self._keys_to_ignore_on_load_unexpected = [rf"^(?!mtp\.|.*\blayers\.{layer}\.)"]
+        self._own_names = re.compile(rf"mtp\.|.*\blayers\.{layer}\.")
+        self._keys_to_ignore_on_load_unexpected = [f"^(?!{self._own_names.pattern})"]
+        self.has_own_embed_tokens = self.has_own_lm_head = False
+        if not hasattr(self, "lm_head"):
+            # A plan loads nothing, and so goes by the description.
+            described = filter(self._own_names.match, description.of(vllm_config.model_config))
+            self.has_own_lm_head = any(map(HEAD.search, described))
+
+    @override
+    def load_weights(self, weights: Weights) -> set[str]:
+        loaded = super().load_weights(self._preferring_own(weights))
+        if not hasattr(self, "lm_head"):  # vLLM compares this one with the target's.
+            first_layer, *_ = self.model.layers.values()
+            self.lm_head = first_layer.shared_head.head
+        return loaded
+
+    def _preferring_own(self, weights: Weights) -> Weights:
+        """vLLM loads the target's tensor and the layer's into one place, in the files' order."""
+        own, of_target = set(), {}
+        for name, weight in weights:
+            part = next((part for part in (EMBEDDING, HEAD) if part.search(name)), None)
+            if part and not self._own_names.match(name):
+                of_target[name] = part, weight
+            else:
+                own.add(part)
+                yield name, weight
+        self.has_own_embed_tokens, self.has_own_lm_head = EMBEDDING in own, HEAD in own
+        yield from ((name, weight) for name, (part, weight) in of_target.items() if part not in own)
 
 
-class AscendQwen3_5Mtp(AscendMtp, Qwen3_5MTP):
+class _AscendQwenMtp(AscendMtp):
+    def _preferring_own(self, weights: Weights) -> Weights:
+        """vLLM's model keeps its head outside the layer, or has none if it is tied."""
+        for name, weight in super()._preferring_own(weights):
+            is_head = HEAD.search(name) and not self.config.tie_word_embeddings
+            yield "lm_head.weight" if is_head else name, weight
+
+
+class AscendQwen3_5Mtp(_AscendQwenMtp, Qwen3_5MTP):
     pass
 
 
-class AscendQwen3_5MoeMtp(AscendMtp, Qwen3_5MoeMTP):
+class AscendQwen3_5MoeMtp(_AscendQwenMtp, Qwen3_5MoeMTP):
     pass
 
 
-class AscendQwen3NextMtp(AscendMtp, Qwen3NextMTP):
+class AscendQwen3NextMtp(_AscendQwenMtp, Qwen3NextMTP):
     pass
 
 

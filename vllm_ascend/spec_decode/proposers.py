@@ -105,4 +105,17 @@ class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
 
 
 class AscendMtpProposer(AscendProposer, MTPSpeculator, FollowsMRope):
-    pass
+    @override
+    def load_model(self, target_model: torch.nn.Module) -> None:
+        super().load_model(target_model)
+        rotation.adapt_mtp(self.model, target_model, self.vllm_config.model_config)
+
+    @override
+    def on_prefill_begin(self, num_reqs: int) -> None:
+        super().on_prefill_begin(num_reqs)
+        self.model.is_first_pass = True
+
+    @override
+    def on_multi_step_decode_begin(self, num_reqs: int) -> None:
+        super().on_multi_step_decode_begin(num_reqs)
+        self.model.is_first_pass = False

@@ -75,7 +75,7 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
             indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
             self._caches.append(indexer.k_cache)
         self.topk_indices_buffer = self._impl.topk_indices_buffer  # vLLM's needs an indexer.
-        self._shares_choice = shares_choices(get_current_vllm_config().model_config)
+        self.shares_choice = shares_choices(get_current_vllm_config().model_config)
 
     @property
     def planes(self) -> list[Tensor]:
@@ -160,7 +160,7 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
             return self.topk_indices_buffer[:rows, None]
         query, weights = scoring
         selected = best_keys(query, weights, self.planes[2], Batch.of(metadata), self.topk_tokens)
-        if self._shares_choice:
+        if self.shares_choice:
             self.topk_indices_buffer[:rows, None] = selected
         return selected
 
