@@ -1,6 +1,7 @@
 """Compile every kernel that the plugin can launch, for A2 and A3, and print one table."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -21,12 +22,13 @@ def main() -> int:
     parser.add_argument(
         "--catalogue-only", action="store_true", help="do not hold the catalogue against a trace"
     )
+    parser.add_argument("--only", default="", help="check the kernels whose names match a pattern")
     options = parser.parse_args()
 
     toolchain.activate()
     from tools.kernel_check.launches import read_trace
 
-    trace = None if options.stock or options.catalogue_only else options.trace
+    trace = None if options.stock or options.catalogue_only or options.only else options.trace
     if trace and not any(read_trace(trace)):
         sys.exit(
             f"Coverage cannot be checked: no test has recorded a launch in {trace}. "
@@ -37,7 +39,10 @@ def main() -> int:
 
     if not options.stock:
         overrides.register()
-    rows = check.check(catalogue.launches(), trace)
+    launches = [each for each in catalogue.launches() if re.search(options.only, each.name)]
+    if not launches:
+        sys.exit(f"No kernel's name matches {options.only!r}.")
+    rows = check.check(launches, trace)
     print(check.table(rows))
     failed = sum(bool(row.failures) for row in rows.values())
     variants = sum(row.variants for row in rows.values())

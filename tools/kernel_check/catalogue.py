@@ -1,4 +1,4 @@
-"""Every launch that the plugin can make, at the shapes of Qwen3-32B and Qwen3-30B-A3B."""
+"""Every launch that the plugin can make, with the heads of Qwen3-32B and Qwen3-30B-A3B."""
 
 from itertools import product
 from types import SimpleNamespace
@@ -82,7 +82,7 @@ def launches() -> list[Launch]:
             _proposers(Step(drafts, bfloat16))
             _adaptive_verification(Step(drafts, bfloat16))
             sample_in_shards(Step(drafts, bfloat16))
-    return list({launch.key: launch for launch in made}.values())
+    return made
 
 
 def _rotary() -> None:

@@ -1,21 +1,39 @@
 """The rules that every kernel must pass, and the table of how each fared."""
 
+import gc
+import math
+import multiprocessing
+import os
+import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from tools.kernel_check import hivm
-from tools.kernel_check.compiler import CHIPS, UB_BYTES, compile_launch
-from tools.kernel_check.hazards import hazards
+from tools.kernel_check.compiler import UB_BYTES, Compiled, compile_launch
 from tools.kernel_check.launches import Launch, read_trace, replay
-from tools.kernel_check.masks import unguarded_loads
-from tools.kernel_check.step import VOCAB
+from tools.kernel_check.masks import lost_masks
+from tools.kernel_check.overflow import overflows
+from tools.kernel_check.toolchain import CHIPS
 
 # Compiler versions disagree near the limit, so the kernels that we control keep clear of it.
 OUR_UB_SHARE = 0.85
-# Facts about data that no analysis of a kernel could find.
-LOADED_BOUNDS = {"all_token_ids_ptr": VOCAB - 1}
+# The most blocks that CANN launches. A kernel that is not folded takes one for each program.
+MAX_BLOCKS = 65_535
+# Our kernels whose job is to scatter, which takes a transfer for each element however it is done.
+SCATTERS = {"vllm_ascend.kernels.runner.token_counts.count_tokens_kernel"}
+
+
+@dataclass
+class Verdict:
+    """On one variant of a kernel."""
+
+    ub_bytes: dict[str, int] = field(default_factory=dict)
+    scalar_iterations: int = 0
+    failures: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -26,56 +44,100 @@ class Row:
     failures: list[str] = field(default_factory=list)
     first_failed: Launch | None = None
 
+    def add(self, launch: Launch, verdict: Verdict) -> None:
+        self.variants += 1
+        for chip, used in verdict.ub_bytes.items():
+            self.ub_bytes[chip] = max(self.ub_bytes[chip], used)
+        self.scalar_iterations = max(self.scalar_iterations, verdict.scalar_iterations)
+        self.failures += verdict.failures
+        if verdict.failures:
+            self.first_failed = self.first_failed or launch
+
 
 def check(launches: Iterable[Launch], trace: Path | None = None) -> dict[str, Row]:
     """Compile `launches`, and hold them against what the software NPU recorded in `trace`."""
     rows: dict[str, Row] = defaultdict(Row)
-    launches = list(launches)
-    kernels = {launch.name: launch.kernel for launch in launches}
-    variants = {launch.variant for launch in launches}
+    catalogued: dict[str, list[Launch]] = defaultdict(list)
+    by_code: dict[str, list[Launch]] = defaultdict(list)
+    variants = set()
+    for launch in launches:
+        catalogued[launch.name].append(launch)
+        by_code[launch.key].append(launch)
+        variants.add(launch.variant)
     for record in read_trace(trace) if trace else ():
-        if record["kernel"] not in kernels:
-            rows[record["kernel"]].failures.append(
-                "launched in the tests, but not in the catalogue"
-            )
+        name = record["kernel"]
+        if name not in catalogued:
+            rows[name].failures.append("launched in the tests, but not in the catalogue")
             continue
         # Types or flags that the catalogue did not foresee are compiled as they were recorded.
-        launch = replay(record, kernels[record["kernel"]])
+        launch = replay(record, catalogued[name])
         if launch.variant not in variants:
             variants.add(launch.variant)
-            launches.append(launch)
-    for launch in launches:
-        _judge(launch, rows[launch.name])
+            by_code[launch.key].append(launch)
+    for launch, verdict in _judge_in_parallel(list(by_code.values())):
+        rows[launch.name].add(launch, verdict)
     return dict(rows)
 
 
-def _judge(launch: Launch, row: Row) -> None:
-    row.variants += 1
-    is_ours = not launch.name.startswith("vllm.")
-    bounds = {
-        i: LOADED_BOUNDS[name] for i, name in enumerate(launch.types) if name in LOADED_BOUNDS
-    }
+def _judge_in_parallel(groups: list[list[Launch]]) -> Iterator[tuple[Launch, Verdict]]:
+    """Each in a process of its own: much of the compiler runs in its caller's, and may crash."""
+    fork, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))
+    gc.freeze()  # A collection in a child would copy all of this process's memory.
+    waiting, running = groups[::-1], {}
+    while waiting or running:
+        if waiting and len(running) < cores:
+            launches = waiting.pop()
+            receiver, sender = fork.Pipe(duplex=False)
+            process = fork.Process(target=_send_verdict, args=(launches, sender))
+            process.start()
+            sender.close()
+            running[receiver] = launches[0], process
+            continue
+        for receiver in wait(running):
+            launch, process = running.pop(receiver)
+            try:
+                verdict = receiver.recv()
+            except EOFError:
+                verdict = Verdict(failures=["its check crashed: see the error above"])
+            process.join()
+            yield launch, verdict
+
+
+def _send_verdict(launches: list[Launch], sender: Connection) -> None:
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115  # The compiler prints advice.
+    sender.send(_judge(launches))
+
+
+def _judge(launches: list[Launch]) -> Verdict:
+    """The launches compile to the same code, but may differ in their sizes."""
+    verdict = Verdict()
     for chip in CHIPS:
-        compiled = compile_launch(launch, chip)
-        failures = list(hazards(compiled.ttir, bounds))
+        compiled = compile_launch(launches[0], chip)
         if compiled.error:
-            failures.append(compiled.error)
-        else:
-            row.ub_bytes[chip] = max(row.ub_bytes[chip], compiled.ub_bytes)
-            iterations = sum(hivm.scalar_loops(compiled.hivm))
-            row.scalar_iterations = max(row.scalar_iterations, iterations)
-            failures += unguarded_loads(compiled.ttir)
-            if compiled.widened_stores:
-                failures.append(
-                    "a masked store rewrites its whole tile, racing with other programs"
-                )
-            if is_ours and compiled.ub_bytes > OUR_UB_SHARE * UB_BYTES:
-                failures.append(f"over {OUR_UB_SHARE:.0%} of UB")
-            if is_ours and hivm.scalar_loops(compiled.hivm):
-                failures.append("a scalar loop over the elements of a tile")
-        row.failures += failures
-        if failures:
-            row.first_failed = row.first_failed or launch
+            verdict.failures.append(compiled.error)
+            return verdict
+        verdict.ub_bytes[chip] = compiled.ub_bytes
+        iterations = sum(hivm.scalar_loops(compiled.hivm))
+        verdict.scalar_iterations = max(verdict.scalar_iterations, iterations)
+        verdict.failures += _broken_rules(launches[0], compiled)
+    for launch in {repr((each.sizes, each.grid)): each for each in launches}.values():
+        verdict.failures += overflows(compiled.source_ir, launch)
+        if not compiled.is_folded and math.prod(launch.grid) > MAX_BLOCKS:
+            verdict.failures.append(f"over {MAX_BLOCKS:,} programs that are not folded")
+    return verdict
+
+
+def _broken_rules(launch: Launch, compiled: Compiled) -> Iterator[str]:
+    yield from lost_masks(compiled.ttir)
+    if re.search(r'%\w+:\d+ = "?tt\.reduce', compiled.ttir):
+        yield "a reduction that carries an index"
+    if hivm.locks_each_element(compiled.hivm):
+        yield "a lock for each element"
+    if not launch.name.startswith("vllm."):
+        if compiled.ub_bytes > OUR_UB_SHARE * UB_BYTES:
+            yield f"over {OUR_UB_SHARE:.0%} of UB"
+        if hivm.scalar_loops(compiled.hivm) and launch.name not in SCATTERS:
+            yield "a scalar loop over the elements of a tile"
 
 
 def table(rows: dict[str, Row]) -> str:

@@ -1,14 +1,17 @@
-"""Run one launch through triton-ascend and BiShengIR, as far as they go without CANN."""
+"""Run one launch through triton-ascend's own stages, to the LLVM IR that CANN would assemble."""
 
 import hashlib
 import json
 import re
 import subprocess
 import tempfile
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 from triton._C.libtriton import ir
+from triton.backends.ascend import compiler as ascend
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.errors import TritonError
@@ -16,19 +19,11 @@ from triton.errors import TritonError
 from tools.kernel_check import toolchain
 from tools.kernel_check.launches import Launch
 
-CHIPS = {"A2": "Ascend910B3", "A3": "Ascend910_9382"}
 UB_BYTES = 196_608
 
 _LAST_PASS = "convert-hivm-to-std"
-_OPTIONS = (
-    # What triton-ascend passes on a card, with TRITON_ALL_BLOCKS_PARALLEL set as our shim sets it.
-    "--enable-auto-multi-buffer=True",
-    "--enable-auto-bind-sub-block=True",
-    "--enable-auto-blockify-loop",
-    "--enable-hfusion-compile=true",
-    "--enable-hivm-compile=true",
-    "--enable-triton-kernel-compile=true",
-    # What makes it report.
+# triton-ascend chooses the options that shape the code. These only make the compiler report.
+_REPORT_OPTIONS = (
     "--enable-memory-display",
     "--save-temps=.",
     "--mlir-disable-threading",
@@ -40,87 +35,96 @@ _CACHE = toolchain.BUILD / "kernel-cache"
 @dataclass
 class Compiled:
     error: str = ""
-    ub_bytes: int = 0
-    """The high-water mark of the Unified Buffer."""
+    source_ir: str = ""
+    """Triton IR as the kernel was written, with the source's line for each operation."""
     ttir: str = ""
-    widened_stores: int = 0
-    """Masked stores that became a load, a select and a store of the whole tile."""
+    """The same after Huawei's optimisations."""
     hivm: str = ""
     """The last IR before library calls: transfers, vector operations and scalar loops."""
+    ub_bytes: int = 0
+    """The high-water mark of the Unified Buffer."""
+    is_folded: bool = False
+    """Whether each core runs several programs in turn."""
 
 
 def compile_launch(launch: Launch, chip: str) -> Compiled:
-    backend = make_backend(GPUTarget("npu", CHIPS[chip], 0))
-    options = backend.parse_options({})
-    stages: dict = {}
-    backend.add_stages(stages, options)
-    metadata = dict(vars(options))
+    arch, cores = toolchain.CHIPS[chip]
+    target = GPUTarget("npu", arch, 0)
+    backend = make_backend(target)
+    # The context stands for what the compiler would ask the card.
+    options = backend.parse_options(
+        launch.options | {"block_compile_context": (arch, cores, None, None)}
+    )
+    if unknown := launch.options.keys() - vars(options).keys():
+        return Compiled(f"the launch has unknown keywords: {', '.join(sorted(unknown))}")
+    signature = {name: launch.types.get(name, "constexpr") for name in launch.kernel.arg_names}
+    source = ASTSource(launch.kernel, signature, launch.constants)
+    stages: dict[str, Callable] = {}
+    backend.add_stages(stages, options, source.language)
+    metadata = {"hash": "", "target": target, **vars(options)}
 
     context = ir.context()
     ir.load_dialects(context)
-    names = [name for name in launch.kernel.arg_names if name in launch.types]
-    source = ASTSource(
-        launch.kernel, {name: launch.types[name] for name in names}, launch.constants
-    )
+    backend.load_dialects(context)
+    code_generator = backend.get_codegen_implementation(options)
     try:
-        module = source.make_ir(
-            options, backend.get_codegen_implementation(), backend.get_module_map(), context
-        )
+        module = source.make_ir(target, options, code_generator, backend.get_module_map(), context)
     except TritonError as error:
         while error.__cause__ is not None:
             error = error.__cause__
         return Compiled(f"front end: {str(error).strip().splitlines()[-1]}")
+    source_ir = str(module)
     module = stages["ttir"](module, metadata)
-    ttir = _without_locations(str(module))
+    ttir = module.str_nodebug()
 
-    # The later stages are pure functions of this text, and take nearly all of the time.
-    key = repr((ttir, chip, _OPTIONS, toolchain.PACKAGES, Path(__file__).read_text()))
+    # The later stages are pure functions of these, and take most of the time.
+    key = repr((ttir, chip, launch.options, toolchain.VERSIONS, Path(__file__).read_text()))
     cached = _CACHE / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
-    if cached.exists():
-        return Compiled(**json.loads(cached.read_text()))
-    try:
-        compiled = _lower(stages["ttadapter"](module, metadata), chip)
-        compiled.widened_stores = _count_widened_stores(str(module))
-    except subprocess.CalledProcessError as error:
-        # Not cached: the adapter does not crash on the same kernel every time.
-        return Compiled(f"adapter: {_first_error(error.stderr.decode())}", ttir=ttir)
-    compiled.ttir = ttir
-    _CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=_CACHE, delete=False) as draft:
-        json.dump(asdict(compiled), draft)
-    Path(draft.name).replace(cached)
-    return compiled
+    if not cached.exists():
+        try:
+            linalg = stages["ttadapter"](module, metadata)
+        except RuntimeError as error:
+            return Compiled(f"adapter: {error}")
+        lowered = _lower(lambda: stages["npubin"](linalg, metadata))
+        if lowered.error:
+            return lowered
+        lowered.is_folded = metadata["auto_blockify_enabled"]
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=_CACHE, delete=False) as draft:
+            json.dump(asdict(lowered), draft)
+        Path(draft.name).replace(cached)
+    return replace(Compiled(**json.loads(cached.read_text())), source_ir=source_ir, ttir=ttir)
 
 
-def _count_widened_stores(ttir: str) -> int:
-    """Stop the adapter after the passes that decide it, while its marks are still there."""
-    passes = (
-        "--discrete-mask-access-conversion",
-        "--triton-to-annotation",
-        "--triton-to-unstructure",
-    )
-    run = subprocess.run(
-        [toolchain.ADAPTER, *passes], input=ttir.encode(), capture_output=True, check=True
-    )
-    return len(re.findall(r"tt\.store .*\{DiscreteMask\}", run.stdout.decode()))
+def _lower(last_stage: Callable[[], bytes]) -> Compiled:
+    """Run the stage that calls BiShengIR, and read what that reports."""
+    logs: list[str] = []
 
+    def run_and_report(command: list[str], environment: dict[str, str], *_: object, **__: object):
+        run = subprocess.run(
+            [*command, *_REPORT_OPTIONS], env=environment, cwd=folder, capture_output=True
+        )
+        logs.append((run.stdout + run.stderr).decode(errors="replace"))
+        run.check_returncode()
+        return run
 
-def _lower(linalg: str, chip: str) -> Compiled:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "kernel.mlir").write_text(re.sub(r', mix_mode\s*=\s*"[^"]*"', "", linalg))
-        command = [toolchain.BISHENGIR, "kernel.mlir", f"--target={CHIPS[chip]}", *_OPTIONS]
-        run = subprocess.run([*command, "-o", "kernel"], cwd=folder, capture_output=True, text=True)
-        log = run.stdout + run.stderr
-        # Also a failure as a mere note: the kernel then fits only with optimisations dropped.
-        if overflow := re.search(r"ub overflow.*", log, re.IGNORECASE):
-            return Compiled(f"UB overflow: {overflow.group()[:100]}")
-        # The last tool ships only with CANN, so reaching it is the pass.
-        if "External hivmc run fails" not in log or _LAST_PASS not in log:
-            return Compiled(f"compiler: {_first_error(log)}")
-        report = folder / "memory_info_aiv.json"  # not written for purely scalar kernels
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(ascend, "_run_vendor_npubin", run_and_report),
+    ):
+        try:
+            llvm_ir = last_stage()
+        except subprocess.CalledProcessError:
+            llvm_ir = b""
+        report = Path(folder, "memory_info_aiv.json")  # Not written for purely scalar kernels.
         memory = json.loads(report.read_text()) if report.exists() else {"Record": []}
-    return Compiled(ub_bytes=_high_water_mark(memory), hivm=log[log.rindex(_LAST_PASS) :])
+    (log,) = logs
+    # Also a failure as a mere note: the kernel then fits only with optimisations dropped.
+    if overflow := re.search(r"ub overflow.*", log, re.IGNORECASE):
+        return Compiled(f"UB overflow: {overflow.group()[:100]}")
+    if not re.search(rb"^define dso_local void @", llvm_ir, re.MULTILINE):
+        return Compiled(f"compiler: {_first_error(log)}")
+    return Compiled(ub_bytes=_high_water_mark(memory), hivm=log[log.rindex(f"({_LAST_PASS})") :])
 
 
 def _high_water_mark(memory: dict) -> int:
@@ -129,10 +133,6 @@ def _high_water_mark(memory: dict) -> int:
     return max((max(each["offset"]) + each["extent"] // 8 for each in buffers), default=0)
 
 
-def _without_locations(text: str) -> str:
-    return re.sub(r"^#loc.*\n| loc\((?:[^()]|\([^()]*\))*\)", "", text, flags=re.MULTILINE)
-
-
 def _first_error(log: str) -> str:
-    found = re.search(r"(?:error:|ERROR:|Assertion) *(.*)", log)
-    return found.group(1)[:120] if found else "crashed"
+    found = re.search(r"(?:error:|\[ERROR\]|Assertion) *(.*)", log)
+    return found.group(1)[:120] if found else "it gave no LLVM IR"

@@ -4,12 +4,12 @@ import torch
 from torch import bfloat16, float16, float32, int32, int64
 from vllm.models.deepseek_v4.common.ops import fused_mtp_input_rmsnorm as mtp
 
-from tools.kernel_check.step import REQUESTS, TOKENS, tensor
+from tools.kernel_check.step import MODEL_LEN, REQUESTS, TOKENS, tensor
 from vllm_ascend.kernels.compressed import keys, pooling, rows
 from vllm_ascend.kernels.layers import hyper_connections
 from vllm_ascend.kernels.layers.root_routing import route_by_roots
 
-HIDDEN, STREAMS, EXPERTS, TOP_K, WINDOW, MODEL_LEN = 4096, 4, 256, 6, 128, 1 << 20
+HIDDEN, STREAMS, EXPERTS, TOP_K, WINDOW = 4096, 4, 256, 6, 128
 
 
 def launch_all() -> None:
@@ -25,7 +25,8 @@ def launch_all() -> None:
 
 def _attention(dtype: torch.dtype, heads: int, ratio: int) -> None:
     positions = slots = tensor(int64, TOKENS)
-    angles, table = tensor(float32, MODEL_LEN, 64), tensor(int32, REQUESTS, 4096)
+    angles = tensor(float32, MODEL_LEN, 64)
+    table = tensor(int32, REQUESTS, MODEL_LEN // 4)  # The smallest pages hold four tokens.
 
     def paged(width: int) -> rows.Paged:
         return rows.Paged(tensor(dtype, 4096, rows.NULL_BLOCK.value // width, width), slots, table)

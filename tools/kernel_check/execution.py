@@ -106,9 +106,9 @@ class ComputingCore(hivm.Core):
         ]
 
     def _memory(self, name: str, rest: str, operands: list):
-        source = operands[0]
+        source = operands[0] if operands else None
         *shape, kind = re.findall(r"memref<([\w?]+)", rest)[-1].split("x")
-        if name == "pointer_cast":
+        if name in ("pointer_cast", "alloca"):
             return _Memref.of(torch.zeros([*map(int, shape)], dtype=_DTYPES[kind]))
         if name == "load":
             return source.tensor[tuple(operands[1:])].item()
@@ -164,6 +164,8 @@ class ComputingCore(hivm.Core):
             if kind.startswith("max_with_index"):
                 return inputs[0].max(int(axis), keepdim=True)
             return [_REDUCTIONS[kind](inputs[0], int(axis), keepdim=True)]
+        if name == "vshr" and "is_signed : false" in rest:
+            return [inputs[0].long() % 2 ** (8 * output.element_size()) >> inputs[1]]
         if name == "vsel":
             inputs[0] = inputs[0].bool()
         if name == "vcast" and inputs[0].is_floating_point() and not output.is_floating_point():

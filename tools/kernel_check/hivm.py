@@ -66,6 +66,12 @@ def scalar_loops(hivm: str) -> list[int]:
     return list(trips(_parse(hivm).body))
 
 
+def locks_each_element(hivm: str) -> bool:
+    """Whether a loop over a tile's elements takes the lock that all programs share."""
+    loops = filter(_is_scalar_loop, _walk(_parse(hivm).body))
+    return any("hir.sync_block_lock " in line.text for loop in loops for line in _walk(loop.body))
+
+
 def executed_work(launch: Launch, hivm: str, cores: int, kind: type | None = None) -> Counter[str]:
     """Follow the scalar code on every core, and total the work that it issues.
 
@@ -91,6 +97,7 @@ _BINARY = {
     "muli": lambda a, b: a * b,
     "divsi": lambda a, b: int(a / b),
     "remsi": lambda a, b: int(math.fmod(a, b)),
+    "remui": lambda a, b: a % b,
     "ceildivsi": lambda a, b: -(-a // b),
     "minsi": min,
     "maxsi": max,

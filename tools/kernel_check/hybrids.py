@@ -8,7 +8,7 @@ from vllm.model_executor.layers.mamba.ops import gather_initial_states, scatter_
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.model_states import mamba_hybrid
 
-from tools.kernel_check.step import BLOCK_SIZE, META, REQUESTS, TOKENS, tensor
+from tools.kernel_check.step import BLOCK_SIZE, META, MODEL_LEN, REQUESTS, TOKENS, tensor
 from vllm_ascend.kernels.layers.paired_cache import write_pairs
 from vllm_ascend.kernels.recurrent.convolution import TAPS, convolve
 from vllm_ascend.kernels.recurrent.delta_rule import recur
@@ -16,6 +16,7 @@ from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
 from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
 
 KEY_HEADS, VALUE_HEADS, SIZE, SLOTS, STATE_BLOCK, LAYERS = 16, 48, 128, 16, 896, 48
+TABLE_WIDTH = MODEL_LEN // BLOCK_SIZE
 
 
 def launch_all() -> None:
@@ -35,7 +36,7 @@ def _layer(
     keys: int, values: int, interleaved: bool, dtype: torch.dtype, kept: torch.dtype
 ) -> None:
     channels, steps = (2 * keys + values) * SIZE, new_steps(REQUESTS, META)
-    counts, table = tensor(int32, REQUESTS + 1), tensor(int32, REQUESTS, 320)
+    counts, table = tensor(int32, REQUESTS + 1), tensor(int32, REQUESTS, TABLE_WIDTH)
     fill_steps(steps, counts, counts, counts, counts, SLOTS, STATE_BLOCK, table.shape[1])
     qkvz, states = (
         tensor(dtype, TOKENS, channels + values * SIZE),
@@ -44,7 +45,7 @@ def _layer(
     inputs = convolve(
         *(qkvz, tensor(dtype, TOKENS, 2 * values), tensor(dtype, TAPS, channels)),
         *(tensor(float32, values), tensor(dtype, values), tensor(dtype, 8, SLOTS + 2, channels)),
-        *(steps, table, SLOTS, interleaved),
+        *(steps, table, TOKENS, interleaved),
     )
     recur(inputs, states, steps, table, inputs.value)
     gate = qkvz.view(TOKENS, keys, -1)[..., -values // keys * SIZE :]
@@ -71,7 +72,7 @@ def _runner() -> None:
         **dict.fromkeys(("state_elem_sizes", "state_conv_widths", "state_group_indices"), narrow),
         state_dim_row_count=narrow,
         num_accepted_tokens_snapshot=counts,
-        block_table_stride_req=320,
+        block_table_stride_req=TABLE_WIDTH,
         block_size=STATE_BLOCK,
         num_states=2 * LAYERS,
         is_initialized=True,

@@ -3,12 +3,11 @@
 from torch import bfloat16, float16, float32, int32, int64
 from vllm.model_executor.models.qwen3_vl import triton_pos_embed_interpolate
 
-from tools.kernel_check.step import REQUESTS, TOKENS, Step, tensor
+from tools.kernel_check.step import MODEL_LEN, REQUESTS, TOKENS, Step, tensor
 from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 
-MODEL_LEN = 262_144
 POSITIONS = tensor(int64, 3, TOKENS + 1)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from unittest import mock
 
 import triton
-from triton.runtime.jit import mangle_type
 
 
 @dataclass
@@ -21,6 +20,8 @@ class Launch:
     values: dict[str, Any] = field(default_factory=dict)
     """The run-time arguments, where known."""
     grid: tuple[int, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    """The launch's keywords for the compiler, such as `num_stages`."""
 
     @property
     def name(self) -> str:
@@ -29,7 +30,13 @@ class Launch:
     @property
     def key(self) -> str:
         """Equal for launches that compile to the same code."""
-        return repr((self.name, sorted(self.types.items()), sorted(self.constants.items())))
+        parts = (self.types, self.constants, self.options)
+        return repr((self.name, [sorted(part.items()) for part in parts]))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The integers that are passed at run time."""
+        return {name: value for name, value in self.values.items() if isinstance(value, int)}
 
     @property
     def variant(self) -> str:
@@ -49,18 +56,15 @@ def intercepted() -> Iterator[list[Launch]]:
     launches: list[Launch] = []
 
     def collect(kernel: triton.JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any):
-        named = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
-        bound = kernel.signature.bind(*args, **named)
-        bound.apply_defaults()
-        launch = Launch(kernel, {}, {}, {}, grid(bound.arguments) if callable(grid) else grid)
-        for parameter in kernel.params:
-            name, value = parameter.name, bound.arguments[parameter.name]
-            is_one = type(value) is int and value == 1 and not parameter.do_not_specialize
-            if parameter.is_constexpr or value is None or is_one:
+        *_, binder = kernel.device_caches[0]  # Triton's own rule for what becomes a constant.
+        arguments, specialisation, options = binder(*args, **kwargs)
+        grid = grid(arguments) if callable(grid) else grid
+        launch = Launch(kernel, types={}, constants={}, grid=tuple(grid), options=options)
+        for (name, value), (kind, _) in zip(arguments.items(), specialisation, strict=True):
+            if kind == "constexpr":
                 launch.constants[name] = value
             else:
-                launch.types[name] = mangle_type(value)
-                launch.values[name] = value
+                launch.types[name], launch.values[name] = kind, value
         launches.append(launch)
 
     with mock.patch.object(triton.JITFunction, "run", collect):
@@ -76,6 +80,16 @@ def read_trace(folder: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
-def replay(record: dict[str, Any], kernel: triton.JITFunction) -> Launch:
+def replay(record: dict[str, Any], catalogued: list[Launch]) -> Launch:
+    """A recorded launch, at the sizes of the most similar of the kernel's `catalogued` ones."""
     types = {name: kind for name, kind in record["signature"].items() if kind != "constexpr"}
-    return Launch(kernel, types, record["constants"])
+    constants = record["constants"]
+
+    def likeness(launch: Launch) -> int:
+        same_types = sum(launch.types.get(name) == kind for name, kind in types.items())
+        return same_types + sum(launch.constants.get(name) == constants[name] for name in constants)
+
+    closest = max(catalogued, key=likeness)
+    arguments = closest.constants | closest.values
+    values = {name: arguments[name] for name in types}
+    return Launch(closest.kernel, types, constants, values, closest.grid, closest.options)

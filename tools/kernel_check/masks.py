@@ -1,18 +1,25 @@
-"""Find loads that rely on a mask which Huawei's compiler drops, and so read outside their tensors.
+"""Find the masks that Huawei's compiler drops or widens.
 
-It keeps the mask of a contiguous load if it can read it as a range. A scalar load, a gather or
-any other load runs whole and is selected from afterwards. Such a load passes only if its own mask
-also sets its offsets to zero, or if it is a gather that caps them.
+It keeps the part of a mask that it can read as a range. A vector load ignores the rest and is
+selected from afterwards, so it may read outside its tensor. Such a load passes only if its own mask
+also sets its offsets to zero, or if it is a gather that caps them. A contiguous store becomes a
+load, a select and a store of the whole tile.
 """
 
-import functools
 import re
-import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tools.kernel_check import toolchain
 
-_PASSES = ("--discrete-mask-access-conversion", "--triton-to-annotation", "--triton-to-unstructure")
+# The adapter's first passes, which decide it. Their marks are gone after the later ones.
+_PASSES = (
+    "--triton-control-flow-opt",
+    "--triton-to-structured",
+    "--discrete-mask-access-conversion",
+    "--triton-to-annotation",
+    "--triton-to-unstructure",
+)
 _RESHAPING = ("tt.splat", "tt.broadcast", "tt.expand_dims", "arith.extsi", "tt.bitcast")
 
 
@@ -31,26 +38,24 @@ class _Value:
         return self.source.operation == "arith.constant" and bool(literal)
 
 
-@functools.cache
-def unguarded_loads(ttir: str) -> tuple[str, ...]:
-    kept, values, faults = _lines_that_keep_a_mask(ttir), {}, []
+def lost_masks(ttir: str) -> Iterator[str]:
+    adapted = toolchain.transform(
+        ttir, *_PASSES, "--mlir-print-debuginfo", "--mlir-print-local-scope"
+    )
+    if re.search(r"tt\.store .*\{DiscreteMask\}", adapted):
+        yield "a masked store rewrites its whole tile, racing with other programs"
+    # A load that lost any of its mask has gained a select, and one without the passes' marks.
+    lost = set(map(int, re.findall(r'arith\.select [^{\n]*"<stdin>":(\d+)', adapted)))
+    values: dict[str, _Value] = {}
     for number, line in enumerate(ttir.splitlines(), start=1):
         if found := re.match(r"\s*(%\w+)(?::\d+)? = \"?([\w.]+)(.*)", line):
             name, operation, text = found.groups()
             operands = [values.setdefault(each, _Value()) for each in re.findall(r"%\w+", text)]
             values[name] = _Value(operation, tuple(operands), text)
-            if operation == "tt.load" and len(operands) > 1 and number not in kept:
+            if operation == "tt.load" and number in lost:
                 address, mask = operands[:2]
-                is_guarded = _lanes_are_guarded if "tensor<" in text else _scalar_is_guarded
-                if not mask.is_literal("true") and not is_guarded(address, mask.source):
-                    faults.append("a load loses its mask, and may read outside its tensor")
-    return tuple(faults)
-
-
-def _lines_that_keep_a_mask(ttir: str) -> set[int]:
-    command = [toolchain.ADAPTER, *_PASSES, "--mlir-print-debuginfo", "--mlir-print-local-scope"]
-    run = subprocess.run(command, input=ttir, capture_output=True, text=True, check=True)
-    return set(map(int, re.findall(r'tt\.load %\S+, .*tensor<.*"<stdin>":(\d+)', run.stdout)))
+                if not _lanes_are_guarded(address, mask.source):
+                    yield "a load loses its mask, and may read outside its tensor"
 
 
 def _is_zeroed(offset: _Value, mask: _Value) -> bool:
@@ -63,11 +68,6 @@ def _is_zeroed(offset: _Value, mask: _Value) -> bool:
     if mask.operation == "arith.xori" and mask.operands[1].is_literal("true"):
         return condition.source is mask.operands[0] and chosen.is_literal("0")
     return condition.source is mask and otherwise.is_literal("0")
-
-
-def _scalar_is_guarded(address: _Value, mask: _Value) -> bool:
-    address = address.source
-    return address.operation == "tt.addptr" and _is_zeroed(address.operands[1].source, mask)
 
 
 def _lanes_are_guarded(value: _Value, mask: _Value) -> bool:

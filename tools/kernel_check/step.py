@@ -1,4 +1,4 @@
-"""The tensors of a full decode step at real sizes, under the names that vLLM gives them."""
+"""The tensors of a full decode step at the largest real sizes, under vLLM's names for them."""
 
 import inspect
 from collections.abc import Callable
@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import bfloat16, float32, int32, int64
 
-VOCAB = 151_936
+# The largest published vocabulary (Gemma 3's) and context, and vLLM's largest default batch. A step
+# holds a whole prompt of 128k tokens where chunked prefill is off.
+VOCAB = 262_208
+MODEL_LEN = 1 << 20
+REQUESTS = 1024
+TOKENS = 1 << 17
 HEAD_SIZE = 128
-MODEL_LEN = 40_960
-REQUESTS = 256
-TOKENS = 8192
 BLOCK_SIZE = 128
 META = torch.device("meta")
 

@@ -10,8 +10,8 @@ from tools.kernel_check import hivm
 from tools.kernel_check.compiler import compile_launch
 from tools.kernel_check.execution import ComputingCore
 from tools.kernel_check.launches import intercepted
-from tools.kernel_check.step import VOCAB
 
+VOCAB = 151_936
 DRAFTS = 8
 ACCEPTED = (0, 3, 7, 8)
 # A sampler's logits, their dtype, and whether the drafts were sampled too. Qwen3's top-k keeps 20

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-pytestmark = pytest.mark.software_npu  # They set triton-ascend 3.2.0 beside stock Triton.
+FAULTY_KERNELS = Path(__file__).with_name("faulty_kernels.py")
+pytestmark = pytest.mark.software_npu  # They set triton-ascend beside stock Triton.
 
 
 def run_python(*arguments: str) -> str:
@@ -22,39 +24,42 @@ def run_python(*arguments: str) -> str:
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory) -> dict[str, list[str]]:
+def results(tmp_path_factory):
     trace = tmp_path_factory.mktemp("trace")
     records = [
         {"kernel": "vllm.somewhere.new_kernel", "signature": {"x": "*i32"}, "constants": {}},
         {"kernel": "tests.ut.sim.a_tests_own_kernel", "signature": {}, "constants": {}},
         {
             "kernel": "vllm_ascend.example.breaks_on_a_flag",
-            "signature": {"x": "*i32", "FLAG": "constexpr"},
+            "signature": {"x": "*i32", "stride": "i32", "FLAG": "constexpr"},
             "constants": {"FLAG": True},
         },
     ]
     (trace / "kernels-1.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return json.loads(run_python(str(Path(__file__).with_name("faulty_kernels.py")), str(trace)))
+    return json.loads(run_python(str(FAULTY_KERNELS), str(trace)))
+
+
+@pytest.fixture(scope="module")
+def failures(results) -> dict[str, list[str]]:
+    return results[0]
 
 
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
-        ("chained_condition", "front end: chained boolean operators"),
-        ("doubles", "but got fp64"),
+        ("doubles", "front end: "),
+        ("unknown_keyword", "launch_pdl"),
         ("too_large", "UB overflow"),
         ("nearly_full", "over 85% of UB"),
-        ("unsigned_shift", "unsigned >>"),
-        ("division", "int32 //"),
-        ("division_just_out_of_range", "int32 //"),
         ("scattered_mask", "rewrites its whole tile"),
+        ("load_under_a_scattered_mask", "loses its mask"),
+        ("load_under_a_mixed_mask", "loses its mask"),
         ("gather", "scalar loop"),
         ("argmax", "carries an index"),
         ("max_with_index", "carries an index"),
-        ("masked_scalar", "loses its mask"),
-        ("scalar_zeroed_by_another_mask", "loses its mask"),
+        ("too_many_unfolded", "not folded"),
         ("new_kernel", "not in the catalogue"),
-        ("breaks_on_a_flag", "unsigned >>"),
+        ("breaks_on_a_flag", "can overflow"),
     ],
 )
 def test_a_broken_rule_fails(failures, kernel, message):
@@ -63,23 +68,70 @@ def test_a_broken_rule_fails(failures, kernel, message):
 
 
 @pytest.mark.parametrize(
+    ("faulty", "twin", "message"),
+    [
+        ("scattered_or", "scattered_sum", "a lock for each element"),
+        ("gather_under_a_scattered_mask", "gather_under_a_range", "loses its mask"),
+    ],
+)
+def test_a_scalar_loop_may_break_a_second_rule(failures, faulty, twin, message):
+    assert any(message in failure for failure in failures[faulty])
+    assert set(failures[twin]) == {"a scalar loop over the elements of a tile"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "line"),
+    [
+        ("rows_in_int32", "tl.program_id(0) * stride"),
+        ("widened_too_late", "tl.program_id(0) * stride"),
+        ("narrowed", ".to(tl.int32)"),
+        ("rows_in_a_loop", "row * stride"),
+        ("rows_by_a_running_sum", "offset += stride"),
+        ("rows_in_a_while_loop", "offset += stride"),
+        ("rows_by_a_faster_counter", "row * stride"),
+        ("rows_from_one_branch", "row * stride"),
+        ("rows_by_a_reduction", "row * stride"),
+        ("blocks_from_a_table", "* (128 * 1024)"),
+        ("slot_stored_from_int32", "* 1024"),
+        ("unlisted_table", "* 2"),
+    ],
+)
+def test_an_offset_that_can_overflow_is_named_by_its_line(failures, kernel, line):
+    (failure,) = failures[kernel]
+    number = re.fullmatch(r"an int32 offset can overflow at faulty_kernels.py:(\d+)", failure)[1]
+    assert line in FAULTY_KERNELS.read_text().splitlines()[int(number) - 1]
+
+
+@pytest.mark.parametrize(
     "kernel",
-    ["half_full", "unsigned_shift_of_31_bits", "division_in_range", "division_of_token_ids"],
+    [
+        "half_full",
+        "as_many_folded",
+        "one_lock_on_a_branch",
+        "counts_programs",
+        "one_row_fewer",
+        "rows_in_int64",
+        "rows_by_a_counter",
+        "rows_by_a_moving_pointer",
+        "requests_from_a_table",
+        "hash_that_wraps",
+        "masked_scalar",
+        "respelled_argmax",
+        "respelled_max_with_index",
+    ],
 )
 def test_a_near_miss_passes(failures, kernel):
     assert failures[kernel] == []
 
 
-@pytest.mark.parametrize("kernel", ["load_under_a_scattered_mask", "range_repeated_in_a_branch"])
-def test_a_vector_load_that_loses_its_mask_fails(failures, kernel):
-    assert any("loses its mask" in failure for failure in failures[kernel])
-
-
-@pytest.mark.parametrize(
-    "kernel", ["argmax", "max_with_index", "masked_scalar", "range_repeated_in_a_branch"]
-)
-def test_respelling_cures(failures, kernel):
-    assert failures[f"respelled_{kernel}"] == []
+def test_the_compiler_gets_right_what_the_check_has_no_rule_for(results):
+    """vLLM's kernels rely on these, and older compilers got each of them wrong."""
+    assert results[1] == {
+        "unsigned_shift": [2**29 - 1] * 64,
+        "division": [value // 3 for value in range(2**31 - 64, 2**31)],
+        "masked_scalar": [7],
+        "gather_under_a_range": [2, 64] + [0] * 62 + [2],
+    }
 
 
 def test_the_check_fails_without_a_trace(tmp_path):
@@ -91,53 +143,11 @@ def test_kernels_of_the_tests_themselves_need_no_cover(failures):
     assert "a_tests_own_kernel" not in failures
 
 
-def test_triton_ascend_still_lacks_what_the_shim_supplies():
-    """When this fails after an upgrade, drop that part of patches/triton_ascend.py."""
-    script = """
-import importlib.util, sys
-from tools.kernel_check import toolchain
-toolchain.fetch()
-sys.path.insert(0, str(toolchain.FOLDER))
-import triton
-print([importlib.util.find_spec(f"triton.{name}") for name in ("experimental", "knobs")],
-      hasattr(triton.language.core, "_aggregate"))
-"""
-    assert run_python("-c", script) == "[None, None] False"
+def test_an_older_triton_ascend_is_refused_at_start_up(tmp_path, monkeypatch):
+    from vllm_ascend.kernels.runner import overrides
 
-
-def test_vllm_and_our_kernels_import_under_triton_ascend_and_the_monitor_reports():
-    script = """
-import os, types
-from tools.kernel_check import toolchain
-toolchain.activate()
-import vllm.v1.worker.gpu_worker
-from vllm.triton_utils import HAS_TRITON, triton
-from vllm.utils import jit_monitor
-from vllm_ascend.kernels.runner import overrides
-overrides.register()
-jit_monitor.activate(mode="error")
-try:
-    triton.JITFunction.compiled_hook(fn=types.SimpleNamespace(name="late_kernel"))
-except RuntimeError as error:
-    print(HAS_TRITON, triton.__version__, os.environ["TRITON_ALL_BLOCKS_PARALLEL"],
-          "late_kernel" in str(error))
-"""
-    assert run_python("-c", script) == "True 3.2.0 1 True"
-
-
-def test_the_shim_leaves_a_newer_triton_alone():
-    script = """
-import os, sys, triton, triton.backends, triton.experimental.gluon.language
-from vllm_ascend.patches.triton_ascend import apply
-def names():
-    return (triton.knobs, triton.experimental.gluon, triton.experimental.gluon.language,
-            triton.language.core._aggregate, dict(vars(triton.JITFunction)))
-os.environ.pop("TRITON_ALL_BLOCKS_PARALLEL", None)
-before = names()
-apply()
-folds = "TRITON_ALL_BLOCKS_PARALLEL" in os.environ
-triton.backends.backends["ascend"] = None  # As a triton-ascend built on this Triton would.
-apply()
-print(folds, names() == before)
-"""
-    assert run_python("-c", script) == "False True"
+    (tmp_path / "triton_ascend-3.2.0.dist-info").mkdir()
+    (tmp_path / "triton_ascend-3.2.0.dist-info/METADATA").write_text("Version: 3.2.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match="triton-ascend is 3.2.0.*install.sh triton"):
+        overrides.register.__wrapped__()
