@@ -109,6 +109,42 @@ def test_penalties(versions, device, ints, put):
     assert (result != logits.cpu()).any(dim=1).tolist() == [True] * 7 + [False]
 
 
+@pytest.mark.parametrize(
+    ("vocab", "prompts", "outputs"),
+    [
+        (VOCAB, [0, 1, 255, 256, 257, 3000], [5, 0, 1, 300, 0, 900]),
+        (VOCAB, [20_000], [700]),  # More tiles than programs.
+        (151_936, [8192] * 16, [0] * 15 + [2000]),
+    ],
+    ids=["edges", "long", "real"],
+)
+def test_token_counts(versions, device, ints, put, vocab, prompts, outputs):
+    slots, longest = len(prompts) + 2, max(prompts) + max(outputs)
+    states = torch.randperm(slots)[: len(prompts)]
+    history = ints(0, vocab, slots, longest)
+    history[:, ::7], history[:, 1::50] = 31, vocab - 1  # Repeats, a sign bit and the last bit.
+    lengths = torch.ones(2, slots, dtype=int32)
+    lengths[:, states] = torch.tensor([prompts, outputs]).cumsum(0).int()
+    # What earlier requests left behind, which only the new ones' rows may lose.
+    stale = ints(-(2**31), 2**31 - 1, slots, triton.cdiv(vocab, 32)), ints(1, 9, slots, vocab)
+
+    def run(module):
+        results = [each.clone() for each in stale]
+        module.bincount(states.to(device), history, *lengths.to(device), *results, longest)
+        return results
+
+    _, counts = assert_same(versions("sample.penalties"), run)
+    assert counts[states].sum(dim=1).tolist() == outputs
+
+
+def test_a_prompt_token_without_a_logit_is_not_counted(versions, device, put):
+    words, counts = put([[0, 0]] * 2), put([[0] * 40] * 2)
+    history, lengths = put([[3, 40, 70, 39, 41]]), (put([3]), put([5]))
+    versions("sample.penalties")[0].bincount(put([0], int64), history, *lengths, words, counts, 5)
+    assert words.tolist() == [[1 << 3, 0], [0, 0]]
+    assert counts.cpu().nonzero().tolist() == [[0, 39]]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("words", [WORDS, WORDS - 2])
 def test_grammar_mask(versions, device, ints, put, dtype, words):
@@ -217,7 +253,7 @@ def test_ngram_scan(versions, device, ints, put, shortest, longest):
 
 
 def test_thinking_budget_sees_markers_in_history_and_drafts(versions, device, ints, put):
-    """Held against the rule itself, on strings: the software NPU cannot run vLLM's version."""
+    """Held against the rule itself, on strings."""
     requests, rows, start, natural_end, forced_end = 200, 4, "01", "23", "123"
     history, drafts = ints(0, 4, requests, 24), ints(0, 4, requests, rows)
     lengths, budgets = ints(1, 24, requests), ints(-1, 5, requests)

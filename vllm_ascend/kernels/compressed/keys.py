@@ -107,7 +107,7 @@ def layout_kernel(
                 part, end = request * PHASES + phase, _phase_start(rows, phase + 1)
                 members = end - _phase_start(rows, phase)
                 seen = (length - rows + phase + 1) // PHASES + members - 1
-                seen *= tl.minimum(members, 1)
+                seen = tl.where(members > 0, seen, 0)
                 tl.store(phase_ends + part, start + end)
                 tl.store(phase_lens + part, seen)
                 source = index_table + request * index_width

@@ -28,7 +28,8 @@ def _input(row, inputs, input_stride, history, resume, mask, CHANNELS: tl.conste
     if row >= 0:
         value = tl.load(inputs + row.to(tl.int64) * input_stride, mask=mask, other=0.0)
     elif resume != FRESH:
-        saved = tl.load(history + (resume + 3 + row) * CHANNELS, mask=mask, other=0.0)
+        entry = (resume + 3 + row).to(tl.int64)
+        saved = tl.load(history + entry * CHANNELS, mask=mask, other=0.0)
         value = saved.to(inputs.dtype.element_ty)
     return value
 
@@ -107,7 +108,8 @@ def convolution_kernel(
             if (span == 0) & (page > 0):  # Block 0 is the null block, which attention reads too.
                 for row in range(scored - 2, rows):
                     kept = _input(row, inputs, INPUT_STRIDE, history, resume, mask, CHANNELS)
-                    tl.store(history + (row - scored + 2) * CHANNELS, kept, mask=mask)
+                    entry = (row - scored + 2).to(tl.int64)
+                    tl.store(history + entry * CHANNELS, kept, mask=mask)
 
             tap0 = tl.load(taps + channels, mask=mask, other=0.0).to(tl.float32)
             tap1 = tl.load(taps + CHANNELS + channels, mask=mask, other=0.0).to(tl.float32)

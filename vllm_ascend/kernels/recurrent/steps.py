@@ -18,7 +18,8 @@ FRESH = tl.constexpr(-1)
 def load_step(steps, request, table, table_stride):
     """First row, rows, first scored row, the slot to resume from or FRESH, and the slots."""
     step = steps + request * FIELDS
-    start, slots = tl.load(step).to(tl.int64), table + request * table_stride + tl.load(step + 4)
+    start = tl.load(step).to(tl.int64)
+    slots = table + request.to(tl.int64) * table_stride + tl.load(step + 4)
     return start, tl.load(step + 1), tl.load(step + 2), tl.load(step + 3), slots
 
 

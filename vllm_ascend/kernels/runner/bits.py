@@ -1,4 +1,4 @@
-"""Unpack the one-bit-per-token masks of grammars and prompts."""
+"""The one-bit-per-token masks of grammars and prompts."""
 
 import triton
 import triton.language as tl
@@ -14,3 +14,14 @@ def load_bits(words, start, vocab_size, BLOCK: tl.constexpr):
     powers = ((tl.minimum(bit, 30) + 127) << 23).to(tl.float32, bitcast=True).to(tl.int32)
     powers = tl.where(bit == 31, -powers - powers, powers)
     return tl.reshape(packed[:, None] & powers[None, :], (BLOCK,)) != 0
+
+
+@triton.jit
+def pack_bits(bits):
+    """One word for each 32 booleans. Its halves are summed apart, which fp32 does exactly."""
+    bit = tl.arange(0, 32)[None, :]
+    powers = (((bit & 15) + 127) << 23).to(tl.float32, bitcast=True)
+    values = tl.reshape(tl.where(bits, 1.0, 0.0), (bits.shape[0] // 32, 32))
+    low = tl.sum(values * tl.where(bit < 16, powers, 0.0), axis=1).to(tl.int32)
+    high = tl.sum(values * tl.where(bit < 16, 0.0, powers), axis=1).to(tl.int32)
+    return low | (high << 16)

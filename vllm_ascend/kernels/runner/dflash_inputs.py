@@ -1,8 +1,7 @@
 """The context and query rows of a DFlash or DSpark draft step.
 
-Huawei's compiler turns three masked stores of vLLM's kernel into unlocked rewrites of a whole
-tile, so neighbouring requests would undo each other's sample indices. It also makes thirteen
-scalar loops of it. Here every mask is a prefix of its tile, and vectors are 32-bit.
+Huawei's compiler drops the mask of a load in vLLM's kernel, and makes over a thousand scalar steps
+of it. Here every mask is a prefix of its tile, and vectors are 32-bit.
 """
 
 import triton

@@ -1,6 +1,6 @@
 """Find the longest, then the latest, earlier occurrence of each request's last tokens.
 
-vLLM's kernel computes in int64, which here means twenty scalar loops over every tile of history.
+vLLM's kernel computes in int64, which here means fifteen scalar loops over every tile of history.
 """
 
 import triton

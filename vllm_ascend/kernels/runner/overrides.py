@@ -6,16 +6,16 @@ from typing import Any
 import triton
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.worker import mamba_utils
-from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob, thinking_budget, trace_replay
+from vllm.v1.worker.gpu.sample import gumbel, logit_bias, logprob
 from vllm.v1.worker.gpu.spec_decode import (
     acceptance_estimator,
     adaptive_verification,
     rejection_sampler,
 )
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as rejection
-from vllm.v1.worker.gpu.spec_decode.dflash2 import speculator as dflash2
 
-from vllm_ascend.kernels.runner import noise, torch_ops
+from vllm_ascend.kernels import compiler
+from vllm_ascend.kernels.runner import torch_ops
 from vllm_ascend.kernels.runner.adapters import Respelled, Retiled
 from vllm_ascend.kernels.runner.dflash_inputs import dflash_inputs_kernel
 from vllm_ascend.kernels.runner.grammar_mask import grammar_mask_kernel
@@ -24,7 +24,7 @@ from vllm_ascend.kernels.runner.ngram_scan import ngram_scan_kernel
 from vllm_ascend.kernels.runner.penalties import penalties_kernel
 from vllm_ascend.kernels.runner.slot_mapping import slot_mapping_kernel
 from vllm_ascend.kernels.runner.state_columns import state_columns_kernel
-from vllm_ascend.kernels.runner.thinking_tokens import load_token
+from vllm_ascend.kernels.runner.token_counts import bincount
 from vllm_ascend.kernels.runner.verification import rejection_sample
 
 _GPU = "vllm.v1.worker.gpu"
@@ -46,28 +46,14 @@ def _respelled(*kernels: triton.JITFunction) -> dict[str, Respelled]:
 
 
 OVERRIDES: dict[str, Any] = {
-    # Rejected by Huawei's compiler.
-    f"{_SAMPLE}.gumbel.tl_rand32": noise.philox_uniform,
-    **_respelled(
-        rejection._rejection_kernel,
-        rejection._compute_cumulative_log_p_kernel,
-        thinking_budget._update_committed_marker_cache_kernel,
-    ),
-    # The skip is only a shortcut. Always taking it leaves one variant to warm up.
-    f"{_SPEC}.rejection_sampler_utils._resample_kernel": Retiled(
-        Respelled(rejection._resample_kernel), SKIP_MASKED_BLOCKS=True
-    ),
-    f"{_SAMPLE}.thinking_budget._load_effective_token": load_token,
+    # Overflow the Unified Buffer.
     f"{_SAMPLE}.penalties._penalties_kernel": penalties_kernel,
-    f"{_SAMPLE}.logprob._fill_logprob_token_ids_kernel": torch_ops.fill_logprob_token_ids,
     f"{_SAMPLE}.output._compact_sampling_mask_triton": torch_ops.compact_sampling_mask,
-    f"{_GPU}.metrics.logits.get_num_nans": torch_ops.count_nans,
-    # Compiled to something else, with no error.
-    f"{_SAMPLE}.gumbel._murmur3_rotl32": noise.rotate_left,
-    f"{_SAMPLE}.gumbel._murmur3_fmix32": noise.avalanche,
-    f"{_SAMPLE}.gumbel.murmur3_uniform32": noise.hashed_uniform,
+    # Rely on masks that the compiler drops or widens.
+    f"{_SAMPLE}.logprob._fill_logprob_token_ids_kernel": torch_ops.fill_logprob_token_ids,
     f"{_GPU}.structured_outputs._apply_grammar_bitmask_kernel": grammar_mask_kernel,
     f"{_SPEC}.dflash.speculator._prepare_dflash_inputs_kernel": dflash_inputs_kernel,
+    f"{_STATES}.preprocess_mamba_align_fused_kernel": state_columns_kernel,
     # Take a maximum with its index.
     **_respelled(
         gumbel.gumbel_noised_argmax,
@@ -76,14 +62,10 @@ OVERRIDES: dict[str, Any] = {
         rejection._insert_resampled_kernel,
         acceptance_estimator._predict_kernel,
     ),
-    # Rely on the mask of a scalar load.
-    **_respelled(
-        gumbel.gumbel_block_argmax,
-        rejection._is_bonus_logit,
-        rejection._compute_global_logprobs_and_logsumexp,
-        dflash2._selector_walk_kernel,
-        trace_replay._trace_replay_verified_kernel,
-    ),
+    # Finds a row of logits in int32.
+    f"{_GPU}.metrics.logits.get_num_nans": torch_ops.count_nans,
+    # Takes a lock for each token.
+    f"{_SAMPLE}.penalties.bincount": bincount,
     # Bound by scalar loops in a decode step. These run over a whole tile, however little is live.
     f"{_GPU}.block_table._compute_slot_mappings_kernel": slot_mapping_kernel,
     f"{_SPEC}.ngram.speculator._ngram_scan_kernel": ngram_scan_kernel,
@@ -93,13 +75,12 @@ OVERRIDES: dict[str, Any] = {
     f"{_SPEC}.adaptive_verification._assign_draft_token_budget_kernel": Retiled(
         adaptive_verification._assign_draft_token_budget_kernel, BLOCK_REQS=32
     ),
-    f"{_STATES}.preprocess_mamba_align_fused_kernel": state_columns_kernel,
     # Nearly all of their programs have nothing to copy, and vLLM launches 16 for each state.
     f"{_STATES}.precopy_mamba_align_fused_kernel": Retiled(
         mamba_utils.precopy_mamba_align_fused_kernel, _states_grid, TEMPORAL_TILES=1
     ),
     f"{_STATES}.postprocess_mamba_fused_kernel": Retiled(
-        Respelled(mamba_utils.postprocess_mamba_fused_kernel), _states_grid, TEMPORAL_TILES=1
+        mamba_utils.postprocess_mamba_fused_kernel, _states_grid, TEMPORAL_TILES=1
     ),
     # Bound by passes over the vocabulary.
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": torch_ops.apply_top_k_top_p,
@@ -114,8 +95,11 @@ OVERRIDES: dict[str, Any] = {
         ),
         TOPK_BLOCK_SIZE=32,
     ),
+    f"{_SPEC}.rejection_sampler_utils._resample_kernel": Retiled(
+        rejection._resample_kernel, SKIP_MASKED_BLOCKS=True
+    ),
     f"{_SAMPLE}.logit_bias._bias_kernel": Retiled(
-        Respelled(logit_bias._bias_kernel), CHECK_ALL_MASKED_ROWS=True, LOGITS_BLOCK_SIZE=2048
+        logit_bias._bias_kernel, CHECK_ALL_MASKED_ROWS=True, LOGITS_BLOCK_SIZE=2048
     ),
 }
 
@@ -123,4 +107,6 @@ OVERRIDES: dict[str, Any] = {
 @functools.cache
 def register() -> None:
     """Install the table in vLLM's kernel dispatcher. Later calls do nothing."""
+    if too_old := compiler.refusal():
+        raise RuntimeError(f"{too_old}. Run `docker/install.sh triton`.")
     register_kernels(OVERRIDES)

@@ -1,6 +1,6 @@
 """The cache slot of each token in a step.
 
-vLLM's kernel runs five scalar loops of 1,024 iterations for every request, even for one token.
+vLLM's kernel runs three scalar loops of 1,024 iterations for every request, even for one token.
 """
 
 import triton

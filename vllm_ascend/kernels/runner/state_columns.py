@@ -1,4 +1,4 @@
-"""Where each request's states move under prefix caching. vLLM's kernel takes 2,048 scalar steps."""
+"""Where each request's states move under prefix caching. vLLM's kernel loses a load's mask."""
 
 import triton
 import triton.language as tl
