@@ -3,9 +3,10 @@
 import argparse
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.contract import vendor
+from tools.contract import triton_host, vendor
 
 # The launcher and each engine need a process to themselves. The engines cover both chips.
 PROCESSES = [
@@ -17,6 +18,25 @@ PROCESSES = [
     ("a3", ["int8-static"]),
     ("a2", ["int8-experts"]),
 ]
+PARALLEL = 2
+
+
+def judge(chip: str, parts: list[str], trace: Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-m", "tools.contract.judge", str(trace), *parts],
+        env=triton_host.environment(chip),
+        capture_output=True,
+        errors="replace",
+    )
+
+
+def report(ran: subprocess.CompletedProcess[str]) -> bool:
+    print(ran.stdout, end="", flush=True)
+    # The wheel warns of much that an empty CANN lacks, which matters only after a failure.
+    if ran.returncode:
+        print(ran.stderr, file=sys.stderr)
+        print(f"The contract is broken: status {ran.returncode} from {' '.join(ran.args[1:])}.")
+    return ran.returncode == 0
 
 
 def main() -> int:
@@ -30,17 +50,15 @@ def main() -> int:
             parser.error(f"{options.trace} holds no trace of {part}. `make test` records one.")
 
     vendor.prepare()
-    failed = False
-    for chip, parts in PROCESSES:
-        if chosen := [part for part in parts if part in options.only]:
-            command = [sys.executable, "-m", "tools.contract.judge", options.trace, *chosen]
-            # The wheel warns of much that an empty CANN lacks, which matters only after a failure.
-            ran = subprocess.run(command, env=vendor.environment(chip), stderr=subprocess.PIPE)
-            if ran.returncode:
-                print(ran.stderr.decode(errors="replace"), file=sys.stderr)
-                print(f"The contract is broken: status {ran.returncode} from {', '.join(chosen)}.")
-                failed = True
-    return int(failed)
+    triton_host.prepare()
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        runs = [
+            pool.submit(judge, chip, chosen, options.trace)
+            for chip, parts in PROCESSES
+            if (chosen := [part for part in parts if part in options.only])
+        ]
+        passed = [report(run.result()) for run in runs]
+    return 0 if all(passed) else 1
 
 
 sys.exit(main())

@@ -7,13 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 from tools.contract import vendor
-from tools.kernel_check import toolchain
 
 
 def main(trace: Path, chosen: list[str]) -> bool:
-    if "launcher" in chosen:  # Its Triton is triton-ascend.
-        toolchain.fetch()
-        sys.path.insert(0, str(toolchain.FOLDER))
     with contextlib.redirect_stdout(sys.stderr):
         vendor.load()
     from tools.contract import interface, launcher, plugin, recorded

@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-import triton
 
 import vllm_ascend
-from tools.contract import profiler, vendor
+from tools.contract import launcher, profiler, vendor
 from tools.contract.interface import Verdicts
 from vllm_ascend.patches import launcher_cxx20
 
@@ -52,9 +51,10 @@ INT8_OPERATORS = {
 
 
 def _pretend_a_card() -> None:
-    """Huawei's kernel compiler needs CANN. `make kernels` judges the kernels that this drops."""
     vllm_ascend.DRIVER_NODE = Path(os.devnull)
-    triton.JITFunction.run = lambda *args, **kwargs: None
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # A child could not load the wheel.
 
 
 @functools.cache
@@ -146,6 +146,8 @@ def engine(target_kind: str, draft_kind: str) -> Verdicts:
     patched = os.environ.get("CC") == launcher_cxx20.WRAPPER
     yield "launchers", None if patched else "start-up left them to be built as C++17"
     yield "operators", vendor.legacy_launches(calls)
+    captured = calls[calls.index(STEPS["begin"]) : calls.index(STEPS["end"])]
+    yield "kernels", None if launcher.LAUNCH in captured else "no Triton kernel is in its graph"
     for step in ("group(", "update(", "replay"):
         yield STEPS[step], None if STEPS[step] in calls else "the engine never called it"
 

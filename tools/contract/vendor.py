@@ -5,21 +5,14 @@ import functools
 import hashlib
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-from tools.kernel_check.toolchain import BUILD, unpack
+from tools.kernel_check.toolchain import BUILD, CHIPS, ROOT, VERSIONS, unpack
 
-ROOT = BUILD.parent
 WHEEL, CANN = BUILD / "contract" / "wheel", BUILD / "contract" / "cann"
 SOURCE = Path(__file__).with_name("cann.cpp")
-VERSIONS = dict(
-    word.split("=")
-    for word in shlex.split((ROOT / "docker/versions.env").read_text(), comments=True)
-)
-SOCS = {"a2": "Ascend910B3", "a3": "Ascend910_9382"}
 # The wheel links or opens these by name. All of them lead to libascendcl.
 LIBRARIES = "hccl acl_op_compiler ge_runner graph acl_tdt_channel atb opapi nnopbase".split()  # noqa: SIM905
 LINKED = "acl|rt[A-Z]|Msprof|Hccl|_ZN3atb"  # How the names of CANN's symbols begin.
@@ -75,7 +68,7 @@ def environment(chip: str) -> dict[str, str]:
     return inherited | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(WHEEL)]),
         "LD_LIBRARY_PATH": str(CANN),
-        "CONTRACT_SOC": SOCS[chip],
+        "CONTRACT_SOC": CHIPS[chip.upper()][0],
         "CONTRACT_CANN": VERSIONS["CANN"],
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # load() has something to do first.
         "TASK_QUEUE_ENABLE": "0",  # So that a call has reached CANN when it returns.
