@@ -2,13 +2,12 @@
 ARG BASE=quay.io/ascend/cann:9.2.1-910b-ubuntu22.04-py3.12
 FROM ${BASE} AS serve
 
-# triton-ascend compiles a launcher for each kernel while vLLM starts. --numa-bind runs numactl.
+# triton-ascend compiles its launcher when vLLM first starts. --numa-bind runs numactl.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ numactl \
     && rm -rf /var/lib/apt/lists/*
 
 ARG TORCH_INDEX_URL
-ARG ASCEND_INDEX_URL
 ARG UV_DEFAULT_INDEX
 ENV UV_NO_CACHE=1
 WORKDIR /opt/vllm-ascend

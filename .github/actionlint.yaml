@@ -1,3 +1,3 @@
 self-hosted-runner:
   labels: [ascend-a2, ascend-a3]
-config-variables: [TORCH_INDEX_URL, ASCEND_INDEX_URL]
+config-variables: [TORCH_INDEX_URL]

@@ -7,6 +7,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=docker/versions.env
 source "$here/versions.env"
 python=${PYTHON:-python3}
+triton_ascend=${TRITON_ASCEND_VERSION:-$TRITON_ASCEND}
 
 install() {
     "$python" -m uv pip install --python "$python" "$@"
@@ -37,10 +38,10 @@ step_torch_npu() {
     install_without_triton "torch_npu==$TORCH_NPU" attrs decorator scipy
 }
 
+# Without its dependencies: it asks for stock Triton too, though it holds all of Triton's files.
 step_triton() {
     "$python" -m uv pip uninstall --python "$python" triton triton-ascend
-    install --no-deps --index "$ASCEND_INDEX_URL" \
-        "triton-ascend==${TRITON_ASCEND_VERSION:-$TRITON_ASCEND}"
+    install --no-deps "triton-ascend==$triton_ascend"
     install pybind11
 }
 
@@ -75,12 +76,8 @@ for step; do
         echo "Set TORCH_INDEX_URL to the index of PyTorch's CPU builds (docs/install.md)." >&2
         exit 2
     fi
-    if [[ $step == triton && -z ${ASCEND_INDEX_URL:-} ]]; then
-        echo "Set ASCEND_INDEX_URL to Huawei's index of triton-ascend (docs/install.md)." >&2
-        exit 2
-    fi
-    if [[ $step == triton && ${TRITON_ASCEND_VERSION:-} == 3.2.0* ]]; then
-        echo "triton-ascend 3.2.0 is for CANN 8.5. Unset TRITON_ASCEND_VERSION." >&2
+    if [[ $step == triton ]] && ! printf '%s\n' "$TRITON_ASCEND" "$triton_ascend" | sort -CV; then
+        echo "The plugin needs triton-ascend $TRITON_ASCEND or later. Unset TRITON_ASCEND_VERSION." >&2
         exit 2
     fi
     if [[ $step == flash_attn ]] && ! command -v bisheng >/dev/null; then

@@ -41,13 +41,12 @@ jobs:
       DOCKERFILE: ${{ matrix.dockerfile }}
       IMAGE: vllm-ascend-spec:nightly-${{ matrix.chip }}
       TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
-      ASCEND_INDEX_URL: ${{ vars.ASCEND_INDEX_URL }}
     steps:
       - uses: actions/checkout@v4
       - name: Build the image
         run: >-
           docker build --file "$DOCKERFILE" --target test --tag "$IMAGE"
-          --build-arg TORCH_INDEX_URL --build-arg ASCEND_INDEX_URL .
+          --build-arg TORCH_INDEX_URL .
       # Both steps fail without a card.
       - name: Check the card
         run: docker/run.sh "$IMAGE" vllm-ascend check

@@ -13,10 +13,12 @@ from tools.nightly import gsm8k, harness
 from vllm_ascend import DRIVER_NODE
 from vllm_ascend.check.installation import NEEDED
 from vllm_ascend.cli import serve_arguments
+from vllm_ascend.kernels import compiler
 
 
 def test_one_list_of_versions_rules():
     assert {name: VERSIONS[name.upper()] for name in NEEDED} == NEEDED
+    assert VERSIONS["TRITON_ASCEND"] == compiler.OLDEST
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     card = [f"torch_npu=={VERSIONS['TORCH_NPU']}", f"triton-ascend=={VERSIONS['TRITON_ASCEND']}"]
     assert project["optional-dependencies"]["card"] == card
@@ -35,8 +37,8 @@ def test_the_images_differ_only_in_their_chip():
     ("steps", "settings", "message"),
     [
         ([], {}, "TORCH_INDEX_URL"),
-        (["plugin", "triton"], {}, "ASCEND_INDEX_URL"),
-        (["triton"], {"ASCEND_INDEX_URL": "index", "TRITON_ASCEND_VERSION": "3.2.0"}, "CANN 8.5"),
+        (["plugin", "triton"], {"TRITON_ASCEND_VERSION": "3.2.0"}, "or later"),
+        (["triton"], {"TRITON_ASCEND_VERSION": "3.6.0.post2"}, "or later"),
         (["plugin", "flash_attn"], {}, "set_env.sh"),
         (["vlm"], {}, "'vlm'"),
     ],

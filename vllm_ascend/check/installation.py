@@ -13,6 +13,7 @@ from pathlib import Path
 import vllm_ascend
 from vllm_ascend.check.report import Finding
 from vllm_ascend.compatibility import TESTED, refusal
+from vllm_ascend.kernels import compiler
 from vllm_ascend.patches import launcher_cxx20
 
 NEEDED = {"vllm": TESTED, "torch": "2.14.0", "torch_npu": "2.14.0"}
@@ -148,9 +149,9 @@ def _triton() -> Mistakes:
     if not folder or not _installed("triton-ascend"):
         yield "triton-ascend is not installed", fix
         return
-    if (version := _installed("triton-ascend") or "").startswith("3.2.0"):
-        yield f"triton-ascend is {version}, made for CANN 8.5, which torch_npu has left", INSTALL
-    # Both may be listed and all be well: from 3.2.1, triton-ascend writes over a stock Triton.
+    if too_old := compiler.refusal():
+        yield too_old, INSTALL
+    # Both may be listed and all be well: triton-ascend writes over a stock Triton.
     for file in importlib.metadata.files("triton-ascend") or []:
         path = folder.parent / file
         overwritten = file.size and (not path.exists() or path.stat().st_size != file.size)
@@ -160,7 +161,7 @@ def _triton() -> Mistakes:
 
 
 def _launcher() -> Mistakes:
-    """Compiles the headers that each kernel's launcher starts with, as a worker will."""
+    """Compiles the headers that triton-ascend's launcher starts with, as a worker will."""
     torch = _folder_of("torch")
     if torch is None:
         return

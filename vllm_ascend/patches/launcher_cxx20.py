@@ -1,6 +1,6 @@
 """Makes triton-ascend build its launchers as C++20.
 
-Cause: it compiles a launcher for each kernel as C++17, with the headers of torch, which from 2.14
+Cause: it compiles its `npu_utils.cpp` as C++17, with the headers of torch, which from 2.14
 demand C++20. Its one seam is the compiler's name, in CC. Remove when it passes C++20 itself:
 `python -m tools.contract --only launcher` then says so.
 """
@@ -17,7 +17,7 @@ def environment() -> dict[str, str]:
     compiler = os.environ.get("CC")
     if compiler and Path(compiler).name == Path(WRAPPER).name:  # From a parent process.
         compiler = os.environ.get(WRAPPED)
-    # triton-ascend would prefer clang++, but only g++ finds its precompiled header through CC.
+    # triton-ascend would prefer clang++, but g++ is what `make contract` builds it with.
     return {"CC": WRAPPER, WRAPPED: compiler or shutil.which("g++") or "clang++"}
 
 

@@ -41,7 +41,7 @@ class Machine:
         self.install("torch_npu", "2.14.0.post1")
         self.install("vllm", "0.36.0+empty")
         self.install("triton", "3.6.0", "triton/__init__.py")
-        self.install("triton_ascend", "3.6.0", "triton/__init__.py")
+        self.install("triton_ascend", "3.6.0.post4", "triton/__init__.py")
 
     def write(self, *files, text=""):
         for file in files:
@@ -73,7 +73,7 @@ def test_a_correct_installation_has_versions_and_no_mistakes(machine):
     versions, mistakes = machine.examine()
     assert mistakes == []
     assert (versions["Driver"], versions["CANN"]) == ("25.5.1", "9.2.1")
-    assert (versions["torch"], versions["triton-ascend"]) == ("2.14.0+cpu", "3.6.0")
+    assert (versions["torch"], versions["triton-ascend"]) == ("2.14.0+cpu", "3.6.0.post4")
 
 
 def setting(name, value):
@@ -105,7 +105,7 @@ def compiler(script):
         (setting("ASCEND_RT_VISIBLE_DEVICES", "0, 1"), "'0, 1'", "DEVICES=0,1`"),
         (setting("ASCEND_RT_VISIBLE_DEVICES", "$(id)"), "'$(id)'", "DEVICES=0`"),
         (setting("ASCEND_RT_VISIBLE_DEVICES", ""), "is ''", "DEVICES=0`"),
-        (lambda m: m.install("triton_ascend", "3.2.0"), "is 3.2.0, made for CANN", "install.sh"),
+        (lambda m: m.install("triton_ascend", "3.6.0.post2"), "post4 or later", "install.sh"),
         (setting("CC", "absent++"), "cannot build its launchers", "absent++: not found"),
         (compiler('exec c++ "$@" -std=c++17'), "cannot build its launchers", "C++20 is required"),
         (compiler("exec c++ -fsyntax-only -xc++ -"), "cannot build its launchers", "python3-dev"),
