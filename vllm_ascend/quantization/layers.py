@@ -13,6 +13,8 @@ from vllm_ascend.quantization.fusion import fuse_after_first_pass
 from vllm_ascend.quantization.linear import Int8LinearMethod
 from vllm_ascend.refusals import refuse
 
+MAX_WIDTH = 65_535  # Of an int8 product's input or output: ops-nn's aclnn_quant_matmul_v4.cpp.
+
 
 def prepare(model: torch.nn.Module) -> None:
     configs = (getattr(layer, "quant_config", None) for layer in _linears(model))
@@ -33,6 +35,13 @@ def _causes(model: torch.nn.Module, config: Int8Config) -> Iterator[str]:
             if config.has_tensor(f"{name}.weight") and config.scheme_of(layer, name):
                 yield f"vLLM's model cannot take a quantised {name}. Leave it out."
                 return
+    for layer in _linears(model):
+        if isinstance(layer.quant_method, Int8LinearMethod) and max(layer.weight.shape) > MAX_WIDTH:
+            yield (
+                f"{layer.prefix} is {max(layer.weight.shape):,} wide on a rank, and Ascend's int8 "
+                f"product takes {MAX_WIDTH:,}. Raise --tensor-parallel-size, or leave it out."
+            )
+            break
     # vLLM recovers this weight from its product with the identity, which a fixed range would clip.
     for attention in (layer for layer in model.modules() if isinstance(layer, MLAAttention)):
         method = attention.kv_b_proj.quant_method

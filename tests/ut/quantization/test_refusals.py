@@ -138,3 +138,10 @@ def test_plan_counts_int8_weights(checkpoints, tmp_path):
 def test_a_direct_reload(checkpoints, target, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     assert "Unset VLLM_RELOAD_MODE" in run_plan(quantised.modelslim(checkpoints, target))
+
+
+def test_an_int8_layer_that_is_too_wide_for_one_rank(tmp_path):
+    folder = described(SMOOTHED, tmp_path, {}, weights=False)
+    edit_config(SMOOTHED, Path(folder), intermediate_size=40_000)  # Gate and up are one layer.
+    assert "gate_up_proj is 80,000 wide on a rank" in run_plan(folder, "--card-gib", 61)
+    assert isinstance(run_plan(folder, "--card-gib", 61, "-tp", 2), dict)
