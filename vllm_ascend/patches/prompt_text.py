@@ -61,6 +61,9 @@ class _Fast(_DropsHeldPrompt, FastIncrementalDetokenizer):
 
 
 class _Slow(_DropsHeldPrompt, SlowIncrementalDetokenizer):
+    prefix_offset: int
+    read_offset: int
+
     def __init__(self, tokenizer: TokenizerLike, request: EngineCoreRequest) -> None:
         super().__init__(tokenizer, request)
         tail = self.tokens[self.prefix_offset : self.read_offset]

@@ -38,7 +38,7 @@ class AscendProposer(DraftModelSpeculator):
 
     @override
     def supports_batch_sharded_draft_logits(self) -> bool:
-        # vLLM's lookups of a sharded cache's rows rely on masks that Huawei's compiler drops.
+        # The kernels of vLLM's sharded cache are neither in the kernel check nor tested here.
         return False
 
     @override
