@@ -29,6 +29,7 @@ def main(argv: list[str]) -> int:
     add_numbers("--draft-tokens", metavar="K", help="default: the trained K, halved down to 1")
     add("--repeats", metavar="N", type=positive, default=3, help="of each measurement: 3")
     add("--output", metavar="FOLDER", type=Path, default="tune-results", help="tune-results")
+    add("--reuse", metavar="FOLDER", type=Path, help="results from other versions or variables")
     options, rest = parser.parse_known_args(argv)
     if not rest:
         parser.error("name a model, as for `vllm serve`")

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import hashlib
-import importlib.metadata
 import json
 import os
 import re
@@ -18,10 +16,8 @@ from vllm.benchmarks.datasets import get_samples
 from vllm.benchmarks.sweep.server import ServerProcess
 from vllm.tokenizers import get_tokenizer
 
-from vllm_ascend import software_chip
 from vllm_ascend.check.drafts import PROMPTS
 from vllm_ascend.check.isolation import last_words
-from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.tune.arguments import LISTENING, Arguments, take
 from vllm_ascend.tune.choice import Setting
 
@@ -38,16 +34,10 @@ class DidNotStart(RuntimeError):
 
 
 class Bench:
-    def __init__(self, arguments: Arguments, output: Path, loads: list[int], repeats: int) -> None:
+    def __init__(self, arguments: Arguments, folder: Path, loads: list[int], repeats: int) -> None:
         self._arguments, self._loads, self._repeats = arguments, loads, repeats
         self._client = client = copy.copy(arguments.client)
-        # Results are reused only for the same question.
-        machine = current_chip().name, software_chip(), importlib.metadata.version("vllm")
-        question = machine, take(arguments.serve, LISTENING)[1], arguments.draft, arguments.bench
-        digest = hashlib.sha256(json.dumps(question, sort_keys=True).encode())
-        if os.path.isfile(client.dataset_path or ""):
-            digest.update(Path(client.dataset_path).read_bytes())
-        self.folder = output / digest.hexdigest()[:8]
+        self.folder = folder
         if client.dataset_name:
             self._try_dataset()
         self.folder.mkdir(parents=True, exist_ok=True)

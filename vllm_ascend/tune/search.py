@@ -11,7 +11,7 @@ from vllm_ascend.check.isolation import isolated
 from vllm_ascend.cli.serve_arguments import read
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.refusals.errors import sentence_of
-from vllm_ascend.tune import choice, report
+from vllm_ascend.tune import choice, folders, report
 from vllm_ascend.tune.arguments import Arguments, share, take
 from vllm_ascend.tune.bench import Bench, DidNotStart, Runs
 from vllm_ascend.tune.choice import OFF, Rates, Setting
@@ -92,8 +92,13 @@ def run(options: argparse.Namespace, argv: list[str]) -> None:
     spec, seqs = config.speculative_config, config.scheduler_config.max_num_seqs
     ranks = config.parallel_config.data_parallel_size
     loads = options.concurrency or [min(n * ranks, seqs * ranks) for n in (*LOADS, seqs)]
-    bench = Bench(arguments, options.output, sorted(set(loads)), options.repeats)
-    print(f"Saving results in {bench.folder}. The same command resumes an interrupted run.")
+    folder = folders.choose(arguments, options.output, options.reuse)
+    bench = Bench(arguments, folder, sorted(set(loads)), options.repeats)
+    print(f"Saving results in {folder}. The same command resumes an interrupted run.")
+    for other in folders.under_other_conditions(folder):
+        print(
+            f"Other versions or variables gave the results in {other}. --reuse {other} opens them."
+        )
     search = Search(arguments, bench)
     tokens = options.draft_tokens or usual_tokens(spec, arguments.given_tokens)
     search.time([OFF, *(Setting(tokens=k) for k in sorted(set(tokens)))])

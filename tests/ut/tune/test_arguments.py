@@ -9,7 +9,6 @@ import pytest
 from vllm_ascend.cli import tune
 from vllm_ascend.cli.serve_arguments import read
 from vllm_ascend.tune.arguments import share
-from vllm_ascend.tune.bench import Bench
 from vllm_ascend.tune.choice import OFF, Setting
 from vllm_ascend.tune.search import plan, usual_tokens
 
@@ -61,26 +60,13 @@ def test_what_cannot_be_timed_says_why(checkpoints):
     assert "would refuse it" in refused and "drops a schedule" in dropped
 
 
-def test_results_are_reused_only_for_the_same_question(target, tmp_path):
-    def folder(flags):
-        return Bench(share([target, *shlex.split(f"{DRAFT} {flags}")]), tmp_path, [1], 2).folder
-
-    def prompts(text):
-        chats = [{"conversations": [{"value": text}, {"value": text}]}]
-        (tmp_path / "chats.json").write_text(json.dumps(chats))
-        return folder(f"--dataset-name sharegpt --dataset-path {tmp_path}/chats.json")
-
-    assert folder("") == folder("--port 1")
-    others = folder(""), folder("-tp 2"), folder("--top-k 5"), prompts("Hello"), prompts("Goodbye")
-    assert len(set(others)) == len(others)
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("", "Name the draft"),
         ("DRAFT --temprature 0", "unrecognized arguments: --temprature"),
         ("DRAFT --max-concurrency 4", "Use --concurrency"),
+        ("DRAFT --reuse .", "holds no results of this command"),
         ("DRAFT --nnodes 2", "Drop --nnodes"),
         ("DRAFT --dataset-path absent.json", "needs a --dataset-name"),
         ("DRAFT --dataset-name sharegpt --dataset-path absent.json", "cannot read absent.json"),
