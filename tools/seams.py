@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import vllm_ascend
-from vllm_ascend import support
 from vllm_ascend.compatibility import SEAMS, Definition, Source, parameters, vllm_folder
+from vllm_ascend.settings.rules import Ignored, Nested, Refused
+from vllm_ascend.settings.table import TABLE
 
 PACKAGE = Path(vllm_ascend.__file__).parent
 
@@ -104,17 +105,12 @@ def _used_by(source: Source, module: Definition) -> Iterator[str]:
 
 
 def _settings(source: Source) -> Iterator[str]:
-    """The support table reads these by their paths, at every start."""
-    tables = {
-        "VllmConfig": support.SETTINGS | support.MEDIA_SETTINGS,
-        "SpeculativeConfig": support.DRAFT_SETTINGS,
-    }
-    for root, table in tables.items():
-        for setting in table.values():
-            owner = source.find(f"vllm.config.{root}")
-            for name in setting.path.split("."):
-                yield f"{owner.module}.{owner.node.name}.{name}"
-                owner = next(_types(source, source.member(owner, name)), None)
+    """The settings table reads these by name, at every start."""
+    for owner, rules in TABLE.items():
+        found = source.find(f"vllm.config.{owner}")
+        for rule in rules:
+            if isinstance(rule, Nested | Ignored | Refused):
+                yield from (f"{found.module}.{owner}.{name}" for name in rule.fields.split())
 
 
 def seams() -> str:

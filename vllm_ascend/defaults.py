@@ -14,6 +14,7 @@ from vllm_ascend.plan.streams import driver_has_limit
 
 logger = init_logger(f"vllm.{__name__}")
 
+WORKER = "vllm_ascend.worker.worker.AscendWorker"
 # A 64-layer model takes 65 graphs for each piecewise size, and one for each FULL size.
 DEFAULT_MODE = CUDAGraphMode.FULL_DECODE_ONLY
 MODE_BY_LEVEL = {0: CUDAGraphMode.NONE, 1: CUDAGraphMode.PIECEWISE}
@@ -24,8 +25,6 @@ NO_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
 def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     """vLLM calls this again whenever it copies the configuration, so it is idempotent."""
     compilation = config.compilation_config
-    # By now vLLM has dropped a user's mode for breakable graphs, so say it to everyone.
-    logger.info_once("torch.compile is not used on Ascend: the compilation mode is NONE.")
     compilation.mode = CompilationMode.NONE
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
@@ -35,7 +34,7 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     # A state is one piece, and shares its block's memory, so there keys and values must be too.
     cache.kv_cache_layout = "LBHNC" if is_hybrid else "LHBNC"
     if config.parallel_config.worker_cls == "auto":
-        config.parallel_config.worker_cls = "vllm_ascend.worker.worker.AscendWorker"
+        config.parallel_config.worker_cls = WORKER
     if (spec := config.speculative_config) is not None and spec.attention_backend is None:
         spec.attention_backend = config.attention_config.backend  # vLLM would choose afresh.
     _fit_scheduler_to_drafts(config, chip)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-# Keys of --additional-config, with dots between levels. Ignoring these would change the result.
+# Keys of --additional-config, with dots between levels. Each asks for a missing feature.
 REFUSED = {
     "eplb_config.dynamic_eplb": "expert load balancing",
     "eplb_config.*_path": "expert load balancing",
@@ -26,7 +26,7 @@ REPLACED = {
     "dynamic_spec_config": "num_speculative_tokens_per_batch_size in --speculative-config",
     "torch_npu_profiler_with_stack": "torch_profiler_with_stack in --profiler-config",
 }
-VLLMS_OWN = "*_backend"  # Such as gdn_prefill_backend.
+VLLMS_OWN = "*_backend"  # Flags such as --gdn-prefill-backend put their values here.
 OUR_VARIABLES = ("VLLM_ASCEND_SIM", "VLLM_ASCEND_REQUIRE_CARD")
 
 
@@ -43,7 +43,9 @@ def causes(additional_config: dict[str, object]) -> Iterator[str]:
 def notes(additional_config: dict[str, object]) -> Iterator[str]:
     """A line for each setting that does nothing here."""
     for key, value in additional_config.items():
-        if not fnmatchcase(key, VLLMS_OWN):
+        if fnmatchcase(key, VLLMS_OWN):
+            yield f"{key} is ignored on Ascend: it chooses among kernels of other devices."
+        else:
             replaced = key in REPLACED and any(_switched_on({key: value}))
             advice = f" Use {REPLACED[key]}." if replaced else ""
             yield f"{key!r} in --additional-config is not needed here, and does nothing.{advice}"

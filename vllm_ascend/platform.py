@@ -12,8 +12,12 @@ from vllm_ascend.device import numa, runtime
 from vllm_ascend.plan.sizes import graph_sizes
 
 if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
     from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
+    from vllm.inputs import EngineInput
+
+    from vllm_ascend.memory.logprobs import Limits
 
 BACKENDS = {
     "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
@@ -35,6 +39,8 @@ class AscendPlatform(Platform):
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
     ray_device_key = "NPU"
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]
+    # vLLM gives validate_request no configuration. A front end builds its own before it serves.
+    _logprob_limits: "Limits | None" = None
 
     # Configuration
 
@@ -49,8 +55,10 @@ class AscendPlatform(Platform):
         from vllm_ascend import quantization
         from vllm_ascend.defaults import apply_defaults
         from vllm_ascend.refusals import config, refuse
+        from vllm_ascend.settings import review
 
         if vllm_config.model_config is not None:
+            review.drop_kernel_choices(vllm_config)
             quantization.detect(vllm_config)
             refuse([*config.causes(vllm_config), *migration.causes(vllm_config.additional_config)])
             apply_defaults(vllm_config, runtime.current_chip())
@@ -59,9 +67,13 @@ class AscendPlatform(Platform):
     @override
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend.defaults import check_plan
+        from vllm_ascend.memory import logprobs
+        from vllm_ascend.settings.review import review_of
 
         if vllm_config.model_config is not None:
             check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())
+        if review_of(vllm_config):  # The copy that vLLM makes for a draft has no say.
+            cls._logprob_limits = logprobs.limits(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.numa_bind and parallel.numa_bind_nodes is None:
             parallel.numa_bind_nodes = cls._numa_nodes(parallel)
@@ -81,6 +93,14 @@ class AscendPlatform(Platform):
         visible = map(cls.visible_device_id_to_physical_device_id, range(torch.npu.device_count()))
         cards = parallel.assigned_physical_gpu_ids or list(visible)
         return numa.nodes_of_cards(cards, runtime.current_chip())
+
+    @classmethod
+    @override
+    def validate_request(
+        cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
+    ) -> None:
+        if cls._logprob_limits:
+            cls._logprob_limits.check(params)  # Pooling is refused, so these are sampling's.
 
     # Device
 

@@ -42,3 +42,13 @@ def own_environment():
     """Commands and defaults set variables, which a later test's servers would inherit."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(scope="session")
+def every_setting(configure, checkpoints):
+    """Those of a model that takes images, beside a draft."""
+    from tests.support import media
+    from vllm_ascend.settings.review import settings_of
+
+    speculation = {"method": "ngram", "num_speculative_tokens": 2}
+    return list(settings_of(configure(media.write(checkpoints), speculative_config=speculation)))

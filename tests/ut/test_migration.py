@@ -21,7 +21,7 @@ PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
         ({"dump_config": {"task": "statistics"}}, "dumps"),
     ],
 )
-def test_what_would_change_the_result_is_refused_once(configure, deep_target, settings, feature):
+def test_a_missing_feature_is_refused_once(configure, deep_target, settings, feature):
     with pytest.raises(ValueError) as refusal:
         configure(deep_target, additional_config=settings)
     assert len(re.findall(f"additional-config asks for [a-z ]*{feature}", str(refusal.value))) == 1
@@ -40,10 +40,10 @@ def test_every_other_setting_gets_one_line(configure, deep_target, monkeypatch):
     configure(deep_target, additional_config=settings, fail_on_environ_validation=True)
     lines = list(migration.notes(settings))
     assert [line.split()[0].strip("'") for line in lines] == [
-        *list(settings)[:-1],
+        *settings,
         "VLLM_ASCEND_ENABLE_FLASHCOMM1",
     ]
-    assert [line.partition(" Use ")[2] for line in lines] == ["--numa-bind.", "", "", "", ""]
+    assert [line.partition(" Use ")[2] for line in lines] == ["--numa-bind.", *[""] * 5]
 
 
 def test_its_other_methods_are_refused_by_name(configure, deep_target):

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 from vllm_ascend.attention.dense.limits import max_num_blocks
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.device.runtime import current_chip
-from vllm_ascend.memory import estimates
+from vllm_ascend.memory import estimates, logprobs
 from vllm_ascend.memory.skeleton import Skeleton, build
 from vllm_ascend.plan import states
 from vllm_ascend.plan.config import plan_of
@@ -110,7 +110,11 @@ class Account:
 
     @property
     def most_sequences(self) -> int:
-        """No profile could leave the cache room for more, so nothing need be sized for them."""
+        """No profile could leave the cache room for more, so nothing need be sized for them.
+
+        It leaves the estimates out. A scheduler in another process is not told this number, and
+        stays within it only because the cache's blocks run out first.
+        """
         return self._requests_in(self.budget - self.skeleton.weights)
 
     def admitted(self, draft_tokens: int | None = None) -> int:
@@ -175,6 +179,8 @@ def _count(config: VllmConfig, card: int, tensor_parallel_size: int | None) -> l
 
     def account(skeleton: Skeleton) -> Account:
         activations = estimates.activations(config, skeleton)
+        if skeleton.stage.is_last:
+            activations += logprobs.reserve(config)
         graphs = estimates.graphs(plan_of(config, current_chip(), skeleton.stage), skeleton)
         return Account(config, skeleton, card, activations, graphs, groups)
 

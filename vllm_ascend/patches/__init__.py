@@ -12,6 +12,9 @@ ON_CARD = ("launcher_cxx20",)
 EVERYWHERE = (
     "damaged_header",
     "environment_table",
+    "given_settings",
+    "rope_overrides",
+    "yarn_length",
     "batch_defaults",
     "draft_formats",
     "draft_request_sizes",
@@ -27,6 +30,7 @@ IN_WORKER = (
     "graph_capture",
     "layer_check",
     "no_uva",
+    "state_blocks",
     "thinking_warm_up",
     "tensor_check",
     "weak_ref",

@@ -1,10 +1,8 @@
 """What the configuration alone shows to be unsupported."""
 
 import importlib.util
-import operator
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import Enum
 
 from vllm import envs
 from vllm.config import CompilationMode, ModelConfig, SpeculativeConfig, VllmConfig
@@ -17,9 +15,11 @@ from vllm_ascend.attention.kinds import is_compressed
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
+from vllm_ascend.memory import logprobs
 from vllm_ascend.models import MTP_DRAFTS
 from vllm_ascend.plan.config import has_row_keyed_graphs
-from vllm_ascend.refusals import compressed, latent, media, parallel
+from vllm_ascend.refusals import compressed, latent, loading, media, parallel
+from vllm_ascend.settings import review
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -53,10 +53,10 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     if model.dtype not in runtime.attention_dtypes():
         name = str(model.dtype).removeprefix("torch.")
         yield _unsupported(f"--dtype {name}", support.FORMATS)
-    yield from _setting_causes(config, support.SETTINGS, "{}")
+    yield from review.causes(config)
+    yield from loading.causes(config)
     if model.supports_multimodal_inputs:
         yield from media.causes(model)
-        yield from _setting_causes(config, support.MEDIA_SETTINGS, "{}")
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
@@ -64,15 +64,9 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from compressed.causes(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
-    backends = filter(None, (config.attention_config.backend, spec and spec.attention_backend))
-    wants_flash = any(backend.name == "FLASH_ATTN" for backend in backends)
-    if wants_flash and model.is_hybrid:
-        yield _unsupported("--attention-backend FLASH_ATTN for a hybrid model")
-    elif wants_flash and not importlib.util.find_spec("flash_attn_npu_3"):
-        yield "--attention-backend FLASH_ATTN needs the flash-attn-npu package. Install it."
+    yield from _flash_causes(config)
     if spec is None:
         return
-    yield from _setting_causes(spec, support.DRAFT_SETTINGS, "In --speculative-config, {}")
     if (method := spec.custom_method or spec.method) not in support.METHODS:
         yield _unsupported(f"The speculative method {method!r}", support.METHODS)
     elif method == "mtp":
@@ -80,6 +74,19 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     elif not method.startswith("ngram"):
         yield from _model_causes(spec.draft_model_config, "The draft")
         yield from () if is_compressed(model) else drafts.causes(spec)
+
+
+def _flash_causes(config: VllmConfig) -> Iterator[str]:
+    spec = config.speculative_config
+    backends = {  # A draft inherits the target's, so that one comes first.
+        "--attention-backend": config.attention_config.backend,
+        "--speculative-config.attention_backend": spec.attention_backend if spec else None,
+    }
+    flags = [flag for flag, backend in backends.items() if backend and backend.name == "FLASH_ATTN"]
+    if flags and config.model_config.is_hybrid:
+        yield _unsupported(f"{flags[0]} FLASH_ATTN for a hybrid model")
+    elif flags and not importlib.util.find_spec("flash_attn_npu_3"):
+        yield f"{flags[0]} FLASH_ATTN needs the flash-attn-npu package. Install it."
 
 
 def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
@@ -101,20 +108,15 @@ def notes(config: VllmConfig) -> Iterator[str]:
             f"{architectures[0]} is unverified on Ascend: it is served if its layers need nothing "
             "unsupported, but it has not been compared with transformers."
         )
+    yield from review.notes(config)
+    if limited := logprobs.note(config):
+        yield limited
     yield from migration.notes(config.additional_config)
 
 
 def _unsupported(what: str, allowed: tuple[object, ...] = ()) -> str:
     fix = f"Use {' or '.join(map(str, allowed))}." if allowed else "Remove it."
     return f"{what} is not supported on Ascend. {fix}"
-
-
-def _setting_causes(root: object, table: dict[str, support.Setting], form: str) -> Iterator[str]:
-    for name, (path, allowed) in table.items():
-        value = operator.attrgetter(path)(root)
-        value = value.name if isinstance(value, Enum) else value
-        if value and value not in allowed:
-            yield _unsupported(form.format(f"{name} {value}" if allowed else name), allowed)
 
 
 def _saved_config(model: ModelConfig) -> dict[str, object]:

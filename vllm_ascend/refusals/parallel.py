@@ -61,13 +61,24 @@ def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
         parts["output groups"] = getattr(shape, "o_groups", 0)
         if model.is_hybrid:
             parts["delta key heads"] = getattr(shape, "linear_num_key_heads", 0)
-        if not isinstance(width := getattr(shape, "intermediate_size", 0), int):
-            width = 0
+        dense_widths = _widths(getattr(shape, "intermediate_size", None))
         if not model.is_moe or getattr(shape, "first_k_dense_replace", False):
-            parts["MLP columns"] = width
-        width, dp = getattr(shape, "moe_intermediate_size", width), parallel.data_parallel_size
-        if model.is_moe and not parallel.enable_expert_parallel and width % (size * dp):
-            replicas = f" in {dp} data-parallel replicas" * (dp > 1)
-            yield f"the {width} columns of each expert{replicas} without --enable-expert-parallel"
+            parts["MLP columns"] = next((width for width in dense_widths if width % size), 0)
+        if model.is_moe and not parallel.enable_expert_parallel:
+            dp = parallel.data_parallel_size
+            replicas = f" in {dp} data-parallel replicas" if dp > 1 else ""
+            for width in _widths(getattr(shape, "moe_intermediate_size", None)) or dense_widths:
+                if width % (size * dp):
+                    yield (
+                        f"the {width} columns of each expert{replicas} without "
+                        "--enable-expert-parallel"
+                    )
         parts["padded vocabulary rows"] = pad_vocab_size(model.get_vocab_size())
         yield from (f"the {name}'s {n} {part}" for part, n in parts.items() if n % size)
+
+
+def _widths(saved: int | list[int] | None) -> list[int]:
+    """Some families, such as Hunyuan, give a width for each layer."""
+    if isinstance(saved, int):
+        return [saved]
+    return sorted(set(saved or ()))

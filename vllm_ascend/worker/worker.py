@@ -21,6 +21,7 @@ from vllm.v1.worker.utils import request_memory
 from vllm_ascend import patches
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.distributed.pipeline import warm_up_updates
+from vllm_ascend.memory import logprobs
 from vllm_ascend.memory.account import Account, count_stages, tightest
 from vllm_ascend.memory.advice import check_fit, state_limit
 from vllm_ascend.memory.skeleton import Unbuildable
@@ -136,9 +137,12 @@ class AscendWorker(Worker):
         return available
 
     def _profile(self) -> int:
-        """vLLM sets memory aside for graphs only on its own platforms."""
+        """vLLM sets nothing aside for wide log-probabilities, nor here for graphs."""
         available = super().determine_available_memory()
         profiled = not self.cache_config.kv_cache_memory_bytes
+        if profiled and get_pp_group().is_last_rank:
+            available -= logprobs.reserve(self.vllm_config)
+            self.available_kv_cache_memory_bytes = available
         if profiled and envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
             self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory()
             available -= self.cudagraph_memory_estimate

@@ -6,18 +6,11 @@ from transformers import AutoConfig
 
 from tests.support import media
 from tests.support.checkpoints import edit_config
-from vllm_ascend import support
-
-PAGE = (Path(__file__).parents[3] / "docs/images.md").read_text()
 
 
 @pytest.fixture(scope="module")
 def seeing(checkpoints):
     return media.write(checkpoints)
-
-
-def test_the_page_names_the_settings():
-    assert [name for name in support.MEDIA_SETTINGS if f"`{name}`" not in PAGE] == []
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 import re
 from pathlib import Path
 
-from vllm import EngineArgs
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-
 from vllm_ascend import support
+from vllm_ascend.settings.rules import Ignored, Refused
 
 PAGE = (Path(__file__).parents[3] / "docs/support.md").read_text()
 
@@ -37,13 +35,18 @@ def test_features():
     }
 
 
-def test_settings():
-    rows = table("Setting").items()
-    shown = {name: served for names, served in rows for name in re.findall("`(.*?)`", names)}
-    settings = support.SETTINGS | support.DRAFT_SETTINGS
-    assert shown == {name: listed(setting.allowed) for name, setting in settings.items()}
+def test_refused_settings(every_setting):
+    rows = table("Refused").items()
+    shown = {flag: served for flags, served in rows for flag in re.findall("`(.*?)`", flags)}
+    refused = {each.flag: each.rule for each in every_setting if isinstance(each.rule, Refused)}
+    assert shown == {
+        flag: f"any but {listed(rule.only)}" if rule.only else listed(rule.values)
+        for flag, rule in refused.items()
+    }
 
 
-def test_each_setting_is_a_flag_of_vllms():
-    flags = EngineArgs.add_cli_args(FlexibleArgumentParser())._option_string_actions
-    assert [name for name in support.SETTINGS if name not in flags] == []
+def test_the_examples_of_ignored_settings(every_setting):
+    shown = {flag for flags in table("Ignored") for flag in re.findall("`(.*?)`", flags)}
+    assert shown and shown <= {
+        each.flag for each in every_setting if isinstance(each.rule, Ignored)
+    }
