@@ -199,14 +199,14 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def kv_cache_transient_reserve_bytes(cls, vllm_config: "VllmConfig") -> int:
-        """Profiling skips attention, and flash-attn-npu's workspace is large (flash_api.cpp)."""
+        """Profiling skips attention, and so flash-attn-npu's workspace."""
         backend, model = vllm_config.attention_config.backend, vllm_config.model_config
         if backend is None or backend.name != "FLASH_ATTN":
             return 0
-        rows = min(vllm_config.scheduler_config.max_num_batched_tokens, model.max_model_len)
+        from vllm_ascend.attention.dense.limits import flash_workspace_bytes
+
         heads = model.get_num_attention_heads(vllm_config.parallel_config)
-        partial_results = 2 * rows * heads * (model.max_model_len // 512 + 1)
-        return partial_results * (model.get_head_size() + 1) * torch.float32.itemsize
+        return flash_workspace_bytes(heads, model.get_head_size(), model.max_model_len)
 
     @classmethod
     @override

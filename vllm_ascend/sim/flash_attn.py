@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend.sim import streams
-from vllm_ascend.sim.launch import Operator
-from vllm_ascend.sim.ops.attention import UNLIMITED, attend, attention_dtypes
+from vllm_ascend.sim.launch import Operator, scratch
+from vllm_ascend.sim.ops.attention import UNLIMITED, attend, attention_dtypes, cube_cores
 from vllm_ascend.sim.ops.registry import require
 
 
@@ -50,6 +50,15 @@ def get_scheduler_metadata(
     return schedule
 
 
+def _workspace_bytes(q: Tensor, max_seqlen_q: int, capacity: int, windowed: bool) -> int:
+    """flash_api.cpp: each cube core's tiles, and the results of every split that keys may have."""
+    tiles = cube_cores() * 128 * 512 * (4 + 2 + 4 + 4) * 3
+    if windowed:
+        return tiles
+    _, heads, head_size = q.shape
+    return tiles + 2 * heads * max_seqlen_q * (capacity // 512 + 1) * (head_size + 1) * 4
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -70,6 +79,9 @@ def flash_attn_with_kvcache(
     require(head_size <= 256 and q.shape[1] % kv_heads == 0, "KV heads divide heads of up to 256")
     integers = (cache_seqlens, cu_seqlens_q, page_table)
     require(all(t.dtype == torch.int32 for t in integers), "lengths and pages are int32")
+    # A card assumes both without a check (mha_fwd_kvcache.cpp and qk_matmul.hpp).
+    require(page_table.is_contiguous(), "the page table is contiguous")
+    require(k_cache.numel() <= 2**32, "offsets into a cache fit 32 bits")
     scale, capacity = softmax_scale or head_size**-0.5, page_size * page_table.shape[1]
     options = (max_seqlen_q, capacity, page_size, causal, tuple(window_size), scale)
     shape = (q.shape[1], kv_heads, head_size)
@@ -81,7 +93,7 @@ def flash_attn_with_kvcache(
     reach = before, 0 if causal else after
 
     def compute(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> None:
-        kv_lens, offsets, pages, schedule = rest
+        kv_lens, offsets, pages, schedule, _workspace = rest
         batch = len(kv_lens)
         if schedule is not None:
             batch = (digest := schedule.view(torch.int64).tolist())[0]
@@ -91,10 +103,16 @@ def flash_attn_with_kvcache(
         starts = offsets.tolist()
         for index, kv_len in enumerate(kv_lens[:batch].tolist()):
             rows = slice(starts[index], starts[index + 1])
-            require(0 < rows.stop - rows.start <= max_seqlen_q, "requests have 1 to max_seqlen_q")
+            require(rows.start < rows.stop, "no request is empty")
+            # Given offsets, the kernel ignores max_seqlen_q (mha_fwd_kvcache.cpp). It only sizes
+            # the room for split keys, which no request of over 16 rows has (fa_metadata.aicpu).
+            require(min(rows.stop - rows.start, 16) <= max_seqlen_q, "max_seqlen_q covers a split")
             require(0 < kv_len <= capacity, "KV lengths fit the page table")
             output[rows] = attend(query[rows], (keys, values), pages[index], kv_len, scale, reach)
 
     output = torch.empty_like(q)
-    Operator("flash_attention", compute)(output, q, k_cache, v_cache, *integers, scheduler_metadata)
+    workspace = scratch(_workspace_bytes(q, max_seqlen_q, capacity, windowed=before < capacity))
+    Operator("flash_attention", compute)(
+        output, q, k_cache, v_cache, *integers, scheduler_metadata, workspace
+    )
     return output

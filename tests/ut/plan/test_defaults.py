@@ -119,5 +119,5 @@ def test_memory_is_set_aside_for_flash_attentions_workspace(deploy):
     pytest.importorskip("flash_attn_npu_3")
     reserve = current_platform.kv_cache_transient_reserve_bytes
     assert reserve(deploy()) == 0
-    # Four heads of 64, 4,096 rows, and 32,768 keys in segments of 512.
-    assert reserve(deploy(attention_backend="FLASH_ATTN")) == 2 * 4 * 4096 * 65 * 65 * 4
+    # 63 MiB of tiles. Then four heads of 64, 16 rows, and 32,768 keys in segments of 512.
+    assert reserve(deploy(attention_backend="FLASH_ATTN")) == (63 << 20) + 2 * 4 * 16 * 65 * 65 * 4

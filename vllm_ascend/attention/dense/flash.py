@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import (
 
 from vllm_ascend.attention.backend import Step, StepBuilder
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
+from vllm_ascend.attention.dense.limits import FLASH_SPLIT_ROWS
 from vllm_ascend.attention.lengths import query_ends
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
@@ -26,20 +27,30 @@ def load_scheduler(num_heads: int, num_kv_heads: int, head_size: int) -> None:
     """The first schedule loads a kernel onto the AI CPU, so make it while the device is idle.
 
     Left until warm-up, that load can block a later wait: the official flash_attention_v3.py.
+    The first causal call puts a mask on every visible card, which opens a context on each
+    (device_triu_mask.h). Made here, it comes before the memory profile, which then counts them.
     """
     offsets = torch.arange(2, dtype=torch.int32, device="npu")
     lengths = torch.ones(1, dtype=torch.int32, device="npu")
+    request = dict(cache_seqlens=lengths, cu_seqlens_q=offsets, max_seqlen_q=1, causal=True)
     torch.npu.synchronize()
-    _schedule = flash_attn_npu_3.get_scheduler_metadata(  # Held until it has been written.
+    schedule = flash_attn_npu_3.get_scheduler_metadata(
         batch_size=1,
-        max_seqlen_q=1,
         max_seqlen_k=BLOCK_SIZE,
         num_heads_q=num_heads,
         num_heads_kv=num_kv_heads,
         headdim=head_size,
-        cache_seqlens=lengths,
-        cu_seqlens_q=offsets,
         page_size=BLOCK_SIZE,
+        **request,
+    )
+    page = torch.zeros(1, BLOCK_SIZE, num_kv_heads, head_size, dtype=torch.bfloat16, device="npu")
+    flash_attn_npu_3.flash_attn_with_kvcache(
+        page.new_zeros(1, num_heads, head_size),
+        page,
+        page,
+        page_table=lengths.new_zeros(1, 1),
+        scheduler_metadata=schedule,
+        **request,
     )
     torch.npu.synchronize()
 
@@ -93,7 +104,7 @@ class FlashAttention(AscendAttention):
         return {
             "cache_seqlens": common.seq_lens,
             "cu_seqlens_q": common.query_start_loc,
-            "max_seqlen_q": common.max_query_len,
+            "max_seqlen_q": min(common.max_query_len, FLASH_SPLIT_ROWS),
             "softmax_scale": self.scale,
             "causal": causal,
             "window_size": self.reach(causal) or (-1, -1),
@@ -127,7 +138,7 @@ class FlashAttention(AscendAttention):
         common, builder = metadata.common, metadata.builder
         schedule = self.schedule_for(metadata)
         if graph := AclGraph.capturing:
-            # The schedule's layout depends on max_seqlen_q, so it keeps the captured one.
+            # The call's workspace is sized by max_seqlen_q, so the schedule keeps the captured one.
             graph.before_replay(
                 (builder, self._variant),
                 lambda: schedule.copy_(self._schedule(metadata, builder.latest.num_real_requests)),

@@ -1,4 +1,4 @@
-"""What fused attention takes, by CANN's source. Its documents state none of this."""
+"""What the dense attention operators take, by their source. No document states any of this."""
 
 from collections.abc import Iterable
 
@@ -15,12 +15,22 @@ MAX_CACHE_ELEMENTS = 2**32
 MISTILED_GROUPS = (9, 11, 21, 25)
 # A call without split keys (fused_infer_attention_score_tiling.cpp).
 WORKSPACE_BYTES = 16 * MiB_bytes + CUBE_CORES * 128 * 512 * 48
+# flash-attn-npu splits keys only for requests of up to this many rows, but makes room for
+# `max_seqlen_q`: 20 GiB for 8,192 rows of Qwen3-8B (flash_api.cpp). Nothing else reads that
+# argument in a call with query offsets (mha_fwd_kvcache.cpp), so we pass no more than this.
+FLASH_SPLIT_ROWS = 16
 
 
 def largest_workspace_bytes(num_heads: int, head_size: int) -> int:
     """What a graph holds. The wheel allocates two bytes for each that CANN asks."""
     partial_results = CUBE_CORES * 128 * 8 * num_heads * (head_size + 1)
     return 2 * (WORKSPACE_BYTES + partial_results)
+
+
+def flash_workspace_bytes(num_heads: int, head_size: int, max_model_len: int) -> int:
+    """Each core's tiles, and the results of split keys (flash-attn-npu's flash_api.cpp)."""
+    partial_results = 2 * FLASH_SPLIT_ROWS * num_heads * (max_model_len // 512 + 1)
+    return CUBE_CORES * 128 * 512 * 42 + partial_results * (head_size + 1) * 4
 
 
 def max_num_blocks(config: VllmConfig, groups: Iterable[KVCacheGroup]) -> int | None:
