@@ -66,8 +66,10 @@ test: lint
 	$(BIN)/pytest tests/ut $(PARALLEL) --durations 10
 	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e $(PARALLEL) --durations 20
 
+nightly: export VLLM_ASCEND_SIM_RACES := 1
 nightly: install
 	rm -rf $(NIGHTLY_TRACE)
+	$(BIN)/pytest tests/ut/kernels $(PARALLEL)
 	$(BIN)/pytest tests/ut -m nightly $(PARALLEL)
 	VLLM_ASCEND_SIM_TRACE=$(abspath $(NIGHTLY_TRACE)) $(BIN)/pytest tests/e2e -m nightly $(PARALLEL) --durations 20
 	$(BIN)/python -m tools.kernel_check --trace $(NIGHTLY_TRACE)

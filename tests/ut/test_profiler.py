@@ -43,15 +43,7 @@ def test_each_session_records_what_the_options_choose(tmp_path, options, steps, 
         assert len(on_device) == launches and all("neg" in name for name in on_device)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"profiler": "cuda", "torch_profiler_dir": ""}, "cuda is not supported.*Use torch"),
-        ({"torch_profiler_activities": ["CPU", "CUDA"]}, "CUDA is not supported.*PrivateUse1"),
-        ({"torch_profiler_dir": "s3://traces"}, "Use a local torch_profiler_dir"),
-    ],
-)
-def test_what_torch_npu_cannot_do_is_refused(tmp_path, options, message):
-    config = ProfilerConfig(**{"profiler": "torch", "torch_profiler_dir": str(tmp_path)} | options)
-    with pytest.raises(ValueError, match=message):
+def test_a_remote_folder_is_refused():
+    config = ProfilerConfig(profiler="torch", torch_profiler_dir="s3://traces")
+    with pytest.raises(ValueError, match="Use a local torch_profiler_dir"):
         check_profiler_config(config)

@@ -3,6 +3,7 @@
 from vllm.config import ModelConfig
 
 from vllm_ascend.attention.latent import limits
+from vllm_ascend.checkpoints import indexers
 
 
 def is_compressed(model: ModelConfig) -> bool:
@@ -19,8 +20,5 @@ def most_draft_tokens(model: ModelConfig) -> int | None:
 
 
 def shares_choices(model: ModelConfig) -> bool:
-    """Whether some layer or draft pass repeats the keys that an earlier one chose."""
-    text = model.hf_text_config
-    skips = getattr(text, "index_topk_freq", 1) > 1
-    skips |= "S" in (getattr(text, "index_topk_pattern", None) or "")
-    return skips or getattr(text, "index_share_for_mtp_iteration", False)
+    """Whether some layer repeats the keys that an earlier one chose."""
+    return bool(indexers.sharing_layers(model))

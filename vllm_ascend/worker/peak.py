@@ -16,12 +16,13 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
 from vllm_ascend.memory.estimates import most_sampled
+from vllm_ascend.memory.logprobs import PROFILED
 
 
 def rehearse_sampling(runner: GPUModelRunner) -> None:
     params = SamplingParams.for_sampler_warmup()
-    # At --max-logprobs -1 a prompt's results grow with its length, and no reserve could hold them.
-    params.logprobs = min(max(runner.model_config.max_logprobs, 1), runner.vocab_size)
+    # memory/logprobs.py has a reserve for any more than these.
+    params.logprobs = min(max(runner.model_config.max_logprobs, 1), runner.vocab_size, PROFILED)
     batch = _largest_batch(runner)
     for slot in range(batch.num_reqs):
         runner.sampler.add_request(slot, params)

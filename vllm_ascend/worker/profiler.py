@@ -19,14 +19,6 @@ def check_profiler_config(config: ProfilerConfig) -> None:
     """torch_npu only prints its errors, so a profile would be lost after the work was done."""
     if config.profiler is None:
         return
-    if config.profiler != "torch":
-        raise ValueError(f"The profiler {config.profiler} is not supported on Ascend. Use torch.")
-    for activity in config.torch_profiler_activities or ():
-        if activity not in ACTIVITIES:
-            raise ValueError(
-                f"The profiler activity {activity} is not supported on Ascend. "
-                "Use PrivateUse1 for the NPU."
-            )
     folder = config.torch_profiler_dir
     if "://" in folder:
         raise ValueError(f"torch_npu cannot write to {folder}. Use a local torch_profiler_dir.")
