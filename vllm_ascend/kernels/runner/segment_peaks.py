@@ -40,6 +40,12 @@ def _larger(a, b):
     return tl.maximum(a, b)
 
 
+@triton.jit
+def _larger_or_nan(a, b):
+    """For `tl.max`, the compiler first spends three passes on replacing NaNs."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
 @triton.jit(do_not_specialize_on_alignment=["row_states"])
 def segment_peaks_kernel(
     peaks,
@@ -72,7 +78,7 @@ def segment_peaks_kernel(
         wide = tile.to(tl.float32)
         if temperatures is None:
             wide = _without_nan(wide)
-        found = tl.max(wide, axis=1)
+        found = tl.reduce(wide, 1, _larger_or_nan)
     tl.store(peaks + row * peaks_stride + first + tl.arange(0, SEGMENTS), found)
 
 
