@@ -166,6 +166,8 @@ class ComputingCore(hivm.Core):
             return [_REDUCTIONS[kind](inputs[0], int(axis), keepdim=True)]
         if name == "vshr" and "is_signed : false" in rest:
             return [inputs[0].long() % 2 ** (8 * output.element_size()) >> inputs[1]]
+        if name == "custom":  # A function of the vendor's library, such as "log1p_fp32".
+            return [getattr(torch, re.search(r'symbol = "([^_]+)', rest)[1])(*inputs)]
         if name == "vsel":
             inputs[0] = inputs[0].bool()
         if name == "vcast" and inputs[0].is_floating_point() and not output.is_floating_point():
