@@ -45,7 +45,8 @@ lint: install
 # Needs micromamba, Node.js and apt. actionlint runs shellcheck on the workflow's scripts.
 lint-delivery: install $(LINTERS) $(PROMTOOL)
 	PATH="$(abspath $(LINTERS))/bin:$$PATH" actionlint
-	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh docker/cxx20/bisheng vllm_ascend/patches/*.sh .ci/run
+	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh docker/cxx20/bisheng vllm_ascend/patches/*.sh \
+		tools/kernel_check/stand_ins/* .ci/run
 	for file in Dockerfile Dockerfile.a3; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
 	$(BIN)/uv tool run kubernetes-validate==1.37.0 --strict deploy/kubernetes.yaml
 	$(PROMTOOL) check rules --lint-fatal deploy/alerts.yaml
