@@ -56,16 +56,14 @@ def test_a_tutorials_flags_are_logged_and_its_yarn_is_transformers(checkpoints, 
 
 
 @pytest.mark.software_npu
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=NIGHTLY)])
-def test_a_hybrid_with_fewer_blocks_than_sequences(checkpoints, ranks):
-    """On two ranks the scheduler has a process of its own, and still counts 256 sequences."""
+def test_a_hybrid_with_fewer_blocks_than_sequences(checkpoints):
     shape = dict(vocab_size=32_000, linear_key_head_dim=128, linear_value_head_dim=128)
-    target = hybrids.write(checkpoints, "qwen3_next", **shape)
-    options = dict(max_num_seqs=256, tensor_parallel_size=ranks, max_model_len=128)
+    target = hybrids.write(checkpoints, "qwen3_next", linear_num_value_heads=12, **shape)
+    options = dict(max_num_seqs=256, max_model_len=128)
     options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [4]}
     roomy = Deployment(target, **options).plan()["memory"]
-    # What the plan sets aside, and a cache of 8 MiB on each rank.
-    gib = roomy["budget_gib"] - roomy["kv_cache_gib"] + 8 / 1024
+    # What the plan sets aside, and a cache of 12 MiB.
+    gib = roomy["budget_gib"] - roomy["kv_cache_gib"] + 12 / 1024
     deployment = Deployment(target, gib, **options)
     assert 1 < deployment.plan()["admitted_requests"] < 40
 
@@ -75,9 +73,22 @@ def test_a_hybrid_with_fewer_blocks_than_sequences(checkpoints, ranks):
     with deployment.start() as engine:
         blocks, slots = engine.on_workers(sizes)[0]
         assert blocks < slots
-        prompts = random_prompts([3] * (slots + 1 if ranks > 1 else 3))
+        prompts = random_prompts([3, 9, 1])
         answers = engine.tokens(prompts, greedy(2))
     assert_greedy(checkpoints.models[target], prompts, answers, exact=False)
+
+
+@NIGHTLY
+def test_a_scheduler_in_its_own_process_stays_within_the_workers_slots(checkpoints):
+    """The workers lower max_num_seqs to what the states allow, and nobody tells the scheduler."""
+    target, prompts = hybrids.write(checkpoints, "qwen3_next"), random_prompts([3] * 12)
+    options = dict(tensor_parallel_size=2, max_num_seqs=256, num_gpu_blocks_override=21)
+    with Engine(target, max_model_len=128, enforce_eager=True, **options) as engine:
+        engine.on_workers(probe.watch_dispatch)
+        assert_greedy(checkpoints.models[target], prompts, engine.tokens(prompts, greedy(4)), EXACT)
+        slots = engine.on_workers(lambda worker: worker.model_runner.max_num_reqs)[0]
+        steps = engine.on_workers(probe.take_steps)[0]
+    assert max(len(rows) for *_, rows in steps) == slots < len(prompts)
 
 
 @pytest.mark.software_npu
