@@ -191,9 +191,8 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints, draft):
         compilation_config={"decode_cudagraph_capture_request_sizes": [8]},
     )
     ratios = test_planned_memory.compare(deployment)
-    assert ratios["models"] == pytest.approx(1, rel=0.01)
-    assert 0.95 < ratios["activations"] < 1.1 and 0.95 < ratios["graphs"] < 2
-    assert ratios["kv_cache"] == pytest.approx(ratios["tokens"], rel=0.01)
+    test_planned_memory.assert_as_the_manual_says(ratios)
+    assert ratios["activations"] < 1.1
 
 
 @nightly

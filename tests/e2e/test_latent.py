@@ -238,21 +238,28 @@ def test_a_reload_reaches_the_absorbed_weights_in_a_graph(checkpoints):
 
 
 @nightly
-@pytest.mark.parametrize("case", latent.ARCHITECTURES.values())
-def test_the_plan_counts_what_an_engine_takes(checkpoints, case):
+@pytest.mark.parametrize(
+    ("case", "draft"),
+    [
+        *(
+            (case, "mtp" if case in latent.WITH_MTP else None)
+            for case in latent.ARCHITECTURES.values()
+        ),
+        ("v3.2", "dflash"),  # Its dense attention takes a larger workspace than the target's.
+    ],
+)
+def test_the_plan_counts_what_an_engine_takes(checkpoints, case, draft):
     """With many heads and rows, so that attention decides the activations."""
     target = latent.write(checkpoints, case, num_attention_heads=16, num_key_value_heads=16)
-    config = speculation(checkpoints, "mtp", target)[0] if case in latent.WITH_MTP else None
     deployment = Deployment(
         target,
-        speculative_config=config,
+        speculative_config=draft and speculation(checkpoints, draft, target)[0],
         max_num_batched_tokens=2048,
         compilation_config={"decode_cudagraph_capture_request_sizes": [8]},
     )
     ratios = test_planned_memory.compare(deployment)
-    assert ratios["models"] == pytest.approx(1, rel=0.01)
-    assert 0.95 < ratios["activations"] < 1.1
-    assert 1 < ratios["graphs"] < 2.2  # It allows the sparse operator's workspace for all of them.
+    test_planned_memory.assert_as_the_manual_says(ratios)
+    assert ratios["activations"] < 1.1
 
 
 @nightly

@@ -76,7 +76,7 @@ def test_the_plan_of_each_stage(checkpoints, monkeypatch, case, kind):
     speculation, _ = routed.speculation(checkpoints, kind, target)
     deployment = Deployment(
         target,
-        gib=0.5,
+        gib=1.5,
         speculative_config=speculation,
         pipeline_parallel_size=2,
         compilation_config=GRAPHS,

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
@@ -10,9 +11,10 @@ from tests.support import hybrids, latent, routed
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
-from vllm_ascend import support
+from vllm_ascend import software_chip, support
 
 GIB = 2**30
+MANUAL = (Path(__file__).parents[2] / "docs/plan.md").read_text()
 NIGHTLY = pytest.mark.nightly
 WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
 # With a draft, where it changes the weights or the cache in a way of its own.
@@ -56,7 +58,23 @@ def compare(deployment):
         )
     print({name: (round(memory[f"{name}_gib"] * GIB), size) for name, size in real.items()})
     ratios = {name: memory[f"{name}_gib"] * GIB / size for name, size in real.items() if size}
+    ratios["total"] = sum(memory[f"{name}_gib"] for name in real) * GIB / sum(real.values())
     return ratios | {"tokens": memory["kv_cache_tokens"] / tokens}
+
+
+def assert_as_the_manual_says(ratios):
+    """The estimates' bounds are read from the manual's table, so that the two cannot part."""
+    print({name: round(ratio, 3) for name, ratio in ratios.items()})
+    assert ratios["models"] == pytest.approx(1, rel=0.01)
+    # The cache gets what the estimates leave, and holds as many tokens in a byte as planned.
+    assert ratios["total"] == pytest.approx(1, rel=0.01)
+    assert ratios["tokens"] == pytest.approx(ratios["kv_cache"], rel=0.01)
+    for name in ratios.keys() & {"activations", "graphs"}:
+        row = re.search(rf"\| {name.title()} \| An estimate.* \| ([\d.]+) to ([\d.]+) \|", MANUAL)
+        least, most = map(float, row.groups())
+        if software_chip() != "a2":  # Any other chip may have all the cores that `plan` allows.
+            least = 0.95
+        assert least <= ratios[name] <= most, name
 
 
 @pytest.mark.parametrize("family", [f for f in support.FAMILIES if f not in WITH_OWN_TESTS])
@@ -69,8 +87,7 @@ def test_weights_and_cache_of_each_family(checkpoints, family):
     target = write(kind, **shape, max_position_embeddings=512)
     speculation = draft and checkpoints.speculation(draft, target)
     ratios = compare(Deployment(target, speculative_config=speculation, enforce_eager=True))
-    for name in ("models", "kv_cache", "tokens"):
-        assert ratios[name] == pytest.approx(1, rel=0.01), name
+    assert_as_the_manual_says(ratios)
 
 
 @NIGHTLY
@@ -128,10 +145,8 @@ def test_the_estimates(checkpoints, kind, vocabulary, width, draft, seqs, tokens
         max_num_batched_tokens=tokens,
         compilation_config={"decode_cudagraph_capture_request_sizes": [1, seqs]},
     )
-    ratios = compare(deployment)
-    assert ratios["models"] == pytest.approx(1, rel=0.01)
-    assert 0.95 < ratios["activations"] < 1.1
-    assert 0.95 < ratios["graphs"] < 1.4
+    assert_as_the_manual_says(ratios := compare(deployment))
+    assert ratios["activations"] < 1.1  # Here attention's workspace does not decide them.
 
 
 def test_what_cannot_fit_is_refused_without_weights(checkpoints, tmp_path):
@@ -152,7 +167,7 @@ def test_what_cannot_fit_is_refused_without_weights(checkpoints, tmp_path):
 @NIGHTLY
 @pytest.mark.software_npu
 def test_what_only_the_profile_rules_out_and_the_advice(checkpoints):
-    target, options = checkpoints.target("qwen3"), dict(gib=0.1, enforce_eager=True)
+    target, options = checkpoints.target("qwen3"), dict(gib=0.205, enforce_eager=True)
     # 48 MiB for one request fit in the budget beside the weights, but not beside a step.
     deployment = Deployment(target, max_model_len=32768, **options)
     sentence = deployment.plan()

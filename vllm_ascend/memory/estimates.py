@@ -3,7 +3,7 @@
 import os
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv, next_power_of_2
 from vllm.utils.mem_constants import MiB_bytes
@@ -94,19 +94,47 @@ def _forward(skeleton: Skeleton, rows: int) -> int:
 
 
 def _attention_workspace(config: VllmConfig) -> int:
-    """What a layer claims while memory is profiled."""
-    model = config.model_config
-    if model.use_mla:
-        return limits.WORKSPACE_BYTES
-    heads = model.get_num_attention_heads(config.parallel_config)
-    return dense_limits.largest_workspace_bytes(heads, model.get_head_size())
+    """The most that a layer of the target or the draft claims while memory is profiled."""
+    return max(
+        limits.WORKSPACE_BYTES if model.use_mla else _dense_workspace(model, config)
+        for model in _models(config)
+    )
 
 
 def _graph_workspace(config: VllmConfig) -> int:
-    model = config.model_config
-    if model.use_mla and not is_sparse(model) and not is_compressed(model):
-        return limits.FUSED_GRAPH_WORKSPACE_BYTES
-    return _attention_workspace(config)
+    """A workspace reuses an earlier one's block of the pool, unless it is larger than them all."""
+    blocks: list[int] = []
+    for model in _models(config):
+        for size in _workspaces_in_a_graph(model, config):
+            if size > max(blocks, default=0):
+                blocks.append(size)
+    return sum(blocks)
+
+
+def _models(config: VllmConfig) -> list[ModelConfig]:
+    """The target, and then any draft whose attention may differ from the target's."""
+    target, spec = config.model_config, config.speculative_config
+    if spec is None or not spec.uses_target_hidden_states:
+        return [target]
+    if spec.method == "mtp" or is_compressed(target):  # These are layers of the target's own.
+        return [target]
+    return [target, spec.draft_model_config]
+
+
+def _workspaces_in_a_graph(model: ModelConfig, config: VllmConfig) -> list[int]:
+    """Those of the model's attention operators, in the order of their first calls."""
+    if not model.use_mla:
+        return [_dense_workspace(model, config)]
+    if is_compressed(model):  # Its first layers have no indexer.
+        return [limits.SPARSE_WORKSPACE_BYTES, limits.INDEXER_WORKSPACE_BYTES]
+    if is_sparse(model):
+        return [limits.INDEXER_WORKSPACE_BYTES, limits.SPARSE_WORKSPACE_BYTES]
+    return [limits.FUSED_GRAPH_WORKSPACE_BYTES]
+
+
+def _dense_workspace(model: ModelConfig, config: VllmConfig) -> int:
+    heads = model.get_num_attention_heads(config.parallel_config)
+    return dense_limits.largest_workspace_bytes(heads, model.get_head_size())
 
 
 def _logits(config: VllmConfig, rows: int) -> int:

@@ -7,3 +7,6 @@ INDEX_SIZE, MAX_INDEX_HEADS, MAX_SELECTED = 128, 64, 2048
 WORKSPACE_BYTES = 144 << 20
 # What a graph holds for the fused operator: twice its largest, as the wheel allocates it.
 FUSED_GRAPH_WORKSPACE_BYTES = 250 << 20
+# Each call's own, on 24 cores (lightning_indexer_tiling.cpp, sparse_flash_attention_tiling.cpp).
+INDEXER_WORKSPACE_BYTES = 70 << 20
+SPARSE_WORKSPACE_BYTES = 100 << 20
