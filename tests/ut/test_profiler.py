@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.config import ProfilerConfig
 
-from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
+from vllm_ascend.worker.profiler import NpuProfiler
 
 
 def profile(folder, **options):
@@ -43,7 +43,7 @@ def test_each_session_records_what_the_options_choose(tmp_path, options, steps, 
         assert len(on_device) == launches and all("neg" in name for name in on_device)
 
 
-def test_a_remote_folder_is_refused():
+def test_a_remote_folder_is_refused(configure, target):
     config = ProfilerConfig(profiler="torch", torch_profiler_dir="s3://traces")
     with pytest.raises(ValueError, match="Use a local torch_profiler_dir"):
-        check_profiler_config(config)
+        configure(target, profiler_config=config)

@@ -55,6 +55,8 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield _unsupported(f"--dtype {name}", support.FORMATS)
     yield from review.causes(config)
     yield from loading.causes(config)
+    if "://" in (folder := config.profiler_config.torch_profiler_dir):
+        yield f"torch_npu cannot write to {folder}. Use a local torch_profiler_dir."
     if model.supports_multimodal_inputs:
         yield from media.causes(model)
     yield from _size_causes(config)

@@ -20,8 +20,6 @@ def check_profiler_config(config: ProfilerConfig) -> None:
     if config.profiler is None:
         return
     folder = config.torch_profiler_dir
-    if "://" in folder:
-        raise ValueError(f"torch_npu cannot write to {folder}. Use a local torch_profiler_dir.")
     os.makedirs(folder, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise ValueError(f"This user cannot write to {folder}. Use another torch_profiler_dir.")
