@@ -6,6 +6,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 
+from vllm_ascend.attention.kinds import cache_kind_of
 from vllm_ascend.device.chips import BLOCK_SIZE, Chip
 from vllm_ascend.plan import report
 from vllm_ascend.plan.config import deployment_of, plan_of
@@ -28,11 +29,10 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     compilation.mode = CompilationMode.NONE
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
-    cache, is_hybrid = config.cache_config, config.model_config.is_hybrid
-    # vLLM enlarges a hybrid's blocks until one holds a state.
-    cache.block_size = max(cache.block_size, BLOCK_SIZE) if is_hybrid else BLOCK_SIZE
-    # A state is one piece, and shares its block's memory, so there keys and values must be too.
-    cache.kv_cache_layout = "LBHNC" if is_hybrid else "LHBNC"
+    cache, kind = config.cache_config, cache_kind_of(config.model_config)
+    # vLLM enlarges the blocks until one holds a state.
+    cache.block_size = max(cache.block_size, BLOCK_SIZE) if kind.holds_states else BLOCK_SIZE
+    cache.kv_cache_layout = kind.kv_cache_layout.name
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = WORKER
     if (spec := config.speculative_config) is not None and spec.attention_backend is None:

@@ -1,5 +1,7 @@
 """The models that the plugin serves, as docs/support.md shows. settings/ has vLLM's flags."""
 
+from vllm_ascend.attention.kinds import KINDS
+
 # Compared with transformers. Any other decoder is served if its layers need only what is below.
 FAMILIES = {
     "Qwen3ForCausalLM": "Qwen3",
@@ -28,21 +30,12 @@ MEDIA_FAMILIES = {
 }
 # The names are those that refusals/ gives to what it finds in a model.
 MODEL_FEATURES = ("text generation",)
-ATTENTION_FEATURES = (
-    "decoder attention",
-    "a sliding window",
-    "gated delta nets",
-    "latent attention",
-    "an indexer",
-    "compressed attention",
-)
+ATTENTION_FEATURES = tuple(dict.fromkeys(name for kind in KINDS for name in kind.features))
 ROUTING_FEATURES = (
     *("top-k routing", "grouped routing", "softmax scoring", "sigmoid scoring", "a routing bias"),
     *("a routed scaling factor", "silu experts", "shared experts"),
     *("sqrtsoftplus scoring", "hash routing", "a clamped SwiGLU"),
 )
-# Fused attention takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
-HEAD_SIZES = (64, 80, 96, 128, 192, 256)
 METHODS = ("dflash", "dspark", "eagle3", "mtp", "ngram", "ngram_gpu")
 FORMATS = ("bfloat16", "float16")
 QUANTIZATIONS = ("ascend", "compressed-tensors")  # W8A8 only: quantization/ names the rest.

@@ -1,24 +1,53 @@
-"""Which kind of attention a model has, by its configuration."""
+"""The kinds of attention that the plugin serves. A new one is a folder here, and a row below."""
 
+import importlib
+
+import torch
 from vllm.config import ModelConfig
 
-from vllm_ascend.attention.latent import limits
-from vllm_ascend.checkpoints import indexers
+from vllm_ascend.attention.compressed.kind import CompressedKind
+from vllm_ascend.attention.dense.kind import DenseKind
+from vllm_ascend.attention.kind import AscendLayer, AttentionKind
+from vllm_ascend.attention.latent.kind import LatentKind, SparseKind
+from vllm_ascend.attention.recurrent.kind import GatedDeltaKind
+
+# A kind that arranges the KV cache in its own way comes before those that it may stand beside.
+KINDS: tuple[AttentionKind, ...] = (
+    GatedDeltaKind(),
+    DenseKind(),
+    LatentKind(),
+    SparseKind(),
+    CompressedKind(),
+)
 
 
-def is_compressed(model: ModelConfig) -> bool:
-    return model.hf_text_config.model_type == "deepseek_v4"
+def kinds_of(model: ModelConfig) -> list[AttentionKind]:
+    return [kind for kind in KINDS if kind.is_used_by(model)]
 
 
-def is_sparse(model: ModelConfig) -> bool:
-    return model.use_mla and hasattr(model.hf_text_config, "index_topk")
+def cache_kind_of(model: ModelConfig) -> AttentionKind:
+    """The kind that arranges a target's KV cache, and with it a draft's."""
+    return kinds_of(model)[0]
 
 
-def most_draft_tokens(model: ModelConfig) -> int | None:
-    """A graph cannot cut a verification into pieces, as an eager step does."""
-    return limits.MAX_ROWS - 1 if model.use_mla and not is_sparse(model) else None
+def max_draft_tokens(model: ModelConfig) -> int | None:
+    return min(filter(None, (kind.max_draft_tokens for kind in kinds_of(model))), default=None)
 
 
-def shares_choices(model: ModelConfig) -> bool:
-    """Whether some layer repeats the keys that an earlier one chose."""
-    return bool(indexers.sharing_layers(model))
+def needs_own_draft(model: ModelConfig) -> bool:
+    return any(kind.needs_own_draft for kind in kinds_of(model))
+
+
+def register_layers() -> None:
+    """Call it before vLLM builds a model."""
+    for kind in KINDS:
+        if kind.layer_module is not None:
+            importlib.import_module(kind.layer_module)
+
+
+def our_part_of(layer: torch.nn.Module) -> AscendLayer | None:
+    """The layer if it is ours, or our implementation if it is one of vLLM's plain layers."""
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
+
+    part = layer.impl if type(layer) in (Attention, MLAAttention) else layer
+    return part if isinstance(part, AscendLayer) else None

@@ -12,7 +12,8 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_c
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from vllm_ascend.attention.dense.limits import max_num_blocks
+from vllm_ascend.attention.cache import max_num_blocks
+from vllm_ascend.attention.kinds import cache_kind_of
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.memory import estimates, logprobs
@@ -122,7 +123,7 @@ class Account:
 
     def _requests_in(self, room: int, drafts: int | None = None) -> int:
         seqs = self.config.scheduler_config.max_num_seqs
-        if not self.config.model_config.is_hybrid:
+        if not cache_kind_of(self.config.model_config).holds_states:
             return seqs
         blocks = self.addressable(self._fixed_or(room)) // self.block_bytes
         drafts = drafts or self.config.num_spec_tokens_for_verification

@@ -10,9 +10,8 @@ from vllm.utils.mem_constants import MiB_bytes
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
-from vllm_ascend.attention.dense import limits as dense_limits
-from vllm_ascend.attention.kinds import is_compressed, is_sparse
-from vllm_ascend.attention.latent import limits
+from vllm_ascend.attention.kind import AttentionKind
+from vllm_ascend.attention.kinds import kinds_of, needs_own_draft
 from vllm_ascend.memory import media
 from vllm_ascend.memory.skeleton import Skeleton
 from vllm_ascend.plan.config import communicators
@@ -33,11 +32,8 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     held = outputs + max(sampling, _attention_workspace(skeleton.config))
     floor = current_platform.kv_cache_transient_reserve_bytes(config)
     images = media.count(skeleton.config)
-    tower = images.tower + dense_limits.WORKSPACE_BYTES
-    # Latent attention is itself the widest layer, so its workspace comes on top.
-    forward = _forward(skeleton, tokens) + model.use_mla * limits.WORKSPACE_BYTES
-    forward += skeleton.workspace
-    peak = max(images.cache + max(forward, held), tower, floor)
+    forward = _forward(skeleton, tokens) + skeleton.workspace
+    peak = max(images.cache + max(forward, held), images.tower, floor)
     buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
     return _kept(skeleton.config) + images.kept + buffers + peak
 
@@ -96,45 +92,30 @@ def _forward(skeleton: Skeleton, rows: int) -> int:
 def _attention_workspace(config: VllmConfig) -> int:
     """The most that a layer of the target or the draft claims while memory is profiled."""
     return max(
-        limits.WORKSPACE_BYTES if model.use_mla else _dense_workspace(model, config)
-        for model in _models(config)
+        kind.profiled_workspace_bytes(model, config.parallel_config)
+        for kind, model in _attention_of(config)
     )
 
 
 def _graph_workspace(config: VllmConfig) -> int:
     """A workspace reuses an earlier one's block of the pool, unless it is larger than them all."""
     blocks: list[int] = []
-    for model in _models(config):
-        for size in _workspaces_in_a_graph(model, config):
+    for kind, model in _attention_of(config):
+        for size in kind.graph_workspace_bytes(model, config.parallel_config):
             if size > max(blocks, default=0):
                 blocks.append(size)
     return sum(blocks)
 
 
-def _models(config: VllmConfig) -> list[ModelConfig]:
-    """The target, and then any draft whose attention may differ from the target's."""
+def _attention_of(config: VllmConfig) -> list[tuple[AttentionKind, ModelConfig]]:
+    """The target's kinds, and then those of a draft that has layers of its own making."""
     target, spec = config.model_config, config.speculative_config
-    if spec is None or not spec.uses_target_hidden_states:
-        return [target]
-    if spec.method == "mtp" or is_compressed(target):  # These are layers of the target's own.
-        return [target]
-    return [target, spec.draft_model_config]
-
-
-def _workspaces_in_a_graph(model: ModelConfig, config: VllmConfig) -> list[int]:
-    """Those of the model's attention operators, in the order of their first calls."""
-    if not model.use_mla:
-        return [_dense_workspace(model, config)]
-    if is_compressed(model):  # Its first layers have no indexer.
-        return [limits.SPARSE_WORKSPACE_BYTES, limits.INDEXER_WORKSPACE_BYTES]
-    if is_sparse(model):
-        return [limits.INDEXER_WORKSPACE_BYTES, limits.SPARSE_WORKSPACE_BYTES]
-    return [limits.FUSED_GRAPH_WORKSPACE_BYTES]
-
-
-def _dense_workspace(model: ModelConfig, config: VllmConfig) -> int:
-    heads = model.get_num_attention_heads(config.parallel_config)
-    return dense_limits.largest_workspace_bytes(heads, model.get_head_size())
+    models = [target]
+    if spec is not None and spec.uses_target_hidden_states:
+        repeats_target = spec.method == "mtp" or needs_own_draft(target)
+        if not repeats_target:
+            models.append(spec.draft_model_config)
+    return [(kind, model) for model in models for kind in kinds_of(model)]
 
 
 def _logits(config: VllmConfig, rows: int) -> int:

@@ -7,6 +7,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.utils.math_utils import round_up
 
+from vllm_ascend.attention.dense.limits import WORKSPACE_BYTES
 from vllm_ascend.ops.vision import HEAD_MULTIPLE, heads_per_call
 
 
@@ -45,4 +46,5 @@ def _tower_peak(config: VllmConfig, tokens: int, levels: int) -> int:
     block = 3 * width + size + widest  # Its input, the norm of that, and the positions.
     pixels = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
     features = tokens * levels * tower.out_hidden_size
-    return patches * pixels + (patches * block + features) * model.dtype.itemsize
+    activations = patches * pixels + (patches * block + features) * model.dtype.itemsize
+    return activations + WORKSPACE_BYTES

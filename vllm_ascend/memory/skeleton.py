@@ -19,10 +19,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hid
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend import patches
-from vllm_ascend.attention.compressed.layer import CompressedAttention
-from vllm_ascend.attention.latent.layer import AscendLatentLayer
-from vllm_ascend.attention.recurrent import prefill
-from vllm_ascend.attention.recurrent.layer import AscendGatedDeltaNet
+from vllm_ascend.attention.kinds import our_part_of
 from vllm_ascend.memory.meta import META, on_meta
 from vllm_ascend.plan.stages import Stage
 from vllm_ascend.quantization import rotation
@@ -127,8 +124,8 @@ def _row_width(layer: torch.nn.Module) -> int:
     """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
     if isinstance(layer, LinearBase):
         return sum(layer.output_partition_sizes) * 3 // 2
-    if isinstance(layer, AscendGatedDeltaNet | AscendLatentLayer | CompressedAttention):
-        return layer.row_width
+    if (ours := our_part_of(layer)) is not None:
+        return ours.row_width()
     if isinstance(layer, MoERunner):
         experts = layer.routed_experts
         routed = experts.top_k * _routed_row_width(experts)
@@ -151,6 +148,5 @@ def _routed_row_width(experts: RoutedExperts) -> int:
 
 
 def _workspace(layer: torch.nn.Module) -> int:
-    if isinstance(layer, AscendGatedDeltaNet):
-        return prefill.workspace_bytes(layer.value_heads, layer.head_v_dim)
-    return 0
+    ours = our_part_of(layer)
+    return 0 if ours is None else ours.workspace_bytes()

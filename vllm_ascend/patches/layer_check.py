@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+from vllm_ascend.attention.kinds import register_layers
 from vllm_ascend.quantization.layers import prepare
 from vllm_ascend.refusals import layers, refuse
 
@@ -25,4 +26,5 @@ def _create_supported_model(*args: Any, **kwargs: Any) -> torch.nn.Module:
 
 
 def apply() -> None:
+    register_layers()
     BaseModelLoader.create_model = _create_supported_model

@@ -58,12 +58,6 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
     )
 
 
-def has_row_keyed_graphs(config: VllmConfig) -> bool:
-    """Whether some whole graph replays any batch that has few enough rows."""
-    spec, mode = config.speculative_config, config.compilation_config.cudagraph_mode
-    return mode == CUDAGraphMode.FULL or (spec is not None and spec.enable_adaptive_verification)
-
-
 def draft_token_cap(config: VllmConfig) -> int:
     """vLLM stops a draft's graphs at the target's largest, which dynamic K can leave smaller."""
     compilation = config.compilation_config

@@ -1,6 +1,5 @@
 """What the configuration alone shows to be unsupported."""
 
-import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,14 +10,14 @@ from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend import migration, quantization, support
-from vllm_ascend.attention.kinds import is_compressed
+from vllm_ascend.attention.kinds import cache_kind_of, kinds_of, needs_own_draft, register_layers
 from vllm_ascend.checkpoints import arithmetic, drafts
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
+from vllm_ascend.graph.modes import has_row_keyed_graphs
 from vllm_ascend.memory import logprobs
 from vllm_ascend.models import MTP_DRAFTS
-from vllm_ascend.plan.config import has_row_keyed_graphs
-from vllm_ascend.refusals import compressed, latent, loading, media, parallel
+from vllm_ascend.refusals import loading, media, parallel
 from vllm_ascend.settings import review
 
 
@@ -35,10 +34,12 @@ def _layer_causes(config: VllmConfig) -> list[str]:
     from vllm_ascend.memory.meta import META, on_meta
     from vllm_ascend.refusals import layers
 
+    register_layers()
     # The causes found so far may well keep the model from being built.
     with suppress(Exception), on_meta(config, tensor_parallel_size=1) as plain:
         plain.quant_config = plain.lora_config = None
         plain.cache_config.cache_dtype, plain.cache_config.block_size = "auto", BLOCK_SIZE
+        plain.cache_config.kv_cache_layout = cache_kind_of(plain.model_config).kv_cache_layout.name
         plain.compilation_config.mode = CompilationMode.NONE
         plain.compilation_config.custom_ops = ["all"]
         with set_default_torch_dtype(plain.model_config.dtype), META:
@@ -62,11 +63,10 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
-    yield from latent.causes(config)
-    yield from compressed.causes(config)
+    for kind in kinds_of(model):
+        yield from kind.refusals(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
-    yield from _flash_causes(config)
     if spec is None:
         return
     if (method := spec.custom_method or spec.method) not in support.METHODS:
@@ -75,20 +75,8 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield from _mtp_causes(spec)
     elif not method.startswith("ngram"):
         yield from _model_causes(spec.draft_model_config, "The draft")
-        yield from () if is_compressed(model) else drafts.causes(spec)
-
-
-def _flash_causes(config: VllmConfig) -> Iterator[str]:
-    spec = config.speculative_config
-    backends = {  # A draft inherits the target's, so that one comes first.
-        "--attention-backend": config.attention_config.backend,
-        "--speculative-config.attention_backend": spec.attention_backend if spec else None,
-    }
-    flags = [flag for flag, backend in backends.items() if backend and backend.name == "FLASH_ATTN"]
-    if flags and config.model_config.is_hybrid:
-        yield _unsupported(f"{flags[0]} FLASH_ATTN for a hybrid model")
-    elif flags and not importlib.util.find_spec("flash_attn_npu_3"):
-        yield f"{flags[0]} FLASH_ATTN needs the flash-attn-npu package. Install it."
+        if not needs_own_draft(model):
+            yield from drafts.causes(spec)
 
 
 def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
@@ -143,16 +131,16 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
     for feature, used in found.items():
         if used and feature not in support.MODEL_FEATURES:
             yield f"{subject} {model.model} uses {feature}, which is not supported on Ascend."
-    if not model.use_mla and model.get_head_size() not in (0, *support.HEAD_SIZES):
-        yield (
-            f"{subject} {model.model} has head size {model.get_head_size()}, "
-            f"and Ascend's attention takes only {', '.join(map(str, support.HEAD_SIZES))}."
-        )
+    for kind in kinds_of(model):
+        for sizes in kind.unsupported_sizes(model):
+            yield f"{subject} {model.model} has {sizes}."
 
 
 def _size_causes(config: VllmConfig) -> Iterator[str]:
     cache, scheduler, spec = config.cache_config, config.scheduler_config, config.speculative_config
-    enlarged = config.model_config.is_hybrid and cache.block_size % BLOCK_SIZE == 0
+    enlarged = (
+        cache_kind_of(config.model_config).holds_states and cache.block_size % BLOCK_SIZE == 0
+    )
     if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE and not enlarged:
         yield _unsupported(f"--block-size {cache.block_size}", (BLOCK_SIZE,))
 

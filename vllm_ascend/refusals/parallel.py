@@ -7,6 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 from vllm.model_executor.models.interfaces import get_eagle_decoder
 
+from vllm_ascend.attention.kinds import kinds_of
 from vllm_ascend.plan.stages import stages_of
 
 
@@ -58,9 +59,8 @@ def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
         parts = {"attention heads": model.model_arch_config.total_num_attention_heads}
         if size % (kv_heads := model.get_total_num_kv_heads() or 1):  # Otherwise they are copied.
             parts["key-value heads"] = kv_heads
-        parts["output groups"] = getattr(shape, "o_groups", 0)
-        if model.is_hybrid:
-            parts["delta key heads"] = getattr(shape, "linear_num_key_heads", 0)
+        for kind in kinds_of(model):
+            parts |= kind.sharded_sizes(model)
         dense_widths = _widths(getattr(shape, "intermediate_size", None))
         if not model.is_moe or getattr(shape, "first_k_dense_replace", False):
             parts["MLP columns"] = next((width for width in dense_widths if width % size), 0)

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
-from vllm_ascend.attention.kinds import most_draft_tokens
+from vllm_ascend.attention.kinds import max_draft_tokens
 from vllm_ascend.checkpoints.drafts import trained_block_advice
 
 logger = init_logger(f"vllm.{__name__}")
@@ -36,7 +36,7 @@ class AscendDraftConfig(DraftModelSpeculatorConfig):
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
             trained = spec.draft_model_config.hf_config.trained_tokens
-            most = most_draft_tokens(spec.target_model_config)
+            most = max_draft_tokens(spec.target_model_config)
             spec.num_speculative_tokens = trained and min(trained, most or trained)
         elif advice := trained_block_advice(spec):
             logger.warning_once("%s", advice)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.graph.acl_graph import AclGraph, capture
 from vllm_ascend.platform import BACKENDS
@@ -35,7 +35,9 @@ class Layer:
 
     def __init__(self, config, backend, causal, window):
         self.causal, self.window = causal, window
-        self.impl = backend.get_impl_cls()(HEADS, SIZE, SIZE**-0.5, KV_HEADS, None, window)
+        self.impl = backend.get_impl_cls()(
+            HEADS, SIZE, SIZE**-0.5, KV_HEADS, None, window, kv_cache_layout=KVCacheLayout.LHBNC
+        )
         config.compilation_config.static_forward_context["layer"] = self
         spec = AttentionSpec(
             block_size=128, num_kv_heads=KV_HEADS, head_size=SIZE, dtype=torch.bfloat16

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_ascend.check.probes.attention import FlashLayer
 from vllm_ascend.check.probes.base import npu
@@ -37,5 +38,5 @@ def test_the_first_layer_makes_the_first_call():
     flash.load_scheduler.cache_clear()
     with trace.record() as events:
         for _ in range(2):
-            flash.FlashAttention(4, 64, 0.125, 2)
+            flash.FlashAttention(4, 64, 0.125, 2, kv_cache_layout=KVCacheLayout.LHBNC)
     assert [event.name for event in events].count("flash_attention") == 1

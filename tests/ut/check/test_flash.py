@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_ascend.check import probes
 from vllm_ascend.sim import flash_attn, trace
@@ -30,6 +31,6 @@ def test_the_scheduler_has_finished_once_a_model_is_built():
     flash.load_scheduler.cache_clear()
     with trace.record() as events:
         for _ in range(2):
-            flash.FlashAttention(4, 64, 0.125, 2)
+            flash.FlashAttention(4, 64, 0.125, 2, kv_cache_layout=KVCacheLayout.LHBNC)
     steps = [e.name or e.kind for e in events if e.kind == "wait" or e.name == "flash_schedule"]
     assert steps == ["wait", "flash_schedule", "wait"]

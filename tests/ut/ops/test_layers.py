@@ -6,7 +6,7 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
-from vllm_ascend import support
+from vllm_ascend.attention.dense.limits import HEAD_SIZES
 from vllm_ascend.kernels.layers.rotary import can_rotate
 from vllm_ascend.ops.moe.experts import run_experts
 from vllm_ascend.ops.moe.routing import Routes
@@ -79,8 +79,8 @@ def test_each_rotary_layer_keeps_its_own_table():
 
 
 def test_the_kernel_serves_every_head_that_attention_does():
-    assert all(can_rotate(size, size) for size in support.HEAD_SIZES)
-    assert_rotates(rope_for(max(support.HEAD_SIZES), 1e4, neox=False))
+    assert all(can_rotate(size, size) for size in HEAD_SIZES)
+    assert_rotates(rope_for(max(HEAD_SIZES), 1e4, neox=False))
 
 
 def test_mismatched_positions_and_rows():

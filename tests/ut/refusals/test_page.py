@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from vllm_ascend import support
+from vllm_ascend.attention.dense.limits import HEAD_SIZES
 from vllm_ascend.settings.rules import Ignored, Refused
 
 PAGE = (Path(__file__).parents[3] / "docs/support.md").read_text()
@@ -27,7 +28,7 @@ def test_features():
     assert table("Kind") == {
         "Models": listed(support.MODEL_FEATURES),
         "Attention": listed(support.ATTENTION_FEATURES),
-        "Head sizes": listed(support.HEAD_SIZES),
+        "Head sizes": listed(HEAD_SIZES),
         "Experts": listed(support.ROUTING_FEATURES),
         "Formats": listed(support.FORMATS),
         "W8A8 checkpoints": listed(support.QUANTIZATIONS),

@@ -1,5 +1,6 @@
 """The attention layer, under the names that vLLM's loaders expect."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
 from vllm_ascend.attention.backend import NO_MASK, Step
 from vllm_ascend.attention.compressed.cache import Pages, Window
+from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE, WORKSPACE_BYTES
 from vllm_ascend.attention.latent.sparse import Batch, attend_to, best_keys
@@ -76,7 +78,7 @@ class Compressor(nn.Module):
         pool(positions, table, layout, *weights, self.states.paged(), self.entries.paged())
 
 
-class CompressedAttention(nn.Module):
+class CompressedAttention(AscendLayer, nn.Module):
     def __init__(self, vllm_config: VllmConfig, prefix: str, **_: Any) -> None:
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
@@ -136,7 +138,12 @@ class CompressedAttention(nn.Module):
             sizes += [2 * INDEX_SIZE, 2 * INDEX_SIZE, heads]  # models/deepseek_v4.py loads these.
         self.compressor.fused_wkv_wgate = merge("compressor.fused_wkv_wgate", sizes, int8=False)
 
-    @property
+    def features(self) -> Iterator[str]:
+        yield "compressed attention"
+
+    def workspace_bytes(self) -> int:
+        return WORKSPACE_BYTES
+
     def row_width(self) -> int:
         """The most values that the layer holds for each row, with the streams that pass it."""
         config, given = self.config, self.config.q_lora_rank + self.heads * LATENT_SIZE

@@ -1,19 +1,29 @@
 """What both dense backends share: capabilities, the cache layout and the cache write."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch_npu
 from torch import Tensor
 from typing_extensions import override
+from vllm.config import get_current_vllm_config
 from vllm.utils.torch_utils import get_dtype_size
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.attention.backend import AscendBackend
+from vllm_ascend.attention.dense.limits import HEAD_SIZES
+from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.kernels.layers.paired_cache import write_pairs
-from vllm_ascend.support import HEAD_SIZES
+
+# From vLLM's names for the options that it hands to a backend, none of which is served.
+OPTION_NAMES = {
+    "alibi_slopes": "ALiBi",
+    "logits_soft_cap": "a soft cap",
+    "sinks": "attention sinks",
+}
 
 
 class DenseBackend(AscendBackend):
@@ -35,7 +45,7 @@ class DenseBackend(AscendBackend):
         return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
 
 
-class AscendAttention(AttentionImpl):
+class AscendAttention(AscendLayer, AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -48,17 +58,30 @@ class AscendAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        **features: Any,
+        kv_cache_layout: KVCacheLayout | None = None,
+        **options: object,
     ) -> None:
-        features.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
-        # refusals/layers.py turns the model down for these, with all of its other causes.
-        self.other_options = [name for name, value in features.items() if value is not None]
+        """vLLM passes no `kv_cache_layout`, and its configuration then gives it."""
+        options.update(alibi_slopes=alibi_slopes, logits_soft_cap=logits_soft_cap or None)
+        self._options_given = [name for name, value in options.items() if value is not None]
+        self._attn_type = AttentionType(attn_type)
+        if kv_cache_layout is None:
+            kv_cache_layout = get_current_vllm_config().cache_config.get_resolved_kv_cache_layout()
+        # Each block then holds its keys and then its values.
+        self._pairs_blocks = kv_cache_layout is KVCacheLayout.LBHNC
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
         # Set for a draft's layers. vLLM has one flag for a cache group, which may mix both kinds.
         self.causal: bool | None = None
+
+    def features(self) -> Iterator[str]:
+        yield f"{self._attn_type.value} attention"
+        if self.window is not None:
+            yield "a sliding window"
+        for name in self._options_given:
+            yield OPTION_NAMES.get(name, name)
 
     def is_causal(self, group_is_causal: bool) -> bool:
         return group_is_causal if self.causal is None else self.causal
@@ -73,7 +96,7 @@ class AscendAttention(AttentionImpl):
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
         if not hasattr(kv_cache, "planes"):  # On the cache, so that they are freed with it.
             heads = kv_cache.unflatten(-1, (self.num_kv_heads, self.head_size))
-            if kv_cache.is_contiguous():  # A hybrid's: block b is entry 2b of overlapping views.
+            if self._pairs_blocks:  # Block b is entry 2b of overlapping views.
                 halves = heads.flatten(0, 1)
                 kv_cache.planes = halves[:-1], halves[1:]
             else:
@@ -117,7 +140,7 @@ class AscendAttention(AttentionImpl):
         if (rows := key.shape[0]) != slot_mapping.shape[0]:
             rows = min(rows, slot_mapping.shape[0])
             key, value, slot_mapping = key[:rows], value[:rows], slot_mapping[:rows]
-        if kv_cache.is_contiguous():  # The operator would need other slots, in every layer.
+        if self._pairs_blocks:  # The operator would need other slots, in every layer.
             write_pairs(key, value, kv_cache, slot_mapping)
             return
         # Padding has slot -1, which the operator skips (scatter_pa_kv_cache_normal.h).

@@ -1,7 +1,7 @@
 """Attention on torch_npu's fused operator, which takes its lengths as host lists."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import BAND, CAUSAL, NO_MASK
@@ -23,7 +24,7 @@ from vllm_ascend.attention.dense.limits import MISTILED_GROUPS
 from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
-from vllm_ascend.plan.config import has_row_keyed_graphs
+from vllm_ascend.graph.modes import has_row_keyed_graphs
 
 
 @functools.cache
@@ -86,6 +87,8 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         self._make_metadata: Callable[..., FusedMetadata] = FusedMetadata
         self._filler_rows: int | None = None  # For an operator that limits a request's rows.
         self._roomy_table: Tensor | None = None
+        layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
+        self._pairs_blocks = layout is KVCacheLayout.LBHNC
         self._doubled: Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
         self._has_row_keyed_graphs = has_row_keyed_graphs(self.vllm_config)
@@ -116,7 +119,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
     def _table_of(self, common: CommonAttentionMetadata) -> Tensor:
         """The block table as the operator reads it. A graph keeps its address."""
         table = common.block_table_tensor
-        if not self.vllm_config.model_config.is_hybrid:
+        if not self._pairs_blocks:
             return table
         if self._doubled is None:  # See AscendAttention.planes.
             most = self.vllm_config.scheduler_config.max_num_seqs
@@ -146,9 +149,12 @@ class FusedAttention(AscendAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._mask = mask_template(torch.npu.current_device())
+
+    def features(self) -> Iterator[str]:
+        yield from super().features()
         group = self.num_heads // self.num_kv_heads
         if group in MISTILED_GROUPS and self.window is None:
-            self.other_options.append(
+            yield (
                 f"{group} query heads for each key-value head of a rank, for which CANN's "
                 "attention leaves out keys"
             )

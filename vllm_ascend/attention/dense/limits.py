@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from vllm.config import VllmConfig
 from vllm.utils.mem_constants import MiB_bytes
 from vllm.utils.torch_utils import get_dtype_size
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayout
 
+# Fused attention takes any up to 256 (fused_infer_attention_score_tiling.cpp). These are probed.
+HEAD_SIZES = (64, 80, 96, 128, 192, 256)
 CUBE_CORES = 24  # The most that an A2 or A3 has.
 # The kernel multiplies a block's id by its size in uint32 (fused_block_mmad_qk.hpp).
 MAX_CACHE_ELEMENTS = 2**32
@@ -33,10 +34,10 @@ def flash_workspace_bytes(num_heads: int, head_size: int, max_model_len: int) ->
     return CUBE_CORES * 128 * 512 * 42 + partial_results * (head_size + 1) * 4
 
 
-def max_num_blocks(config: VllmConfig, groups: Iterable[KVCacheGroup]) -> int | None:
+def max_num_blocks(layout: KVCacheLayout, groups: Iterable[KVCacheGroup]) -> int | None:
     """The most blocks that the operator can address, if any of these layers calls it."""
-    # A hybrid's keys lie between its values, so the operator's view of either spans both.
-    views_per_page = 1 if config.model_config.is_hybrid else 2
+    # Where keys lie between values, the operator's view of either spans both.
+    views_per_page = 1 if layout is KVCacheLayout.LBHNC else 2
     elements = [
         spec.page_size_bytes // get_dtype_size(spec.dtype) // views_per_page
         for group in groups

@@ -1,5 +1,6 @@
 """What dense and sparse latent attention share: the cache's layout and the absorbed products."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch_npu
@@ -11,6 +12,7 @@ from vllm.v1.attention.backend import (
 )
 
 from vllm_ascend.attention.backend import AscendBackend
+from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.limits import LATENT_SIZE, ROPE_SIZE
 
 
@@ -24,7 +26,7 @@ def per_head(rows: Tensor, weights: Tensor) -> Tensor:
     return torch_npu.npu_transpose_batchmatmul(rows.transpose(0, 1), weights, perm_y=(1, 0, 2))
 
 
-class LatentAttention(AttentionImplBase):
+class LatentAttention(AscendLayer, AttentionImplBase):
     """layer.py calls `attend(layer, plain, rope, metadata, ...)` for (rows, heads, value size)."""
 
     def __init__(
@@ -33,8 +35,14 @@ class LatentAttention(AttentionImplBase):
         self.num_heads, self.padded_heads = num_heads, next_power_of_2(num_heads)
         self.scale, self.plain_size, self.value_size = scale, qk_nope_head_dim, v_head_dim
         self.topk_indices_buffer = rest.get("topk_indices_buffer")
-        # For refusals/layers.py. Our layer replaces it with what its own shape needs.
-        self.other_options = ["latent attention in a layer of the model's own"]
+        self.is_in_our_layer = False  # Only that one can call it.
+
+    def features(self) -> Iterator[str]:
+        yield "latent attention"
+        if self.is_sparse:
+            yield "an indexer"
+        if not self.is_in_our_layer:
+            yield "latent attention in a layer of the model's own"
 
     def row_width(self) -> int:
         """The most values that a call holds for each row of the token budget."""

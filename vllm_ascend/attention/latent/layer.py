@@ -1,5 +1,6 @@
 """The latent attention layer. Importing this registers it in place of vLLM's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,17 +18,17 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
-from vllm_ascend.attention.kinds import shares_choices
+from vllm_ascend.attention.kind import AscendLayer
+from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.base import PlaneBackend
-from vllm_ascend.attention.latent.limits import WORKSPACE_BYTES
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
+from vllm_ascend.checkpoints.indexers import sharing_layers
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
-from vllm_ascend.refusals import latent
 
 
-class Plane(torch.nn.Module, AttentionLayerBase):
+class Plane(AscendLayer, torch.nn.Module, AttentionLayerBase):
     """The operators want each part of a token's entry contiguous, so each is a cache to vLLM.
 
     Their pages differ, so attention/cache.py gives them all one block table.
@@ -60,14 +61,26 @@ class NoFp8Indexer(SparseAttnIndexer):
         torch.nn.Module.__init__(self)
 
 
+def _indexer_features(indexer: torch.nn.Module) -> Iterator[str]:
+    if type(indexer).__name__ != "Indexer":
+        yield "an indexer of the model's own"
+        return
+    if indexer.head_dim != limits.INDEX_SIZE:
+        yield f"an indexer head of {indexer.head_dim}"
+    if indexer.n_head > limits.MAX_INDEX_HEADS:
+        yield f"{indexer.n_head} indexer heads"
+    if indexer.topk_tokens > limits.MAX_SELECTED:
+        yield f"an index_topk of {indexer.topk_tokens}"
+
+
 @MultiHeadLatentAttentionWrapper.register_oot
-class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
+class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
     """vLLM's inner layer remains for its cache, its backend and the halves of `kv_b_proj`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._impl, indexer = self.mla_attn.impl, self.indexer
-        self._impl.other_options = list(latent.other_options(self))
+        self._impl.is_in_our_layer = True
         self.mla_attn.head_size = self.kv_lora_rank
         self.rope_cache = Plane(f"{self.prefix}.rope_cache", self.qk_rope_head_dim)
         self._caches = [self.mla_attn, self.rope_cache]
@@ -75,7 +88,7 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
             indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
             self._caches.append(indexer.k_cache)
         self.topk_indices_buffer = self._impl.topk_indices_buffer  # vLLM's needs an indexer.
-        self.shares_choice = shares_choices(get_current_vllm_config().model_config)
+        self.shares_choice = bool(sharing_layers(get_current_vllm_config().model_config))
 
     @property
     def planes(self) -> list[Tensor]:
@@ -90,9 +103,26 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
                 setattr(self, name, weight.new_empty(weight.shape))
             getattr(self, name).copy_(weight.detach())  # A graph outlives a reload.
 
-    @property
+    def features(self) -> Iterator[str]:
+        """What it needs beyond the operators and our kernel."""
+        sizes = self.kv_lora_rank, self.qk_rope_head_dim
+        if sizes != (limits.LATENT_SIZE, limits.ROPE_SIZE):
+            yield f"a latent of {self.kv_lora_rank} + {self.qk_rope_head_dim} values"
+        if self.num_heads > limits.MAX_HEADS:
+            yield f"{self.num_heads} latent heads on one rank"
+        if self.qk_nope_head_dim % 16 or self.v_head_dim % 16:
+            yield "latent heads that 16 does not divide"
+        if self.rotary_emb is None or self.rotary_emb.is_neox_style:
+            yield "latent attention without interleaved rotary pairs"
+        if self.g_proj is not None:
+            yield "gated latent attention"
+        if self.indexer is not None:
+            yield from _indexer_features(self.indexer)
+
+    def workspace_bytes(self) -> int:
+        return limits.WORKSPACE_BYTES
+
     def row_width(self) -> int:
-        """The most values that the layer holds for each row of the token budget."""
         if (indexer := self.indexer) is None:
             return self._impl.row_width()
         return self._impl.row_width() + 2 * (indexer.n_head * indexer.head_dim + self.topk_tokens)
@@ -115,7 +145,8 @@ class AscendLatentLayer(MultiHeadLatentAttentionWrapper):
         if (slots := get_attention_context(self.mla_attn.layer_name)[3]) is None:
             # Memory profiling, before there is a cache: take what attention would.
             held = query.numel() + sum(tensor.numel() for tensor in scoring)
-            query.new_empty(shape[0] * self.row_width - held + WORKSPACE_BYTES // query.itemsize)
+            workspace = self.workspace_bytes() // query.itemsize
+            query.new_empty(shape[0] * self.row_width() - held + workspace)
             output = query.new_zeros(shape)
         else:
             table, norm = self.rotary_emb._match_cos_sin_cache_dtype(query), self.kv_a_layernorm

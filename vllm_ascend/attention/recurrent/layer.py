@@ -1,5 +1,6 @@
 """Qwen's gated delta layer: vLLM's weights and states, around three kernels of ours."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,17 +9,21 @@ from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.recurrent import prefill
 from vllm_ascend.attention.recurrent.backend import LONG, RecurrentBackend, RecurrentMetadata
-from vllm_ascend.kernels.recurrent.convolution import convolve
+from vllm_ascend.kernels.recurrent.convolution import TAPS, convolve
 from vllm_ascend.kernels.recurrent.delta_rule import recur
 from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
 from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
 
+HEAD_SIZES = (16, 32, 64, 128)
+
 
 @QwenGatedDeltaNetAttention.register_oot
-class AscendGatedDeltaNet(QwenGatedDeltaNetAttention):
+class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.key_heads, self.value_heads = self.num_k_heads // self.tp_size, len(self.A_log)
@@ -26,7 +31,22 @@ class AscendGatedDeltaNet(QwenGatedDeltaNetAttention):
         weight = self.conv1d.weight
         weight.data = weight.new_empty(weight.shape[::-1]).permute(2, 1, 0)
 
-    @property
+    def features(self) -> Iterator[str]:
+        yield "gated delta nets"
+        if self.head_k_dim != self.head_v_dim or self.head_k_dim not in HEAD_SIZES:
+            yield f"delta heads of {self.head_k_dim} by {self.head_v_dim}"
+        if self.conv_kernel_size != TAPS:
+            yield f"a convolution of width {self.conv_kernel_size}"
+        if self.activation not in ("silu", "swish"):
+            yield f"{self.activation} after a convolution"
+        if self.beta_scale != 1:
+            yield "linear_allow_neg_eigval"
+        if is_conv_state_dim_first():
+            yield "VLLM_SSM_CONV_STATE_LAYOUT=DS"
+
+    def workspace_bytes(self) -> int:
+        return prefill.workspace_bytes(self.value_heads, self.head_v_dim)
+
     def row_width(self) -> int:
         """Values held at once for each row: projections, inputs, two outputs, and states."""
         values = self.value_heads * self.head_v_dim

@@ -97,7 +97,9 @@ class PagedLayer:
         )
         self.buffers = Buffers(self.table)
         sizes = self.heads, self.head_size, self.head_size**-0.5, self.kv_heads
-        self.impl = self._impl_class()(*sizes, sliding_window=self.window)
+        self.impl = self._impl_class()(
+            *sizes, sliding_window=self.window, kv_cache_layout=self.layout
+        )
         self.latest: Any = None
 
     def _impl_class(self) -> type:

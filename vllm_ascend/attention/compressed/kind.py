@@ -1,0 +1,87 @@
+"""DeepSeek-V4's attention: a window of recent keys, beside entries that each stand for many."""
+
+from collections.abc import Iterator
+
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+
+from vllm_ascend.attention.compressed import groups
+from vllm_ascend.attention.kind import Grouping, LayerConfigs
+from vllm_ascend.attention.latent import limits
+from vllm_ascend.attention.latent.kind import LatentOperatorsKind, compresses_keys
+
+# What vLLM calls the DSpark draft in the model's own checkpoint.
+OWN_DSPARK = "DSparkDraftModel"
+
+
+class CompressedKind(LatentOperatorsKind):
+    features = ("compressed attention",)
+    needs_own_draft = True
+
+    def is_used_by(self, model: ModelConfig) -> bool:
+        return model.use_mla and compresses_keys(model)
+
+    def refusals(self, config: VllmConfig) -> Iterator[str]:
+        yield from super().refusals(config)
+        model, scheduler = config.model_config, config.scheduler_config
+        if sizes := ", ".join(_unsupported_settings(model)):
+            yield f"The model {model.model} has {sizes}, which is not supported on Ascend."
+        flags = {
+            "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
+            "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
+            "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
+            "--model-impl transformers": model.using_transformers_backend(),
+        }
+        for flag, is_given in flags.items():
+            if is_given:
+                yield f"{flag} is not supported for DeepSeek-V4 on Ascend. Remove it."
+        yield from _draft_refusals(config)
+
+    def sharded_sizes(self, model: ModelConfig) -> dict[str, int]:
+        return {"output groups": model.hf_text_config.o_groups}
+
+    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
+        # Its first layers have no indexer.
+        return [limits.SPARSE_WORKSPACE_BYTES, limits.INDEXER_WORKSPACE_BYTES]
+
+    def group_layers(self, layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
+        return groups.groups_of(layers)
+
+    def extend_cache(self, cache: KVCacheConfig) -> KVCacheConfig:
+        return groups.with_sink_keys(cache)
+
+
+def _draft_refusals(config: VllmConfig) -> Iterator[str]:
+    spec = config.speculative_config
+    if spec is None or spec.method.startswith("ngram"):
+        return
+    draft = spec.draft_model_config
+    if spec.method != "mtp" and getattr(draft, "architecture", None) != OWN_DSPARK:
+        yield (
+            "On Ascend, DeepSeek-V4 takes only the draft in its own checkpoint. "
+            'Use the method mtp or dspark without a "model", or ngram.'
+        )
+    elif spec.method == "mtp" and hasattr(draft.hf_config, "dspark_target_layer_ids"):
+        yield f"{draft.model} holds a DSpark draft in place of MTP. Use the method dspark."
+    elif spec.draft_tensor_parallel_size != config.parallel_config.tensor_parallel_size:
+        yield "DeepSeek-V4's draft is split as its target is. Remove draft_tensor_parallel_size."
+
+
+def _unsupported_settings(model: ModelConfig) -> Iterator[str]:
+    text = model.hf_text_config
+    rates = text.compress_rates
+    allowed = {
+        "head_dim": text.head_dim == limits.LATENT_SIZE,
+        "qk_rope_head_dim": text.qk_rope_head_dim == limits.ROPE_SIZE,
+        "num_attention_heads": limits.MAX_HEADS % text.num_attention_heads == 0,
+        "o_lora_rank": text.o_lora_rank % 16 == 0,
+        "index_head_dim": text.index_head_dim == limits.INDEX_SIZE,
+        "index_n_heads": text.index_n_heads in (16, 32, limits.MAX_INDEX_HEADS),
+        "index_topk": text.index_topk <= limits.MAX_SELECTED,
+        "hc_mult": text.hc_mult == 4,
+        "compress_rates": rates["compressed_sparse_attention"] == 4
+        and rates["heavily_compressed_attention"] % 8 == 0,
+    }
+    for name, is_allowed in allowed.items():
+        if not is_allowed:
+            yield f"{name} {getattr(text, name)}"

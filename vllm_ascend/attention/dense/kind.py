@@ -1,0 +1,48 @@
+"""Ordinary attention, with keys and values for each head."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+
+from vllm_ascend.attention.dense import limits
+from vllm_ascend.attention.kind import AttentionKind
+
+
+def flash_flag(config: VllmConfig) -> str | None:
+    """The flag with which the user asked for flash attention, if any."""
+    spec = config.speculative_config
+    backends = {  # A draft inherits the target's, so that one comes first.
+        "--attention-backend": config.attention_config.backend,
+        "--speculative-config.attention_backend": spec.attention_backend if spec else None,
+    }
+    flags = (flag for flag, backend in backends.items() if backend and backend.name == "FLASH_ATTN")
+    return next(flags, None)
+
+
+def backend_refusals(config: VllmConfig) -> Iterator[str]:
+    """For any target, since its draft's attention may be dense."""
+    if (flag := flash_flag(config)) and not find_spec("flash_attn_npu_3"):
+        yield f"{flag} FLASH_ATTN needs the flash-attn-npu package. Install it."
+
+
+class DenseKind(AttentionKind):
+    features = ("decoder attention", "a sliding window")
+
+    def is_used_by(self, model: ModelConfig) -> bool:
+        return not model.use_mla
+
+    def unsupported_sizes(self, model: ModelConfig) -> Iterator[str]:
+        if (head_size := model.get_head_size()) not in (0, *limits.HEAD_SIZES):
+            served = ", ".join(map(str, limits.HEAD_SIZES))
+            yield f"head size {head_size}, and Ascend's attention takes only {served}"
+
+    def refusals(self, config: VllmConfig) -> Iterator[str]:
+        return backend_refusals(config)
+
+    def profiled_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> int:
+        num_heads = model.get_num_attention_heads(parallel)
+        return limits.largest_workspace_bytes(num_heads, model.get_head_size())
+
+    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
+        return [self.profiled_workspace_bytes(model, parallel)]

@@ -1,0 +1,32 @@
+"""Gated delta layers, which keep a state in place of keys, between layers of ordinary attention."""
+
+from collections.abc import Iterator
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayout
+
+from vllm_ascend.attention.dense.kind import flash_flag
+from vllm_ascend.attention.kind import AttentionKind, Grouping, LayerConfigs
+from vllm_ascend.attention.recurrent.groups import regroup
+
+
+class GatedDeltaKind(AttentionKind):
+    features = ("gated delta nets",)
+    layer_module = "vllm_ascend.attention.recurrent.layer"
+    # A state is one piece and shares its block's memory, so a block's keys and values must be too.
+    kv_cache_layout = KVCacheLayout.LBHNC
+    holds_states = True
+
+    def is_used_by(self, model: ModelConfig) -> bool:
+        """No configuration says which recurrent layers it has. The others are refused once built."""
+        return model.is_hybrid
+
+    def refusals(self, config: VllmConfig) -> Iterator[str]:
+        if flag := flash_flag(config):
+            yield f"{flag} FLASH_ATTN for a hybrid model is not supported on Ascend. Remove it."
+
+    def sharded_sizes(self, model: ModelConfig) -> dict[str, int]:
+        return {"delta key heads": getattr(model.hf_text_config, "linear_num_key_heads", 0)}
+
+    def group_layers(self, layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
+        return regroup(as_vllm_does(layers))
