@@ -40,6 +40,7 @@ serve: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo --cache-dir build/import-linter
 	$(BIN)/mypy
 
 # Needs micromamba, Node.js and apt. actionlint runs shellcheck on the workflow's scripts.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import vllm_ascend
 from vllm_ascend.compatibility import SEAMS, Definition, Source, parameters, vllm_folder
-from vllm_ascend.settings.rules import Ignored, Nested, Refused
-from vllm_ascend.settings.table import TABLE
+from vllm_ascend.deployment.settings.rules import Ignored, Nested, Refused
+from vllm_ascend.deployment.settings.table import TABLE
 
 PACKAGE = Path(vllm_ascend.__file__).parent
 

@@ -10,8 +10,8 @@ from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
 from vllm_ascend import is_active
+from vllm_ascend.deployment.plan.config import plan_of
 from vllm_ascend.device.runtime import current_chip
-from vllm_ascend.plan.config import plan_of
 
 MODES = {"FULL": "graph", "PIECEWISE": "piecewise", "NONE": "eager"}
 

@@ -7,9 +7,9 @@ import torch
 from typing_extensions import override
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_ascend import migration
+from vllm_ascend.deployment import migration
 from vllm_ascend.device import numa, runtime
-from vllm_ascend.plan.sizes import graph_sizes
+from vllm_ascend.graph.sizes import graph_sizes
 
 if TYPE_CHECKING:
     from vllm import PoolingParams, SamplingParams
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.config.kernel import IrOpPriorityConfig
     from vllm.inputs import EngineInput
 
-    from vllm_ascend.memory.logprobs import Limits
+    from vllm_ascend.deployment.memory.logprobs import Limits
 
 BACKENDS = {
     "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
@@ -53,9 +53,10 @@ class AscendPlatform(Platform):
     @override
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend import quantization
-        from vllm_ascend.defaults import apply_defaults
-        from vllm_ascend.refusals import config, refuse
-        from vllm_ascend.settings import review
+        from vllm_ascend.deployment.defaults import apply_defaults
+        from vllm_ascend.deployment.refusals import config
+        from vllm_ascend.deployment.settings import review
+        from vllm_ascend.errors import refuse
 
         if vllm_config.model_config is not None:
             review.drop_kernel_choices(vllm_config)
@@ -66,9 +67,9 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_ascend.defaults import check_plan
-        from vllm_ascend.memory import logprobs
-        from vllm_ascend.settings.review import review_of
+        from vllm_ascend.deployment.defaults import check_plan
+        from vllm_ascend.deployment.memory import logprobs
+        from vllm_ascend.deployment.settings.review import review_of
 
         if vllm_config.model_config is not None:
             check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())

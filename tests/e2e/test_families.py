@@ -6,7 +6,7 @@ from tests.support import families, probe
 from tests.support.engine import EXACT, Engine
 from tests.support.marks import nightly
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
-from vllm_ascend import support
+from vllm_ascend.deployment import support
 
 
 def assert_as_transformers(checkpoints, target, prompts, **options):

@@ -11,7 +11,8 @@ from tests.support import hybrids, latent, routed
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
-from vllm_ascend import software_chip, support
+from vllm_ascend import software_chip
+from vllm_ascend.deployment import support
 
 GIB = 2**30
 MANUAL = (Path(__file__).parents[2] / "docs/plan.md").read_text()

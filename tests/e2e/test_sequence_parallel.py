@@ -101,8 +101,8 @@ def test_no_kind_of_padding_reaches_an_expert(served):
 
 
 def streams_taken_and_planned(worker):
+    from vllm_ascend.deployment.plan.config import plan_of
     from vllm_ascend.device.runtime import current_chip
-    from vllm_ascend.plan.config import plan_of
     from vllm_ascend.sim import graphs
 
     return graphs._in_use["streams"], plan_of(worker.vllm_config, current_chip()).streams

@@ -8,7 +8,8 @@ import tests.conftest  # noqa: F401
 if __name__ == "__main__":
     from vllm.model_executor.models.registry import ModelRegistry, _ModelInfo
 
-    from vllm_ascend import models, support
+    from vllm_ascend import models
+    from vllm_ascend.deployment import support
 
     served = support.FAMILIES | support.MEDIA_FAMILIES | models.DRAFTS | models.MTP_DRAFTS
     for name in (*served, "DSparkDraftModel", "Qwen3_5ForCausalLM", "TransformersForCausalLM"):

@@ -87,10 +87,10 @@ def captured_and_planned(worker):
     """The rows of the target's and the draft's graphs, as captured and as planned."""
     from vllm.distributed import get_pp_group
 
+    from vllm_ascend.deployment.plan import report
+    from vllm_ascend.deployment.plan.config import plan_of
+    from vllm_ascend.deployment.plan.stages import stages_of
     from vllm_ascend.device.runtime import current_chip
-    from vllm_ascend.plan import report
-    from vllm_ascend.plan.config import plan_of
-    from vllm_ascend.plan.stages import stages_of
     from vllm_ascend.worker.captured import graphs_of
 
     stage = stages_of(worker.vllm_config)[get_pp_group().rank_in_group]

@@ -1,6 +1,7 @@
 """Speculative configurations that, between them, hold every served value of every option.
 
-tests/e2e/test_speculative_options.py runs each, and tests/ut/settings finds what they leave out.
+tests/e2e/test_speculative_options.py runs each, and tests/ut/deployment/settings finds what they
+leave out.
 """
 
 from dataclasses import dataclass, field

@@ -48,7 +48,7 @@ def own_environment():
 def every_setting(configure, checkpoints):
     """Those of a model that takes images, beside a draft."""
     from tests.support import media
-    from vllm_ascend.settings.review import settings_of
+    from vllm_ascend.deployment.settings.review import settings_of
 
     speculation = {"method": "ngram", "num_speculative_tokens": 2}
     return list(settings_of(configure(media.write(checkpoints), speculative_config=speculation)))

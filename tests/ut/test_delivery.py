@@ -11,8 +11,8 @@ from tests.support import production
 from tools.contract.vendor import ROOT, VERSIONS
 from tools.nightly import gsm8k, harness
 from vllm_ascend import DRIVER_NODE
-from vllm_ascend.check.installation import NEEDED
 from vllm_ascend.cli import serve_arguments
+from vllm_ascend.cli.check.installation import NEEDED
 from vllm_ascend.kernels import compiler
 
 

@@ -60,7 +60,7 @@ def _pretend_a_card() -> None:
 @functools.cache
 def _start() -> None:
     _pretend_a_card()
-    from vllm_ascend.check.start import start_device
+    from vllm_ascend.cli.check.start import start_device
 
     start_device()
 
@@ -76,7 +76,7 @@ def _steps() -> str:
 def graph_sequence() -> Verdicts:
     """What reaches CANN when one attention layer is captured and then replayed."""
     _start()
-    from vllm_ascend.check.probes.attention import PagedLayer
+    from vllm_ascend.cli.check.probes.attention import PagedLayer
     from vllm_ascend.graph.acl_graph import AclGraph, capture
 
     layer = PagedLayer()
@@ -101,7 +101,7 @@ def profiling() -> Verdicts:
 def self_test() -> Verdicts:
     """So that `vllm-ascend check` does not fail on a card by a mistake of its own."""
     _start()
-    from vllm_ascend.check.probes import PROBES, Unavailable, collectives
+    from vllm_ascend.cli.check.probes import PROBES, Unavailable, collectives
 
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         one_rank = functools.partial(collectives.exchange, 0, 1, f"{folder}/store")

@@ -5,7 +5,7 @@ from torch import bfloat16, float16, float32, int32, int64
 from vllm.models.deepseek_v4.common.ops import fused_mtp_input_rmsnorm as mtp
 
 from tools.kernel_check.step import MODEL_LEN, REQUESTS, TOKENS, tensor
-from vllm_ascend.kernels.compressed import keys, pooling, rows
+from vllm_ascend.attention.compressed.kernels import keys, pooling, rows
 from vllm_ascend.kernels.layers import hyper_connections
 from vllm_ascend.kernels.layers.root_routing import route_by_roots
 

@@ -11,8 +11,8 @@ from tools.kernel_check.compiler import compile_launch
 from tools.kernel_check.execution import ComputingCore
 from tools.kernel_check.hybrids import SIZE
 from tools.kernel_check.launches import intercepted
-from vllm_ascend.kernels.recurrent.convolution import DeltaInputs
-from vllm_ascend.kernels.recurrent.delta_rule import recur
+from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
+from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
 
 # One key head with its value heads: all sixteen do the same.
 RATIO = 3

@@ -9,11 +9,11 @@ from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.model_states import mamba_hybrid
 
 from tools.kernel_check.step import BLOCK_SIZE, META, MODEL_LEN, REQUESTS, TOKENS, tensor
-from vllm_ascend.kernels.layers.paired_cache import write_pairs
-from vllm_ascend.kernels.recurrent.convolution import TAPS, convolve
-from vllm_ascend.kernels.recurrent.delta_rule import recur
-from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
-from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
+from vllm_ascend.attention.dense.paired_cache_kernel import write_pairs
+from vllm_ascend.attention.recurrent.kernels.convolution import TAPS, convolve
+from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
+from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
+from vllm_ascend.attention.recurrent.kernels.steps import fill_steps, new_steps
 
 KEY_HEADS, VALUE_HEADS, SIZE, SLOTS, STATE_BLOCK, LAYERS = 16, 48, 128, 16, 896, 48
 TABLE_WIDTH = MODEL_LEN // BLOCK_SIZE

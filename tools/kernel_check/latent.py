@@ -3,7 +3,7 @@
 from torch import bfloat16, float16, float32, int64
 
 from tools.kernel_check.step import BLOCK_SIZE, MODEL_LEN, TOKENS, tensor
-from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
+from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 
 # Heads on one rank, and the plain part of each: whole, and split up to sixteen ways.

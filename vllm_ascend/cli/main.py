@@ -13,6 +13,12 @@ COMMANDS = {
     "tune": "time several numbers of draft tokens, and print the `vllm serve` line to use",
     "check": "test this machine, and print a report",
 }
+MODULES = {
+    "demo": "vllm_ascend.cli.demo",
+    "plan": "vllm_ascend.cli.plan",
+    "tune": "vllm_ascend.cli.tune.command",
+    "check": "vllm_ascend.cli.check.command",
+}
 
 
 def main() -> None:
@@ -25,4 +31,4 @@ def main() -> None:
     command = parser.parse_args(sys.argv[1:2]).command
     if command != "check" and importlib.util.find_spec("vllm") and refusal():
         sys.exit(refusal())
-    sys.exit(importlib.import_module(f"vllm_ascend.cli.{command}").main(sys.argv[2:]))
+    sys.exit(importlib.import_module(MODULES[command]).main(sys.argv[2:]))

@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     from vllm_ascend.cli.serve_arguments import read
     from vllm_ascend.device import runtime
-    from vllm_ascend.refusals.errors import sentence_of
+    from vllm_ascend.errors import sentence_of
 
     gib = options.card_gib or CARD_GIB.get(options.card_gb)
     if gib is None and (options.chip or software_chip()):

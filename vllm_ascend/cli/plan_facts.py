@@ -7,20 +7,22 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.utils.mem_constants import GiB_bytes
 
-from vllm_ascend.checkpoints.drafts import trained_block_advice
+from vllm_ascend import patches
+from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
+from vllm_ascend.deployment.memory.advice import check_fit, state_limit
+from vllm_ascend.deployment.memory.skeleton import Unbuildable
+from vllm_ascend.deployment.plan import report, states
+from vllm_ascend.deployment.plan.config import plan_of
+from vllm_ascend.deployment.plan.model import Plan
+from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
-from vllm_ascend.memory.account import Account, count_stages, tightest
-from vllm_ascend.memory.advice import check_fit, state_limit
-from vllm_ascend.memory.skeleton import Unbuildable
-from vllm_ascend.plan import report, states
-from vllm_ascend.plan.config import plan_of
-from vllm_ascend.plan.model import Plan
-from vllm_ascend.refusals.config import notes
+from vllm_ascend.spec_decode.configs import trained_block_advice
 
 
 def facts_of(arguments: Namespace, config: VllmConfig, card_gib: float | None) -> dict[str, Any]:
     """Without `card_gib`, it asks this machine's card."""
+    patches.apply(*patches.IN_WORKER)  # The models are built as a worker would build them.
     chip = runtime.current_chip()
     plan = plan_of(config, chip)
     limits, spec = report.limits(plan), config.speculative_config

@@ -14,7 +14,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_ascend.refusals.errors import sentence_of
+from vllm_ascend.errors import sentence_of
 
 
 class Parser(FlexibleArgumentParser):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch_npu
 
-from vllm_ascend.plan.streams import ADVICE
+from vllm_ascend.graph.streams import ADVICE
 
 T = TypeVar("T")
 # CANN's code for it, and the text of older drivers (vllm-ascend's FAQ).

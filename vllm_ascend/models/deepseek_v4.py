@@ -10,11 +10,12 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import SpeculativeDraftModel
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.models.deepseek_v4.xpu import model as portable_model
 from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
 from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4MoE
 from vllm.models.deepseek_v4.xpu.mtp import DeepSeekV4MTP
 
-from vllm_ascend import patches
+from vllm_ascend.attention.compressed.layer import CompressedAttention
 from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.models.mtp import AscendMtp
 from vllm_ascend.models.sharded_logits import ShardedLogits
@@ -41,7 +42,8 @@ class _AscendV4(torch.nn.Module):
     packed_modules_mapping = DeepseekV4ForCausalLM.packed_modules_mapping
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        patches.apply(patches.FOR_DEEPSEEK_V4)
+        # vLLM's decoder layer names its attention class, and no registry stands between.
+        portable_model.DeepseekV4XPUAttention = CompressedAttention
         if getattr(vllm_config.model_config.hf_config, "use_index_cache", False):
             logger.warning_once("use_index_cache is ignored: each layer runs its own indexer.")
         if vllm_config.quant_config is not None:

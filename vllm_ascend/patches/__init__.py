@@ -35,7 +35,6 @@ IN_WORKER = (
     "tensor_check",
     "weak_ref",
 )
-FOR_DEEPSEEK_V4 = "compressed_attention"  # It imports that model, which no other worker needs.
 
 
 @functools.cache

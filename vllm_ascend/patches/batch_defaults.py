@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_ascend.plan.model import PLAIN_DECODES, default_token_budget
+from vllm_ascend.deployment.plan.model import PLAIN_DECODES, default_token_budget
 
 create_speculative_config = EngineArgs.create_speculative_config
 set_batch_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args

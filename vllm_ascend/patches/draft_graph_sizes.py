@@ -10,7 +10,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
-from vllm_ascend.plan.config import draft_token_cap
+from vllm_ascend.deployment.plan.config import draft_token_cap
 
 initialize = DFlashCudaGraphManager.__init__
 

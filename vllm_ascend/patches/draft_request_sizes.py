@@ -9,7 +9,7 @@ refuses a copy whose sizes differ from the original's.
 
 from vllm.config import VllmConfig
 
-from vllm_ascend.plan.sizes import graph_sizes
+from vllm_ascend.graph.sizes import graph_sizes
 
 one_row_sizes = VllmConfig.get_draft_decode_cudagraph_request_sizes
 

@@ -6,7 +6,7 @@ cannot tell them from the user's. Remove when a hook sees the configuration firs
 
 from vllm.config import VllmConfig
 
-from vllm_ascend.settings.review import reviewing
+from vllm_ascend.deployment.settings.review import reviewing
 
 post_init = VllmConfig.__post_init__
 

@@ -12,8 +12,9 @@ import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from vllm_ascend.attention.kinds import register_layers
+from vllm_ascend.deployment.refusals import layers
+from vllm_ascend.errors import refuse
 from vllm_ascend.quantization.layers import prepare
-from vllm_ascend.refusals import layers, refuse
 
 create_model = BaseModelLoader.create_model
 

@@ -8,9 +8,9 @@ from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
-from vllm_ascend import support
 from vllm_ascend.checkpoints import description, mindie, tensors
 
+METHODS = (description.METHOD, "compressed-tensors")
 FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
     "fp8": "uses the quantization fp8, and A2 and A3 have no FP8",
     "deepseek_v4_fp8": "is DeepSeek-V4's FP8 and MXFP4 release, and A2 and A3 have neither format",
@@ -48,7 +48,7 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
             tensors.check_files(map(str, files))
             whole = bool(files) and Path(model.model).is_dir()  # A hub's cache may hold some.
             wrong = set(description.disagreements(described, files, whole))
-    elif model.quantization in support.QUANTIZATIONS:
+    elif model.quantization in METHODS:
         found = list(VllmConfig.get_quantization_config(model, LoadConfig()).unsupported())
     elif model.quantization in FP8_RELEASES:
         yield (

@@ -7,11 +7,11 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
+from vllm_ascend.errors import refuse
 from vllm_ascend.quantization.biases import add_biases
 from vllm_ascend.quantization.config import Int8Config
 from vllm_ascend.quantization.fusion import fuse_after_first_pass
 from vllm_ascend.quantization.linear import Int8LinearMethod
-from vllm_ascend.refusals import refuse
 
 MAX_WIDTH = 65_535  # Of an int8 product's input or output: ops-nn's aclnn_quant_matmul_v4.cpp.
 

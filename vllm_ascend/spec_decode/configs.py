@@ -12,9 +12,23 @@ from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from vllm_ascend.attention.kinds import max_draft_tokens
-from vllm_ascend.checkpoints.drafts import trained_block_advice
 
 logger = init_logger(f"vllm.{__name__}")
+
+
+def trained_block_advice(spec: SpeculativeConfig) -> str | None:
+    """Every row of a block sees the others, so a longer one spoils even the first drafts."""
+    if spec.method not in ("dflash", "dspark"):
+        return None
+    config = spec.draft_model_config.hf_config
+    trained = getattr(config, "trained_tokens", None)
+    if trained is None or spec.num_speculative_tokens <= trained:
+        return None
+    return (
+        f"The draft was trained on blocks of {config.saved['block_size']}, which give {trained} "
+        f"draft tokens. At {spec.num_speculative_tokens} it may have fewer accepted. Set "
+        f"num_speculative_tokens to {trained}."
+    )
 
 
 class AscendDraftConfig(DraftModelSpeculatorConfig):

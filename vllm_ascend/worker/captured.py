@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
-from vllm_ascend.plan.model import Graph
+from vllm_ascend.deployment.plan.model import Graph
 
 
 def graphs_of(owner: object) -> Iterator[Graph]:

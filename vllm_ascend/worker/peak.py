@@ -15,8 +15,8 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, expand_idx_mapping
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample import prompt_logprob
 
-from vllm_ascend.memory.estimates import most_sampled
-from vllm_ascend.memory.logprobs import PROFILED
+from vllm_ascend.deployment.memory.estimates import most_sampled
+from vllm_ascend.deployment.memory.logprobs import PROFILED
 
 
 def rehearse_sampling(runner: GPUModelRunner) -> None:

@@ -15,11 +15,11 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.attention.recurrent.backend import RecurrentBuilder
+from vllm_ascend.deployment.plan import states
 from vllm_ascend.distributed.groups import connect, connect_experts
 from vllm_ascend.distributed.pipeline import open_communicators
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
-from vllm_ascend.plan import states
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler

@@ -19,17 +19,17 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.utils import request_memory
 
 from vllm_ascend import patches
+from vllm_ascend.deployment.memory import logprobs
+from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
+from vllm_ascend.deployment.memory.advice import check_fit, state_limit
+from vllm_ascend.deployment.memory.skeleton import Unbuildable
+from vllm_ascend.deployment.plan import report
+from vllm_ascend.deployment.plan.config import plan_of
+from vllm_ascend.deployment.plan.stages import stages_of
+from vllm_ascend.deployment.plan.states import limit_sequences
+from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.distributed.pipeline import warm_up_updates
-from vllm_ascend.memory import logprobs
-from vllm_ascend.memory.account import Account, count_stages, tightest
-from vllm_ascend.memory.advice import check_fit, state_limit
-from vllm_ascend.memory.skeleton import Unbuildable
-from vllm_ascend.plan import report
-from vllm_ascend.plan.config import plan_of
-from vllm_ascend.plan.stages import stages_of
-from vllm_ascend.plan.states import limit_sequences
-from vllm_ascend.refusals.config import notes
 from vllm_ascend.worker.captured import graphs_of
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
 from vllm_ascend.worker.runner import AscendModelRunner

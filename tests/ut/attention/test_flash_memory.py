@@ -5,8 +5,8 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from vllm_ascend.check.probes.attention import FlashLayer
-from vllm_ascend.check.probes.base import npu
+from vllm_ascend.cli.check.probes.attention import FlashLayer
+from vllm_ascend.cli.check.probes.base import npu
 from vllm_ascend.sim import trace
 
 pytestmark = pytest.mark.software_npu

@@ -11,8 +11,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from tests.support import latent
 from vllm_ascend.attention.backend import Step
 from vllm_ascend.attention.latent import fused, limits, sparse
-from vllm_ascend.check.probes.base import difference, noise, npu
-from vllm_ascend.check.probes.latent import LatentLayer
+from vllm_ascend.cli.check.probes.base import difference, noise, npu
+from vllm_ascend.cli.check.probes.latent import LatentLayer
 from vllm_ascend.sim import trace
 
 pytestmark = pytest.mark.software_npu

@@ -9,9 +9,9 @@ from vllm.model_executor.models.qwen3_dflash import _dflash_layer_causal
 
 from tests.support import trainers
 from tests.support.checkpoints import DRAFT_SHAPE, MASK, SHAPE, WINDOWED
-from vllm_ascend.checkpoints.drafts import trained_block_advice
+from vllm_ascend.deployment.plan.config import plan_of
 from vllm_ascend.device.runtime import current_chip
-from vllm_ascend.plan.config import plan_of
+from vllm_ascend.spec_decode.configs import trained_block_advice
 
 OPTIONS = {"mask_token_id": MASK, "target_layer_ids": [28, 14]}
 DFLASH = dict(architectures=["DFlashDraftModel"], block_size=8, dflash_config=OPTIONS)

@@ -7,8 +7,8 @@ import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 from vllm.triton_utils import dispatcher
 
-from vllm_ascend.check.probes.recurrent import DeltaLayer, Turn, delta_rule
-from vllm_ascend.kernels.recurrent.convolution import DeltaInputs
+from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
+from vllm_ascend.cli.check.probes.recurrent import DeltaLayer, Turn, delta_rule
 
 
 @pytest.fixture(autouse=True)

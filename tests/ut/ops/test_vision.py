@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_npu
 
-from vllm_ascend.check import probes
+from vllm_ascend.cli.check import probes
 from vllm_ascend.ops import vision
 from vllm_ascend.sim import trace
 

@@ -6,7 +6,7 @@ import torch_npu
 
 from vllm_ascend.attention.latent import limits, sparse
 from vllm_ascend.attention.recurrent import prefill
-from vllm_ascend.kernels.recurrent.convolution import DeltaInputs
+from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
 
 pytestmark = pytest.mark.software_npu
 

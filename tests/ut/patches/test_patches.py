@@ -41,7 +41,7 @@ def source(*paths):
 
 def test_every_patch_is_applied_and_has_a_test():
     names = {module.name for module in pkgutil.iter_modules(patches.__path__)}
-    applied = {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER, patches.FOR_DEEPSEEK_V4}
+    applied = {*patches.ON_CARD, *patches.EVERYWHERE, *patches.IN_WORKER}
     assert names == applied
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
     assert [name for name in names if f"def test_{name}(" not in tests] == []
@@ -103,7 +103,7 @@ def test_delta_warm_up():
 
 
 def test_draft_graph_sizes():
-    """tests/ut/plan holds the patched managers to the plan."""
+    """tests/ut/deployment/plan holds the patched managers to the plan."""
     from vllm.config import CompilationConfig
     from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 

@@ -6,7 +6,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, ReplicatedLinear
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend.memory.meta import on_meta
+from vllm_ascend.deployment.memory.meta import on_meta
 from vllm_ascend.quantization.fusion import fuse_after_first_pass
 from vllm_ascend.quantization.modelslim import ModelSlimConfig
 from vllm_ascend.sim import trace

@@ -3,7 +3,7 @@ import torch
 import torch_npu
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from vllm_ascend.check import probes
+from vllm_ascend.cli.check import probes
 from vllm_ascend.kernels.runner import overrides
 from vllm_ascend.sim.ops import sampling
 

@@ -11,10 +11,10 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from vllm_ascend.attention.backend import Step
+from vllm_ascend.attention.compressed.kernels.rows import NULL_BLOCK, Paged
 from vllm_ascend.attention.latent.base import PlaneBackend
 from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.latent.limits import ROPE_SIZE
-from vllm_ascend.kernels.compressed.rows import NULL_BLOCK, Paged
 
 
 class CompressedBackend(PlaneBackend):

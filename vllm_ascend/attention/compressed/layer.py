@@ -18,14 +18,14 @@ from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
 from vllm_ascend.attention.backend import NO_MASK, Step
 from vllm_ascend.attention.compressed.cache import Pages, Window
+from vllm_ascend.attention.compressed.kernels.keys import Layout, lay_out, list_keys
+from vllm_ascend.attention.compressed.kernels.pooling import pool
+from vllm_ascend.attention.compressed.kernels.rows import Keys, prepare_rows, store_keys, turn_back
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE, WORKSPACE_BYTES
 from vllm_ascend.attention.latent.sparse import Batch, attend_to, best_keys
 from vllm_ascend.graph.acl_graph import AclGraph
-from vllm_ascend.kernels.compressed.keys import Layout, lay_out, list_keys
-from vllm_ascend.kernels.compressed.pooling import pool
-from vllm_ascend.kernels.compressed.rows import Keys, prepare_rows, store_keys, turn_back
 
 
 def select_entries(

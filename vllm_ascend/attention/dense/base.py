@@ -15,8 +15,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.attention.backend import AscendBackend
 from vllm_ascend.attention.dense.limits import HEAD_SIZES
+from vllm_ascend.attention.dense.paired_cache_kernel import write_pairs
 from vllm_ascend.attention.kind import AscendLayer
-from vllm_ascend.kernels.layers.paired_cache import write_pairs
 
 # From vLLM's names for the options that it hands to a backend, none of which is served.
 OPTION_NAMES = {

@@ -53,8 +53,9 @@ class LatentKind(LatentOperatorsKind):
         pieces = scheduler.max_num_batched_tokens // limits.MAX_ROWS
         if scheduler.max_num_seqs + pieces > MAX_REQUESTS:
             yield (
-                f"Latent attention (MLA) counts each {limits.MAX_ROWS} rows as a request, and takes "
-                f"{MAX_REQUESTS} in a call. Lower --max-num-batched-tokens or --max-num-seqs."
+                f"Latent attention (MLA) counts each {limits.MAX_ROWS} rows as a request, and "
+                f"takes {MAX_REQUESTS} in a call. Lower --max-num-batched-tokens or "
+                "--max-num-seqs."
             )
 
     def _graph_refusals(self, config: VllmConfig) -> Iterator[str]:

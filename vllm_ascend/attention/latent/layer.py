@@ -21,10 +21,10 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.base import PlaneBackend
+from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
 from vllm_ascend.checkpoints.indexers import sharing_layers
 from vllm_ascend.device.chips import BLOCK_SIZE
-from vllm_ascend.kernels.layers.latent_inputs import store_and_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 
 

@@ -10,7 +10,7 @@ from typing_extensions import override
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
 
-from vllm_ascend.kernels.recurrent import steps as state_steps
+from vllm_ascend.attention.recurrent.kernels import steps as state_steps
 
 LONG = 64  # Rows. The chunk operator works in chunks of as many, and rounds the state to bf16.
 

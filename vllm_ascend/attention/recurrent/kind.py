@@ -18,7 +18,7 @@ class GatedDeltaKind(AttentionKind):
     holds_states = True
 
     def is_used_by(self, model: ModelConfig) -> bool:
-        """No configuration says which recurrent layers it has. The others are refused once built."""
+        """A hybrid with other recurrent layers is refused once they are built."""
         return model.is_hybrid
 
     def refusals(self, config: VllmConfig) -> Iterator[str]:

@@ -14,10 +14,10 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.recurrent import prefill
 from vllm_ascend.attention.recurrent.backend import LONG, RecurrentBackend, RecurrentMetadata
-from vllm_ascend.kernels.recurrent.convolution import TAPS, convolve
-from vllm_ascend.kernels.recurrent.delta_rule import recur
-from vllm_ascend.kernels.recurrent.gated_norm import norm_and_gate
-from vllm_ascend.kernels.recurrent.steps import fill_steps, new_steps
+from vllm_ascend.attention.recurrent.kernels.convolution import TAPS, convolve
+from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
+from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
+from vllm_ascend.attention.recurrent.kernels.steps import fill_steps, new_steps
 
 HEAD_SIZES = (16, 32, 64, 128)
 

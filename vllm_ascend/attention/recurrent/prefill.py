@@ -12,7 +12,7 @@ from vllm.utils.mem_constants import MiB_bytes
 
 from vllm_ascend.attention.dense.limits import CUBE_CORES
 from vllm_ascend.attention.recurrent.backend import LONG, RecurrentMetadata
-from vllm_ascend.kernels.recurrent.convolution import DeltaInputs
+from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -1,0 +1,19 @@
+"""Each behaviour of the device that the plugin relies on, against plain PyTorch on the host."""
+
+from vllm_ascend.cli.check.probes import (  # noqa: F401
+    attention,
+    batches,
+    collectives,
+    compressed,
+    experts,
+    graphs,
+    int8,
+    latent,
+    layers,
+    recurrent,
+    sampling,
+    vision,
+)
+from vllm_ascend.cli.check.probes.base import PROBES, Unavailable, device_recovered, run
+
+__all__ = ["PROBES", "Unavailable", "device_recovered", "run"]

@@ -1,0 +1,68 @@
+"""HCCL between the first two devices, eagerly and in a graph."""
+
+import multiprocessing
+import tempfile
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from vllm_ascend.cli.check.probes.base import Pairs, Unavailable, npu, probe
+from vllm_ascend.cli.check.start import run_on_device
+from vllm_ascend.graph.acl_graph import AclGraph, capture
+
+
+def exchange(rank: int, size: int, store: str) -> Pairs:
+    torch.npu.set_device(rank)
+    dist.init_process_group("hccl", f"file://{store}", timedelta(minutes=5), size, rank)
+    shares = (torch.arange(size * 512).view(size, 512) % 97).bfloat16()
+    mine = npu(shares[rank])
+
+    def collectives() -> list[torch.Tensor]:
+        total, gathered, part = mine.clone(), mine.repeat(size), mine.new_empty(512 // size)
+        dist.all_reduce(total)
+        dist.all_gather_single(gathered, mine)
+        dist.reduce_scatter_single(part, mine)
+        return [total, gathered, part]
+
+    def expected() -> list[torch.Tensor]:
+        return [shares.sum(0), shares.flatten(), shares.sum(0).chunk(size)[rank]]
+
+    try:
+        yield from zip(collectives(), expected(), strict=True)
+        with capture(graph := AclGraph()):
+            results = collectives()
+        mine.copy_(shares.neg_()[rank])
+        graph.replay()
+        yield from zip(results, expected(), strict=True)
+        torch.npu.synchronize()
+        graph.reset()
+        # Batch-sharded sampling sends uneven shares, and a rank may get no row.
+        rows = 2 * (rank == 0)
+        received = mine.new_empty(size * rows, 256)
+        sent = [2, *[0] * (size - 1)]
+        dist.all_to_all_single(received, mine.view(2, 256), [rows] * size, sent)
+        yield received, shares.view(-1, 256)[: size * rows]
+    finally:
+        dist.destroy_process_group()
+
+
+def second_rank(store: str) -> None:
+    for result, _ in exchange(1, 2, store):
+        result.cpu()
+
+
+@probe("HCCL: collectives between two devices, eager and in a graph")
+def two_devices() -> Pairs:
+    if torch.npu.device_count() < 2:
+        raise Unavailable("It needs two visible devices.")
+    with tempfile.TemporaryDirectory() as folder:
+        store = f"{folder}/store"
+        work = (1, f"{__name__}:second_rank", store)
+        peer = multiprocessing.get_context("spawn").Process(target=run_on_device, args=work)
+        peer.start()
+        try:
+            yield from exchange(0, 2, store)
+        finally:
+            peer.kill()
+            peer.join()

@@ -1,0 +1,177 @@
+"""Latent and sparse attention at published head counts, called by the plugin's own backends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from vllm_ascend.attention.backend import Step
+from vllm_ascend.attention.latent import fused, sparse
+from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
+from vllm_ascend.attention.latent.layer import Plane
+from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE
+from vllm_ascend.cli.check.probes import graphs
+from vllm_ascend.cli.check.probes.attention import Buffers, Requests, host_lengths, one_step, places
+from vllm_ascend.cli.check.probes.base import Pairs, captured, noise, npu, probe
+from vllm_ascend.cli.check.probes.caches import allocate_planes
+from vllm_ascend.cli.check.probes.reference import (
+    EPS,
+    end_rotated,
+    good_picks,
+    normed,
+    rotary_table,
+)
+from vllm_ascend.device.chips import BLOCK_SIZE
+
+SIZES = LATENT_SIZE, ROPE_SIZE, INDEX_SIZE
+GLM = dict(plain_size=192, value_size=256)
+
+
+def planes_holding(contents: list[Tensor]) -> list[Tensor]:
+    def make_planes() -> list[Plane]:
+        return [Plane(str(index), content.shape[-1]) for index, content in enumerate(contents)]
+
+    planes = allocate_planes(make_planes, len(contents[0]), contents[0].dtype)
+    return [plane.kv_cache.copy_(content) for plane, content in zip(planes, contents, strict=True)]
+
+
+@dataclass(eq=False)
+class LatentLayer:
+    """One layer with a random cache. It is also the builder from which a graph takes lengths."""
+
+    heads: int = 16
+    plain_size: int = 128
+    value_size: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    width: int = 4  # Blocks for each of 8 requests. Some are shared.
+    token_budget: int = 512
+    kind: type = fused.FusedLatentAttention
+
+    def __post_init__(self) -> None:
+        self.cache = [noise(4 * self.width, BLOCK_SIZE, size, dtype=self.dtype) for size in SIZES]
+        self.table = torch.stack([torch.randperm(4 * self.width)[: self.width] for _ in range(8)])
+        shape = self.heads, self.plain_size + self.value_size, LATENT_SIZE
+        self.weight = noise(*shape, dtype=self.dtype) * LATENT_SIZE**-0.5
+        with set_default_torch_dtype(self.dtype):
+            scale = (self.plain_size + ROPE_SIZE) ** -0.5
+            self.impl = self.kind(self.heads, scale, self.plain_size, self.value_size)
+        self.buffers, self._joint = Buffers(self.table), npu(self.weight.flatten(0, 1))
+        self.planes = planes_holding(self.cache if self.impl.is_sparse else self.cache[:2])
+        self.key_up = npu(self._padded(self.weight[:, : self.plain_size], dim=0))
+        self.value_up = npu(self.weight[:, self.plain_size :].mT.contiguous())
+
+    def _padded(self, tensor: Tensor, dim: int) -> Tensor:
+        spare = self.impl.padded_heads - self.heads
+        return F.pad(tensor, (0, 0) * (2 - dim) + (0, spare)).contiguous()
+
+    def kv_b_proj(self, latents: Tensor) -> tuple[Tensor, None]:
+        return F.linear(latents, self._joint), None
+
+    def queries(self, rows: int) -> Tensor:
+        """Large, so that attention is sharp and one wrong key shows."""
+        return 2 * noise(rows, self.heads, self.plain_size + ROPE_SIZE, dtype=self.dtype)
+
+    def parts(self, query: Tensor) -> list[Tensor]:
+        """As our kernel hands a query on."""
+        return [self._padded(part, dim=1) for part in query.tensor_split([-ROPE_SIZE], dim=2)]
+
+    def schedule(self: Any, requests: Requests) -> None:
+        self.latest = fused.LatentMetadata(
+            self, self.buffers.table, *host_lengths(requests), token_budget=self.token_budget
+        )
+
+    def attend(self: Any, query: Tensor) -> Tensor:
+        return self.impl.attend(self, *self.parts(query), self.latest)
+
+    def entries(self, request: int, length: int) -> list[Tensor]:
+        return [plane[self.table[request]].flatten(0, 1)[:length].float() for plane in self.cache]
+
+    def reference(self, query: Tensor, requests: Requests, chosen: Tensor | None = None) -> Tensor:
+        """The absorbed form's algebra in fp32, which needs no keys for each head."""
+        key_up, value_up = self.weight.float().split([self.plain_size, self.value_size], dim=1)
+        outputs, start = [], 0
+        for request, (rows, length) in enumerate(requests):
+            latents, ropes, _ = self.entries(request, length)
+            plain, rope = query[start : start + rows].float().split([self.plain_size, ROPE_SIZE], 2)
+            scores = torch.einsum("tnp,npl->tnl", plain, key_up) @ latents.T + rope @ ropes.T
+            seen = torch.arange(length) <= torch.arange(length - rows, length)[:, None]
+            if chosen is not None:
+                picks = chosen[start : start + rows, 0].long() % (length + 1)  # -1 is the last.
+                seen &= torch.zeros(rows, length + 1).scatter(1, picks, 1)[:, :-1].bool()
+            weights = (scores * self.impl.scale).masked_fill(~seen[:, None], -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("tnl,nvl->tnv", weights @ latents, value_up))
+            start += rows
+        return torch.cat(outputs)
+
+
+VERIFIED = [(4, 4), (1, 129), (16, 300)]
+CASES: dict[str, tuple[Requests, dict[str, Any]]] = {
+    "1 to 16 rows for each request": (VERIFIED, {}),
+    "decode alone, without a mask": ([(1, 1), (1, 128), (1, 512)], {}),
+    "one head": (VERIFIED, dict(heads=1)),
+    "128 heads": (VERIFIED, dict(heads=128)),
+    "20 heads of 256": (VERIFIED, dict(heads=20, **GLM)),
+    "prefills in pieces, fp16": ([(17, 17), (200, 400)], dict(heads=2, dtype=torch.float16)),
+    "expanded, beside decodes": ([(1, 70), (192, 192), (200, 330)], dict(heads=5)),
+    "expanded, in several calls": ([(200, 900)], dict(heads=4, width=8, token_budget=200)),
+}
+for case, (batch, sizes) in CASES.items():
+    probe(f"Latent attention: {case}", LatentLayer, batch, **sizes)(one_step)
+probe("Graph: updates of latent attention", LatentLayer, layers=1)(graphs.updates)
+probe(
+    "Graph: updates of latent attention, over many keys",
+    LatentLayer,
+    layers=1,
+    steps=graphs.LONG_STEPS,
+    heads=4,
+    width=100,
+)(graphs.updates)
+
+
+@probe("Sparse attention: 2048 of 3000 keys, 128 heads", count=2048, heads=128, width=24)
+@probe("Sparse attention: 32 indexer heads, fp16", index_heads=32, dtype=torch.float16, **GLM)
+@probe("Sparse attention: padded batches in one graph")
+def sparse_attention(count: int = 64, index_heads: int = 64, **shape: Any) -> Pairs:
+    """The official plugin runs its own build of the attention operator, so only this tries it."""
+    layer, rows = LatentLayer(kind=sparse.SparseLatentAttention, **shape), 24
+    query, scorer = layer.queries(rows), noise(rows, index_heads, INDEX_SIZE, dtype=layer.dtype)
+    weights = noise(rows, index_heads, dtype=layer.dtype)
+    parts, scoring = layer.parts(npu(query)), (npu(scorer), npu(weights), layer.planes[2])
+    step = Step(layer.buffers.load([(3, 9)] * 8))
+
+    def attend() -> tuple[Tensor, Tensor]:
+        chosen = sparse.best_keys(*scoring, sparse.Batch.of(step), count)
+        return chosen, layer.impl.attend(layer, *parts, step, chosen)
+
+    graph, (chosen, result) = captured(attend)
+    for requests in ([(4, layer.width * BLOCK_SIZE - 72), (1, 1), (17, count + 9)], [(2, 130)]):
+        layer.buffers.load(requests)
+        graph.replay()
+        for row, (request, position) in enumerate(places(requests)):
+            keys, picks = layer.entries(request, position + 1)[2], chosen[row, 0].cpu()
+            yield good_picks(scorer[row], weights[row], keys, picks[: len(keys)], count)
+        expected = layer.reference(query, requests, chosen.cpu())
+        yield result[: len(expected)], expected
+        yield result[len(expected) :], torch.zeros(result[len(expected) :].shape)
+
+
+@probe("Kernel: latent attention's inputs, 20 heads of 256", heads=20, plain=192)
+@probe("Kernel: latent attention's inputs")
+def latent_inputs(heads: int = 128, plain: int = 128) -> Pairs:
+    slots, positions = torch.tensor([5, -1, 255, 128, 0]), torch.tensor([3, 0, 99, 7, 50, 1])
+    table, weight = rotary_table(ROPE_SIZE).bfloat16(), noise(LATENT_SIZE)
+    query, joint, index_key = noise(6, heads, plain + ROPE_SIZE), noise(6, 624), noise(6, 128)
+    cache = [noise(2, BLOCK_SIZE, size) for size in SIZES]
+    inputs = npu(positions), npu(table), npu(query), npu(joint)[:, 48:]
+    planes = planes_holding(cache)
+    parts = store_and_rotate(*inputs, npu(weight), EPS, npu(slots), planes, npu(index_key))
+    turned = F.pad(end_rotated(query, table[positions]), (0, 0, 0, parts[0].shape[1] - heads))
+    yield from zip(parts, turned.tensor_split([plain], dim=2), strict=True)
+    rope = end_rotated(joint[:, None, -ROPE_SIZE:], table[positions])[:, 0]
+    written = normed(joint[:, 48:-ROPE_SIZE], weight), rope, index_key
+    for plane, expected, rows in zip(planes, cache, written, strict=True):
+        expected.flatten(0, 1)[slots[slots >= 0]] = rows[:5][slots >= 0].bfloat16()
+        yield plane, expected

@@ -1,0 +1,76 @@
+"""A vision tower's operators, at the sizes of Qwen's, and M-RoPE's positions."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+from vllm_ascend.cli.check.probes.base import ROWS, Pairs, noise, npu, probe
+from vllm_ascend.cli.check.probes.layers import rotary_inputs
+from vllm_ascend.cli.check.probes.reference import rotated
+from vllm_ascend.device.chips import MAX_REQUESTS
+from vllm_ascend.kernels.runner.mrope_positions import offset_positions
+from vllm_ascend.kernels.runner.torch_ops import merge_embeddings
+from vllm_ascend.ops.vision import attend_within_frames, rotate_patches
+
+WIDTH, HEAD = 1152, 72
+
+
+@probe(
+    "Tower: attention over more frames than a call takes", frames=[4] * MAX_REQUESTS + [8], heads=1
+)
+@probe("Tower: attention over a large picture", frames=[4100], heads=2)
+@probe("Tower: attention, head size 64, fp16", size=64, dtype=torch.float16)
+@probe("Tower: attention, head size 72")
+def attention(
+    frames: tuple[int, ...] = (4, 300, 132),
+    heads: int = 16,
+    size: int = HEAD,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Pairs:
+    qkv = 1.5 * noise(sum(frames), 3, heads, size, dtype=dtype)
+    query, key, value = npu(qkv).unbind(1)
+    result = attend_within_frames(query, key, value, [0, *itertools.accumulate(frames)], size**-0.5)
+    parts = qkv.float().permute(1, 2, 0, 3).split(list(frames), dim=2)
+    expected = [F.scaled_dot_product_attention(*part) for part in parts]
+    yield result, torch.cat(expected, dim=1).transpose(0, 1)
+
+
+@probe("Tower: rotary embedding")
+def rotary() -> Pairs:
+    (positions, table), x = rotary_inputs(HEAD), noise(2, ROWS, 16, HEAD)
+    cos, sin = npu(table[positions]).chunk(2, dim=-1)
+    yield rotate_patches(npu(x), cos, sin), rotated(x, table[positions])
+
+
+@probe("Tower: interpolated positions")
+def learned_positions() -> Pairs:
+    from vllm.model_executor.models import qwen3_vl
+
+    table, grid = noise(48 * 48, WIDTH), (2, 6, 50, 48, 2)
+    result = qwen3_vl.triton_pos_embed_interpolate(npu(table), *grid, table.dtype)
+    yield result, qwen3_vl.pos_embed_interpolate_native(table.float(), *grid, torch.float32)
+
+
+@probe("Tower: pixels, layer norm, GELU, and the merge into a prompt")
+def plain_operators() -> Pairs:
+    pixels, scale = torch.randint(256, (ROWS, 3, 512), dtype=torch.uint8), torch.rand(1, 3, 1)
+    yield npu(pixels) * npu(scale), pixels * scale
+    x, (weight, bias) = noise(ROWS, WIDTH), noise(2, WIDTH)
+    expected = F.layer_norm(x.float(), [WIDTH], weight.float(), bias.float())
+    yield F.layer_norm(npu(x), [WIDTH], npu(weight), npu(bias)), expected
+    for form in ("tanh", "none"):
+        yield F.gelu(npu(x), approximate=form), F.gelu(x.float(), approximate=form)
+    chosen = torch.arange(ROWS) % 3 == 1
+    merged = merge_embeddings(npu(x), npu(-x[chosen]).split(9), chosen)
+    yield merged, torch.where(chosen[:, None], -x, x)
+
+
+@probe("M-RoPE: positions of text")
+def text_positions() -> Pairs:
+    positions = npu(torch.full((3, 310), 7))
+    indices, offsets = torch.arange(1000, 1305), torch.tensor([-900, 0, -2000], dtype=torch.int32)
+    slots, starts = torch.tensor([2, 0, 1]), torch.tensor([0, 1, 301, 305], dtype=torch.int32)
+    offset_positions(positions, npu(indices), npu(offsets), npu(slots), npu(starts))
+    shifted = (indices + offsets[slots].repeat_interleave(starts.diff())).clamp(min=0)
+    yield positions, F.pad(shifted, (0, 5), value=7).expand(3, -1)

@@ -1,0 +1,1 @@
+"""Whether a command starts, and with what. It asks the layers below, and knows no family."""

@@ -1,0 +1,97 @@
+"""Fills in what the user left unset, from the plan, and checks what they did set."""
+
+import os
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config.utils import is_runtime_default
+from vllm.logger import init_logger
+
+from vllm_ascend.attention.kinds import cache_kind_of
+from vllm_ascend.deployment.plan import report
+from vllm_ascend.deployment.plan.config import deployment_of, plan_of
+from vllm_ascend.deployment.plan.model import default_sizes
+from vllm_ascend.device.chips import BLOCK_SIZE, Chip
+from vllm_ascend.graph.streams import driver_has_limit
+
+logger = init_logger(f"vllm.{__name__}")
+
+WORKER = "vllm_ascend.worker.worker.AscendWorker"
+# A 64-layer model takes 65 graphs for each piecewise size, and one for each FULL size.
+DEFAULT_MODE = CUDAGraphMode.FULL_DECODE_ONLY
+MODE_BY_LEVEL = {0: CUDAGraphMode.NONE, 1: CUDAGraphMode.PIECEWISE}
+# torch_npu's NPUGraph.cpp, and the official plugin's design notes on ACL graphs.
+NO_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
+
+
+def apply_defaults(config: VllmConfig, chip: Chip) -> None:
+    """vLLM calls this again whenever it copies the configuration, so it is idempotent."""
+    compilation = config.compilation_config
+    compilation.mode = CompilationMode.NONE
+    if is_runtime_default(compilation.cudagraph_mode):
+        compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
+    cache, kind = config.cache_config, cache_kind_of(config.model_config)
+    # vLLM enlarges the blocks until one holds a state.
+    cache.block_size = max(cache.block_size, BLOCK_SIZE) if kind.holds_states else BLOCK_SIZE
+    cache.kv_cache_layout = kind.kv_cache_layout.name
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = WORKER
+    if (spec := config.speculative_config) is not None and spec.attention_backend is None:
+        spec.attention_backend = config.attention_config.backend  # vLLM would choose afresh.
+    _fit_scheduler_to_drafts(config, chip)
+    _choose_graph_sizes(config, chip)
+
+
+def _fit_scheduler_to_drafts(config: VllmConfig, chip: Chip) -> None:
+    scheduler, deployment = config.scheduler_config, deployment_of(config, chip)
+    verify_len = deployment.verify_len
+    if deployment.admitted < deployment.max_active_seqs:
+        if scheduler.max_num_active_seqs is not None:
+            logger.warning("Lowering --max-num-active-seqs to %d.", deployment.admitted)
+        scheduler.max_num_active_seqs = deployment.admitted
+    if 0 < scheduler.long_prefill_token_threshold < verify_len:
+        # vLLM 0.36.0 cuts a padded one-token prompt at this, then asserts that it is whole.
+        logger.warning(
+            "Raising --long-prefill-token-threshold from %d to %d, the rows of one verification.",
+            scheduler.long_prefill_token_threshold,
+            verify_len,
+        )
+        scheduler.long_prefill_token_threshold = verify_len
+
+
+def _choose_graph_sizes(config: VllmConfig, chip: Chip) -> None:
+    options = config.compilation_config
+    legacy = (options.cudagraph_capture_sizes, options.max_cudagraph_capture_size)
+    if not options.cudagraph_mode or legacy != (None, None):
+        return
+    sizes = default_sizes(deployment_of(config, chip))
+    decode = (
+        options.decode_cudagraph_capture_request_sizes,
+        options.max_decode_cudagraph_capture_requests,
+    )
+    if decode == (None, None):
+        options.decode_cudagraph_capture_request_sizes = sizes.decode_requests
+    if options.max_decode_cudagraph_capture_tokens is None:
+        options.max_decode_cudagraph_capture_tokens = sizes.decode_token_cap
+    prefill = (
+        options.prefill_cudagraph_capture_token_sizes,
+        options.max_prefill_cudagraph_capture_tokens,
+    )
+    if prefill == (None, None):
+        options.prefill_cudagraph_capture_token_sizes = sizes.prefill_tokens
+
+
+def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:
+    plan = plan_of(config, chip)
+    for name, value in NO_CAPTURE.items():
+        if plan.num_graphs and os.environ.get(name) == value:
+            raise ValueError(f"{name}={value} rules out graphs. Unset it, or pass --enforce-eager.")
+    adaptive = plan.deployment.adaptive and plan.deployment.mode.has_full_cudagraphs()
+    if adaptive and all(graph.pieces > 1 for graph in plan.target_graphs):
+        raise ValueError(
+            "Adaptive verification times whole graphs, and these settings capture none. Drop the "
+            "capture sizes from --compilation-config, or enable_adaptive_verification."
+        )
+    if not plan.fits_streams and driver_has_limit(driver):
+        raise ValueError(f"Under driver {driver}, {report.stream_limit(plan)}")
+    for limit in report.limits(plan):
+        logger.warning_once("%s", str(limit))

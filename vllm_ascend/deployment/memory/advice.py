@@ -1,0 +1,112 @@
+"""What to tell a user whose deployment does not fit, or admits fewer requests than they asked."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
+
+from vllm_ascend.deployment.memory.account import Account, count
+from vllm_ascend.deployment.memory.skeleton import Unbuildable
+from vllm_ascend.deployment.plan.report import Limit
+from vllm_ascend.deployment.refusals.parallel import tensor_parallel_sizes
+from vllm_ascend.device.chips import BLOCK_SIZE
+
+MORE_STAGES = "Try a larger --pipeline-parallel-size."
+
+
+def check_fit(account: Account, trust_estimates: bool) -> None:
+    """Without `trust_estimates`, it refuses only what could not start whatever the profile says."""
+    if account.fixed_cache:
+        flag, size = account.fixed_cache
+        if size // account.block_bytes > account.blocks:
+            most = account.blocks * account.block_bytes
+            raise ValueError(
+                f"{flag} gives the KV cache {_size(size)}, and Ascend's attention can address only "
+                f"{_size(most)} of this model's. Drop it, or use at most "
+                f"{account.blocks if 'blocks' in flag else most}."
+            )
+        if size < (needed := account.request_bytes(account.least_len)):
+            fixes = ["a larger value", *_shorter(account, size)]
+            raise ValueError(
+                f"{flag} gives the KV cache {_size(size)}, and one request of {account.least_len} "
+                f"tokens needs {_size(needed)}. {_use(fixes)}"
+            )
+    room = account.room if trust_estimates else account.budget - account.models
+    if account.cache_needed > room:
+        raise ValueError(_shortage(account))
+
+
+def state_limit(account: Account) -> Limit | None:
+    config, admitted = account.config, account.admitted()
+    scheduler, drafts = config.scheduler_config, config.num_spec_tokens_for_verification
+    if admitted >= (asked := scheduler.max_num_active_seqs or scheduler.max_num_seqs):
+        return None
+    more = {f"num_speculative_tokens {k}": account.admitted(k) for k in (7, 3, 1) if k < drafts}
+    if account.fixed_cache is None:
+        for size, wider in _split_over(account, _larger_parallel_sizes(account)[:1]):
+            more[f"--tensor-parallel-size {size}"] = wider.admitted()
+    fixes = [f"{fix} admits about {min(n, asked)}" for fix, n in more.items() if n > admitted]
+    return Limit(
+        f"Each request holds {account.state_bytes / GiB_bytes:.2f} GiB of recurrent states on a "
+        f"card, so the cache admits about {admitted} of {asked} requests.",
+        f"{'; '.join(fixes)}." if fixes else "A larger cache admits more.",
+    )
+
+
+def _shortage(account: Account) -> str:
+    card = f"a card's {_size(account.card)}"
+    if account.fixed_cache:
+        cache = f"the KV cache of {account.fixed_cache[0]}"
+        fixes = ["a smaller cache"] * (account.room >= account.request_bytes(account.least_len))
+    else:
+        share = account.config.cache_config.resolved_gpu_memory_utilization
+        card = f"the {_size(account.budget)} that --gpu-memory-utilization {share} gives of {card}"
+        cache = f"the KV cache for one request of {account.least_len} tokens"
+        fixes = _shorter(account, account.room)
+    if size := _smallest_parallel_size(account):
+        fixes.insert(0, f"--tensor-parallel-size {size} (the smallest that fits)")
+    if account.cache_needed <= account.budget - account.models and not fixes:
+        fixes = ["a lower --max-num-seqs and --max-num-batched-tokens"]
+    stage = account.skeleton.stage
+    subject = f"Pipeline stage {stage.number}" if stage.neighbours else "The model"
+    return (
+        f"{subject} does not fit in {card}: weights take {_size(account.models)}, {cache} "
+        f"{_size(account.cache_needed)}, and activations and graphs an estimated "
+        f"{_size(account.activations + account.graphs)}. "
+        + (_use(fixes) if fixes else f"No --tensor-parallel-size makes it fit. {MORE_STAGES}")
+    )
+
+
+def _shorter(account: Account, cache_bytes: int) -> list[str]:
+    length = account.longest_request(cache_bytes)
+    return [f"--max-model-len {length}"] * (length >= BLOCK_SIZE)
+
+
+def _smallest_parallel_size(account: Account) -> int | None:
+    now = account.config.parallel_config.tensor_parallel_size
+    # Nothing shrinks faster than evenly, so a size that fails even then needs no building.
+    shared = account.models + (0 if account.fixed_cache else account.cache_needed)
+    sizes = [n for n in _larger_parallel_sizes(account) if shared * now // n <= account.budget]
+    return next((n for n, wider in _split_over(account, sizes) if wider.fits), None)
+
+
+def _larger_parallel_sizes(account: Account) -> list[int]:
+    now = account.config.parallel_config.tensor_parallel_size
+    return [size for size in tensor_parallel_sizes(account.config) if size > now]
+
+
+def _split_over(account: Account, sizes: list[int]) -> Iterator[tuple[int, Account]]:
+    """The same deployment at each tensor-parallel size at which it can be built."""
+    for size in sizes:
+        with suppress(ValueError, Unbuildable):
+            yield size, count(account.config, account.card, size)
+
+
+def _use(fixes: list[str]) -> str:
+    return f"Use {', or '.join(fixes)}."
+
+
+def _size(size: int) -> str:
+    if size < GiB_bytes // 10:
+        return f"{size / MiB_bytes:.2f} MiB"
+    return f"{size / GiB_bytes:.2f} GiB"

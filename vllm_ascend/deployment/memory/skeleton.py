@@ -1,0 +1,151 @@
+"""The sizes of one rank's real target and draft, built without their weights."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader import get_model
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.spec_decode import init_speculator
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+from vllm_ascend.attention.kinds import our_part_of
+from vllm_ascend.deployment.memory.meta import META, on_meta
+from vllm_ascend.deployment.plan.stages import Stage
+from vllm_ascend.deployment.refusals.parallel import check_hidden_states
+from vllm_ascend.errors import sentence_of
+from vllm_ascend.quantization import rotation
+from vllm_ascend.quantization.experts import Int8MoEMethod, is_fused
+
+
+class Unbuildable(Exception):
+    """A model's constructor failed, which may be the fault of the meta device."""
+
+    @property
+    def needs_values(self) -> bool:
+        return isinstance(self.__cause__, RuntimeError) and "meta" in str(self.__cause__).lower()
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """Sizes are in bytes."""
+
+    config: VllmConfig  # The copy that it was built from.
+    stage: Stage
+    weights: int
+    draft: int
+    draft_buffers: int
+    cache_layers: dict[str, KVCacheLayerConfig]
+    row_width: int  # Values that the widest layer holds at once, for each token.
+    workspace: int  # What a layer's operator takes on top of those, however few the tokens.
+    output_width: int  # Values that the target returns for each token.
+
+
+def build(config: VllmConfig, stage: Stage, tensor_parallel_size: int | None = None) -> Skeleton:
+    """The worker's patches must have been applied. With them, a model is refused by its layers."""
+    try:
+        with on_meta(config, tensor_parallel_size, stage.number) as copy:
+            return _build(copy, stage)
+    except ValueError:
+        raise
+    except Exception as error:
+        raise Unbuildable(f"vLLM cannot build this model: {sentence_of(error)}") from error
+
+
+def _build(config: VllmConfig, stage: Stage) -> Skeleton:
+    spec, target = config.speculative_config, get_model(vllm_config=config)
+    counted: dict[int, torch.UntypedStorage] = {}
+    weights = _bytes(target.modules(), counted)
+    draft = draft_buffers = 0
+    layers, outputs = list(target.modules()), 1
+    if spec is not None and spec.uses_aux_hidden_states:
+        check_hidden_states(target, config)
+        set_eagle3_aux_hidden_state_layers(target, spec)
+        outputs += max(len(getattr(m, "aux_hidden_state_layers", ())) for m in target.modules())
+    if spec is not None and spec.uses_target_hidden_states and stage.is_last:
+        proposer = init_speculator(config, META, None)
+        draft_buffers = _bytes([proposer], counted)
+        with single_pp_stage():
+            DraftModelSpeculator.load_model(proposer, target)  # Ours goes on to read values.
+        parts = [*proposer.model.modules(), *_own_vocabularies(proposer.model, target)]
+        draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
+        if (ids := proposer.model.draft_id_to_target_id) is not None:  # ReducedVocabulary's tables
+            draft += (len(ids) + proposer.vocab_size) * ids.itemsize
+        draft += rotation.extra_bytes(spec)
+        layers += parts
+    current_platform.update_block_size_for_backend(config)
+    return Skeleton(
+        config,
+        stage,
+        weights,
+        draft,
+        draft_buffers,
+        cache_layers=get_kv_cache_layer_configs(config),
+        row_width=max(map(_row_width, layers)),
+        workspace=max(map(_workspace, layers)),
+        output_width=outputs * config.model_config.get_hidden_size(),
+    )
+
+
+def _own_vocabularies(draft: torch.nn.Module, target: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Only a checkpoint shows whether a head or embedding of the target's shape is its own."""
+    shapes = {m.weight.shape for m in target.modules() if isinstance(m, VocabParallelEmbedding)}
+    for _, part in draft.built_parts:
+        if isinstance(part, VocabParallelEmbedding) and part.weight.shape not in shapes:
+            yield part
+
+
+def _bytes(owners: Iterable[object], counted: dict[int, torch.UntypedStorage]) -> int:
+    """Of the tensors that these hold, leaving out what is in `counted` and adding to it."""
+    total = 0
+    for owner in owners:
+        held = list(vars(owner).values())
+        if isinstance(owner, torch.nn.Module):
+            held += [*owner._parameters.values(), *owner._buffers.values()]
+        for tensor in held:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+                storage = tensor.untyped_storage()  # Meta storages all have the address 0.
+                total += storage.nbytes() * (storage._cdata not in counted)
+                counted[storage._cdata] = storage
+    return total
+
+
+def _row_width(layer: torch.nn.Module) -> int:
+    """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
+    if isinstance(layer, LinearBase):
+        return sum(layer.output_partition_sizes) * 3 // 2
+    if (ours := our_part_of(layer)) is not None:
+        return ours.row_width()
+    if isinstance(layer, MoERunner):
+        experts = layer.routed_experts
+        routed = experts.top_k * _routed_row_width(experts)
+        # The gathered rows are held throughout. The result comes once the first copies are freed.
+        return layer.moe_config.dp_size * (routed + experts.hidden_size)
+    return 0
+
+
+def _routed_row_width(experts: RoutedExperts) -> int:
+    """The inputs of one expert's two products, and the larger of their results."""
+    hidden, middle = experts.hidden_size, experts.intermediate_size_per_partition
+    gate_up = 2 * middle
+    if not isinstance(experts.quant_method, Int8MoEMethod):
+        return hidden + middle + max(gate_up, hidden)
+    codes = (hidden + middle) // 2  # Two int8 values take the room of one.
+    if experts.swiglu_limit is None and is_fused(experts.w13_weight):
+        # Gate and up wait in an int32 workspace (grouped_matmul_swiglu_quant_v2_fusion_tiling.cpp).
+        return codes + max(2 * gate_up, hidden)
+    return codes + gate_up + max(middle, hidden)
+
+
+def _workspace(layer: torch.nn.Module) -> int:
+    ours = our_part_of(layer)
+    return 0 if ours is None else ours.workspace_bytes()

@@ -1,0 +1,77 @@
+"""Reads a deployment and its plan out of vLLM's configuration."""
+
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+
+from vllm_ascend.deployment.plan.model import Deployment, Plan, Sizes
+from vllm_ascend.deployment.plan.stages import Stage, upper_bound
+from vllm_ascend.device import runtime
+from vllm_ascend.device.chips import Chip
+from vllm_ascend.graph.streams import stream_budget
+
+
+def communicators(config: VllmConfig) -> int:
+    """Within a stage. A dense model's data-parallel ranks are separate engines, and share none."""
+    parallel, is_moe = config.parallel_config, config.model_config.is_moe
+    return (parallel.tensor_parallel_size > 1) + (is_moe and parallel.data_parallel_size > 1)
+
+
+def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Deployment:
+    stage = stage or upper_bound(config)
+    scheduler, spec = config.scheduler_config, config.speculative_config
+    mode = config.compilation_config.cudagraph_mode
+    adaptive = spec is not None and spec.enable_adaptive_verification
+    if adaptive and mode == CUDAGraphMode.FULL:  # As vLLM's runner will.
+        breakable = config.compilation_config.use_breakable_cudagraph
+        mode = CUDAGraphMode.FULL_AND_PIECEWISE if breakable else CUDAGraphMode.FULL_DECODE_ONLY
+    draft_block = eagle_layers = 0
+    if spec is not None and not spec.enforce_eager and stage.is_last:
+        if spec.method in ("dflash", "dspark"):
+            draft_block = spec.speculator_config.num_query_tokens
+        elif spec.method == "eagle3":
+            eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
+        elif spec.method == "mtp":
+            eagle_layers = 1
+    return Deployment(
+        max_num_seqs=scheduler.max_num_seqs,
+        max_active_seqs=scheduler.max_num_active_seqs or scheduler.max_num_seqs,
+        token_budget=min(
+            scheduler.max_num_batched_tokens,
+            scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens,
+        ),
+        max_model_len=config.model_config.max_model_len,
+        mode=mode,
+        layers=stage.layers,
+        streams=stream_budget(
+            chip,
+            communicators(config),
+            config.model_config.is_moe and config.parallel_config.enable_expert_parallel,
+            aiv=runtime.hccl_uses_vector_cores(),
+            outside_graphs=stage.communicators,
+        ),
+        verify_len=config.uniform_decode_query_len,
+        verify_lens=config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len),
+        adaptive=adaptive,
+        draft_block=draft_block,
+        eagle_layers=eagle_layers,
+        batched_tokens=scheduler.max_num_batched_tokens,
+    )
+
+
+def draft_token_cap(config: VllmConfig) -> int:
+    """vLLM stops a draft's graphs at the target's largest, which dynamic K can leave smaller."""
+    compilation = config.compilation_config
+    cap = compilation.max_decode_cudagraph_capture_tokens or compilation.max_cudagraph_capture_size
+    return min(cap or 0, config.scheduler_config.max_num_batched_tokens)
+
+
+def plan_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Plan:
+    """Call it once vLLM has resolved the capture sizes."""
+    compilation = config.compilation_config
+    sizes = Sizes(
+        decode_requests=compilation.decode_cudagraph_capture_request_sizes or [],
+        prefill_tokens=compilation.prefill_cudagraph_capture_token_sizes or [],
+        decode_token_cap=decode_cudagraph_capture_max_tokens(compilation),
+        draft_token_cap=draft_token_cap(config),
+    )
+    return Plan(deployment_of(config, chip, stage), sizes)

@@ -1,0 +1,124 @@
+"""A plan in words."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_ascend.deployment.plan.model import Deployment, Graph, Plan
+from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.graph.streams import ADVICE
+
+
+@dataclass(frozen=True)
+class Limit:
+    binds: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.binds} {self.remedy}".rstrip()
+
+
+UNCOUNTED = Limit(
+    "Memory is not counted: vLLM cannot build this model without real tensors.",
+    "`vllm serve` may still refuse its layers or its size.",
+)
+
+
+def summary(plan: Plan) -> str:
+    deployment = plan.deployment
+    return (
+        f"{deployment.admitted} of {deployment.max_num_seqs} requests admitted; "
+        f"{deployment.mode.name} graphs for decode batches up to {plan.covered} "
+        f"({len(plan.target_graphs)} target, {len(plan.draft_graphs)} draft, "
+        f"{plan.padding:.1%} padding); {plan.streams} of {deployment.streams.available} streams"
+    )
+
+
+def departures(plan: Plan, target: list[Graph], draft: list[Graph]) -> Iterator[str]:
+    """How the graphs that were captured differ from the plan's."""
+    models = ("target", plan.target_graphs, target), ("draft", plan.draft_graphs, draft)
+    for name, planned, captured in models:
+        if Counter(planned) != Counter(captured):
+            yield (
+                f"The {name} captured {_graphs(captured)}, but the plan has {_graphs(planned)}. "
+                "Its counts of streams and padding do not hold."
+            )
+
+
+def _graphs(graphs: list[Graph]) -> str:
+    rows = sorted(graph.rows for graph in graphs)
+    return f"{sum(graph.pieces for graph in graphs)} graphs for {rows} rows"
+
+
+def stream_limit(plan: Plan) -> Limit:
+    return Limit(
+        f"{plan.num_graphs} graphs need {plan.streams} streams, "
+        f"and the card has {plan.deployment.streams.available} for them.",
+        ADVICE,
+    )
+
+
+def dropped_schedule(plan: Plan) -> Limit:
+    return Limit(
+        "vLLM dropped num_speculative_tokens_per_batch_size, so every batch drafts "
+        f"{plan.deployment.verify_len - 1} tokens.",
+        "An MoE's data-parallel ranks step together, and cannot each choose a number. "
+        "Tensor parallelism alone keeps the schedule.",
+    )
+
+
+def budget_limit(deployment: Deployment) -> Limit | None:
+    budget, seqs, rows = deployment.token_budget, deployment.max_num_seqs, deployment.verify_len
+    # With less than this beside the decodes, even a short prompt takes many eager steps.
+    enough = min(BLOCK_SIZE, deployment.max_model_len - rows)
+    room = budget - deployment.admitted * rows
+    if budget >= seqs * rows and room >= enough:
+        return None
+    flags = deployment.budget_flags(seqs * rows + enough)
+    default = f"Drop {' and '.join(flags)}: the default admits all and leaves room for prefill."
+    if budget >= seqs * rows:
+        return Limit(
+            f"A budget of {budget} tokens leaves {room or 'none'} for prefill beside "
+            f"{deployment.admitted} decoding requests, so prompts take many eager steps.",
+            default,
+        )
+    least = " ".join(f"{flag} {seqs * rows}" for flag in deployment.budget_flags(seqs * rows))
+    return Limit(
+        f"A budget of {budget} tokens admits {deployment.admitted} of {seqs} requests, "
+        f"at {rows} rows each.",
+        f"{default} {least} is the least that admits all, and leaves none.",
+    )
+
+
+def limits(plan: Plan) -> list[Limit]:
+    deployment = plan.deployment
+    admitted, seqs = deployment.admitted, deployment.max_num_seqs
+    found = []
+    if limit := budget_limit(deployment):
+        found.append(limit)
+    if admitted < seqs and deployment.token_budget >= seqs * deployment.verify_len:
+        found.append(
+            Limit(
+                f"--max-num-active-seqs admits {admitted} of {seqs} requests.",
+                "Drop it to admit all.",
+            )
+        )
+    if deployment.mode and plan.covered < admitted:
+        found.append(
+            Limit(
+                f"The capture sizes leave graphs for only {plan.covered} of {admitted} admitted "
+                "requests; larger batches run eagerly, which is much slower.",
+                "Drop max_cudagraph_capture_size and the other sizes from --compilation-config "
+                "to give every batch a graph.",
+            )
+        )
+    if deployment.mode and deployment.draft_block and not plan.draft_graphs:
+        found.append(
+            Limit(
+                f"The draft has no graph under {deployment.mode.name} with these sizes.",
+                '--compilation-config \'{"cudagraph_mode": "FULL_DECODE_ONLY"}\' captures it.',
+            )
+        )
+    if not plan.fits_streams:
+        found.append(stream_limit(plan))
+    return found

@@ -1,0 +1,1 @@
+"""Holds a deployment to what is served, before any weights load."""

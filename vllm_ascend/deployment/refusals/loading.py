@@ -1,0 +1,57 @@
+"""Loaders and classes that a command names. vLLM would look for them only in its workers."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from vllm.config import LoadConfig, VllmConfig
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_ascend.deployment.defaults import WORKER
+from vllm_ascend.deployment.settings.table import CUDA_LOADERS
+from vllm_ascend.errors import sentence_of
+
+PACKAGES = {
+    "runai_streamer": "runai_model_streamer",
+    "runai_streamer_sharded": "runai_model_streamer",
+    "tensorizer": "tensorizer",
+}
+
+
+def causes(config: VllmConfig) -> Iterator[str]:
+    yield from _loader_causes(config.load_config, "--load-format")
+    if (spec := config.speculative_config) and spec.draft_load_config:
+        flag = "--speculative-config.draft_load_config.load_format"
+        yield from _loader_causes(spec.draft_load_config, flag)
+    parallel = config.parallel_config
+    if parallel.worker_cls not in ("auto", WORKER):
+        yield from _class_causes("--worker-cls", parallel.worker_cls, base=WORKER)
+    if parallel.worker_extension_cls:
+        yield from _class_causes("--worker-extension-cls", parallel.worker_extension_cls)
+    if isinstance(scheduler := config.scheduler_config.scheduler_cls, str):
+        yield from _class_causes("--scheduler-cls", scheduler)
+
+
+def _loader_causes(load: LoadConfig, flag: str) -> Iterator[str]:
+    if load.load_format in CUDA_LOADERS:  # The settings table refuses these.
+        return
+    if (package := PACKAGES.get(load.load_format)) and not find_spec(package):
+        yield f"{flag} {load.load_format} needs the package {package}. Install it."
+        return
+    try:
+        get_model_loader(load)  # A loader checks its options as it is made.
+    except ValueError as error:
+        yield (
+            f"vLLM cannot make the loader {load.load_format!r}: {sentence_of(error).rstrip('.')}. "
+            f"Check {flag} and the loader's extra config."
+        )
+
+
+def _class_causes(flag: str, name: str, base: str | None = None) -> Iterator[str]:
+    try:
+        found = resolve_obj_by_qualname(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        yield f"{flag} {name} cannot be imported ({error}). Remove it, or install its package."
+        return
+    if base and not issubclass(found, resolve_obj_by_qualname(base)):
+        yield f"{flag} {name} cannot drive an NPU. Remove it, or derive it from {base}."
