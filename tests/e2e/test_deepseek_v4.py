@@ -20,7 +20,7 @@ from tests.support.reference import (
 )
 from tests.support.routed import answers_joining
 from tools.bench.steps import measure
-from vllm_ascend.attention.compressed.kernels.keys import PHASES
+from vllm_ascend.attention.deepseek_v4.kernels.keys import PHASES
 
 nightly = pytest.mark.nightly
 LONG, *SHORT = random_prompts([300, 5, 43, 1, 13], seed=3)

@@ -10,7 +10,7 @@ import torch
 
 from tools.kernel_check.deepseek_v4 import WINDOW
 from tools.kernel_check.delta_work import _work
-from vllm_ascend.attention.compressed.kernels import keys
+from vllm_ascend.attention.deepseek_v4.kernels import keys
 
 ROWS, TOP_K = 4, 512
 LENGTHS = ((8192, 100_000), (8192, 1_000_000), (81_920, 1_000_000))

@@ -5,9 +5,9 @@ from torch import bfloat16, float16, float32, int32, int64
 from vllm.models.deepseek_v4.common.ops import fused_mtp_input_rmsnorm as mtp
 
 from tools.kernel_check.step import MODEL_LEN, REQUESTS, TOKENS, tensor
-from vllm_ascend.attention.compressed.kernels import keys, pooling, rows
+from vllm_ascend.attention.deepseek_v4.kernels import keys, pooling, rows
 from vllm_ascend.kernels.layers import hyper_connections
-from vllm_ascend.kernels.layers.root_routing import route_by_roots
+from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplus
 
 HIDDEN, STREAMS, EXPERTS, TOP_K, WINDOW = 4096, 4, 256, 6, 128
 
@@ -19,8 +19,8 @@ def launch_all() -> None:
         _streams(dtype)
         logits, padding = tensor(dtype, TOKENS, EXPERTS), tensor(torch.bool, TOKENS)
         for marks in (None, padding):
-            route_by_roots(logits, TOP_K, 1.5, tensor(float32, EXPERTS), None, marks)
-            route_by_roots(logits, TOP_K, 1.5, None, tensor(int32, TOKENS, TOP_K), marks)
+            route_by_sqrtsoftplus(logits, TOP_K, 1.5, tensor(float32, EXPERTS), None, marks)
+            route_by_sqrtsoftplus(logits, TOP_K, 1.5, None, tensor(int32, TOKENS, TOP_K), marks)
 
 
 def _attention(dtype: torch.dtype, heads: int, ratio: int) -> None:

@@ -5,7 +5,7 @@ import importlib
 import torch
 from vllm.config import ModelConfig
 
-from vllm_ascend.attention.compressed.kind import CompressedKind
+from vllm_ascend.attention.deepseek_v4.kind import CompressedKind
 from vllm_ascend.attention.dense.kind import DenseKind
 from vllm_ascend.attention.kind import AscendLayer, AttentionKind
 from vllm_ascend.attention.latent.kind import LatentKind, SparseKind

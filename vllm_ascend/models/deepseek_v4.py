@@ -15,7 +15,7 @@ from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
 from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4MoE
 from vllm.models.deepseek_v4.xpu.mtp import DeepSeekV4MTP
 
-from vllm_ascend.attention.compressed.layer import CompressedAttention
+from vllm_ascend.attention.deepseek_v4.layer import CompressedAttention
 from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.models.mtp import AscendMtp
 from vllm_ascend.models.sharded_logits import ShardedLogits

@@ -18,7 +18,7 @@ FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
 
 
 def register() -> None:
-    from vllm_ascend.quantization import compressed, modelslim  # noqa: F401
+    from vllm_ascend.quantization import compressed_tensors, modelslim  # noqa: F401
 
     mindie.register()
 

@@ -12,7 +12,7 @@ from vllm.forward_context import ForwardContext, get_forward_context
 
 from vllm_ascend.distributed.groups import dispatch_group
 from vllm_ascend.graph.acl_graph import AclGraph
-from vllm_ascend.kernels.layers.root_routing import route_by_roots
+from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplus
 
 
 class Routes(NamedTuple):
@@ -54,7 +54,9 @@ class Gating(NamedTuple):
 
     def route(self, logits: Tensor, padding: Tensor | None, fixed: Tensor | None = None) -> Routes:
         if self.roots:
-            chosen = route_by_roots(logits, self.top_k, self.scale, self.bias, fixed, padding)
+            chosen = route_by_sqrtsoftplus(
+                logits, self.top_k, self.scale, self.bias, fixed, padding
+            )
             return Routes(*chosen, padding)
         if self.is_plain:  # Its operator marks the padding itself.
             weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(

@@ -4,7 +4,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     attention,
     batches,
     collectives,
-    compressed,
+    deepseek_v4,
     experts,
     graphs,
     int8,

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_ascend.cli.check.probes.base import ROWS, Pairs, captured, noise, npu, probe
 from vllm_ascend.cli.check.probes.int8 import codes, laid_out
 from vllm_ascend.cli.check.probes.reference import swiglu
-from vllm_ascend.kernels.layers.root_routing import route_by_roots
+from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplus
 from vllm_ascend.ops.moe.experts import number_locally, run_experts
 from vllm_ascend.ops.moe.routing import Gating
 from vllm_ascend.quantization import experts as int8
@@ -48,12 +48,12 @@ def gating(experts: int, groups: tuple[int, int] = (1, 1), sigmoid: bool = True)
 
 
 @probe("Kernel: DeepSeek-V4's routing, by score and by token")
-def root_routing() -> Pairs:
+def sqrtsoftplus_routing() -> Pairs:
     logits, bias = torch.randn(ROWS, 256) * 4 - 4, torch.randn(256)
     scores, fixed = F.softplus(logits).sqrt(), torch.rand(ROWS, 256).topk(6).indices
     best = (scores + bias).topk(6).indices
     for ids, offsets, table in ((best, npu(bias), None), (fixed, None, npu(fixed.int()))):
-        weights, chosen = route_by_roots(npu(logits), 6, 1.5, offsets, table, None)
+        weights, chosen = route_by_sqrtsoftplus(npu(logits), 6, 1.5, offsets, table, None)
         yield chosen, ids
         yield weights, 1.5 * F.normalize(scores.gather(1, ids), p=1)
 

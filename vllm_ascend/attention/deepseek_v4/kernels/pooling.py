@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_ascend.attention.compressed.kernels.keys import Layout
-from vllm_ascend.attention.compressed.kernels.rows import ROPE, Paged, store_key
+from vllm_ascend.attention.deepseek_v4.kernels.keys import Layout
+from vllm_ascend.attention.deepseek_v4.kernels.rows import ROPE, Paged, store_key
 from vllm_ascend.kernels.layers.head_math import load_angles
 from vllm_ascend.kernels.layers.tiling import token_grid
 

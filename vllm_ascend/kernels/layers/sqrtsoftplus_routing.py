@@ -11,7 +11,7 @@ SCORES_IN_A_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["padding", "rows"])
-def root_routing_kernel(
+def sqrtsoftplus_routing_kernel(
     logits,
     bias,
     fixed,
@@ -59,7 +59,7 @@ def root_routing_kernel(
         tl.store(ids + own, chosen.to(tl.int32), kept)
 
 
-def route_by_roots(
+def route_by_sqrtsoftplus(
     logits: Tensor,
     top_k: int,
     scale: float,
@@ -72,7 +72,7 @@ def route_by_roots(
     weights, ids = logits.new_empty(rows, top_k), logits.new_empty(rows, top_k, dtype=torch.int32)
     lanes, picks = (max(triton.next_power_of_2(count), 8) for count in (experts, top_k))
     tile = min(SCORES_IN_A_TILE // lanes, 32)
-    root_routing_kernel[token_grid(triton.cdiv(rows, tile))](
+    sqrtsoftplus_routing_kernel[token_grid(triton.cdiv(rows, tile))](
         *(logits.contiguous(), bias, fixed, marks, weights, ids, scale, rows),
         *(experts, top_k, lanes, picks, tile),
     )

@@ -17,10 +17,10 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
 from vllm_ascend.attention.backend import NO_MASK, Step
-from vllm_ascend.attention.compressed.cache import Pages, Window
-from vllm_ascend.attention.compressed.kernels.keys import Layout, lay_out, list_keys
-from vllm_ascend.attention.compressed.kernels.pooling import pool
-from vllm_ascend.attention.compressed.kernels.rows import Keys, prepare_rows, store_keys, turn_back
+from vllm_ascend.attention.deepseek_v4.cache import Pages, Window
+from vllm_ascend.attention.deepseek_v4.kernels.keys import Layout, lay_out, list_keys
+from vllm_ascend.attention.deepseek_v4.kernels.pooling import pool
+from vllm_ascend.attention.deepseek_v4.kernels.rows import Keys, prepare_rows, store_keys, turn_back
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE, WORKSPACE_BYTES

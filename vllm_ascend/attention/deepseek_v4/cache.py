@@ -11,7 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from vllm_ascend.attention.backend import Step
-from vllm_ascend.attention.compressed.kernels.rows import NULL_BLOCK, Paged
+from vllm_ascend.attention.deepseek_v4.kernels.rows import NULL_BLOCK, Paged
 from vllm_ascend.attention.latent.base import PlaneBackend
 from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.latent.limits import ROPE_SIZE

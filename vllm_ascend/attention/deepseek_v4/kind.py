@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-from vllm_ascend.attention.compressed import groups
+from vllm_ascend.attention.deepseek_v4 import groups
 from vllm_ascend.attention.kind import Grouping, LayerConfigs
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.kind import LatentOperatorsKind, compresses_keys

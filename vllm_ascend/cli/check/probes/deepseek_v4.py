@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_ascend.attention.compressed.cache import Window
-from vllm_ascend.attention.compressed.groups import with_sink_keys
-from vllm_ascend.attention.compressed.kernels import keys, pooling, rows
-from vllm_ascend.attention.compressed.layer import mix_listed, select_entries
+from vllm_ascend.attention.deepseek_v4.cache import Window
+from vllm_ascend.attention.deepseek_v4.groups import with_sink_keys
+from vllm_ascend.attention.deepseek_v4.kernels import keys, pooling, rows
+from vllm_ascend.attention.deepseek_v4.layer import mix_listed, select_entries
 from vllm_ascend.cli.check.probes.attention import Buffers, Requests, places
 from vllm_ascend.cli.check.probes.base import Pairs, captured, noise, npu, probe
 from vllm_ascend.cli.check.probes.caches import allocate_planes
