@@ -10,9 +10,10 @@ class MindieDeepSeekConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        is_v2 = config_dict.get("architectures") == ["DeepseekV2ForCausalLM"]
-        original = DeepseekV2Config if is_v2 else DeepseekV3Config
-        return original.from_dict(config_dict | {"model_type": original.model_type}, **kwargs)
+        if config_dict.get("architectures") == ["DeepseekV2ForCausalLM"]:
+            return DeepseekV2Config.from_dict(config_dict | {"model_type": "deepseek_v2"}, **kwargs)
+        # vLLM renames this class's own model type once it has read a Kimi-K2.
+        return DeepseekV3Config.from_dict(config_dict | {"model_type": "deepseek_v3"}, **kwargs)
 
 
 def register() -> None:

@@ -18,13 +18,6 @@ def check_fit(account: Account, trust_estimates: bool) -> None:
     """Without `trust_estimates`, it refuses only what could not start whatever the profile says."""
     if account.fixed_cache:
         flag, size = account.fixed_cache
-        if size // account.block_bytes > account.blocks:
-            most = account.blocks * account.block_bytes
-            raise ValueError(
-                f"{flag} gives the KV cache {_size(size)}, and Ascend's attention can address only "
-                f"{_size(most)} of this model's. Drop it, or use at most "
-                f"{account.blocks if 'blocks' in flag else most}."
-            )
         if size < (needed := account.request_bytes(account.least_len)):
             fixes = ["a larger value", *_shorter(account, size)]
             raise ValueError(
@@ -34,6 +27,19 @@ def check_fit(account: Account, trust_estimates: bool) -> None:
     room = account.room if trust_estimates else account.budget - account.models
     if account.cache_needed > room:
         raise ValueError(_shortage(account))
+    if account.fixed_cache:
+        _check_addressable(account, *account.fixed_cache)
+
+
+def _check_addressable(account: Account, flag: str, size: int) -> None:
+    if size // account.block_bytes <= account.blocks:
+        return
+    most = account.blocks * account.block_bytes
+    raise ValueError(
+        f"{flag} gives the KV cache {_size(size)}, and Ascend's attention can address only "
+        f"{_size(most)} of this model's. Drop it, or use at most "
+        f"{account.blocks if 'blocks' in flag else most}."
+    )
 
 
 def state_limit(account: Account) -> Limit | None:

@@ -45,7 +45,7 @@ def blocks_read(call):
 
 
 def clamp_decay(real, name, compute, *args, **options):
-    return real(name, compute, *args[:5], args[5].clamp(min=-1), args[6], **options)
+    return real(name, compute, *args[:5], args[5].clamp(min=-1), *args[6:], **options)
 
 
 def overlapping(call):
