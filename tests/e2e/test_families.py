@@ -6,7 +6,16 @@ from tests.support import families, probe
 from tests.support.engine import EXACT, Engine
 from tests.support.marks import nightly
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
-from vllm_ascend.deployment import support
+from vllm_ascend.models.families import FAMILIES
+
+QUICK_CASES = ("qwen2", "phi3")
+# The cases that run beside another draft than DFlash, or on several ranks.
+DRAFT_AND_RANKS = {
+    "qwen2-plain": ("eagle3", 2),
+    "phi3-plain": ("dspark", 2),
+    "mistral-full": ("eagle3", 1),
+    "glm4-whole": ("dspark", 2),
+}
 
 
 def assert_as_transformers(checkpoints, target, prompts, **options):
@@ -15,27 +24,19 @@ def assert_as_transformers(checkpoints, target, prompts, **options):
 
 
 @pytest.mark.parametrize(
-    ("case", "draft", "ranks"),
-    [
-        ("qwen2", "dflash", 1),
-        ("phi3", "dflash", 1),
-        nightly("mistral", "dflash", 1),
-        nightly("glm4", "dflash", 1),
-        nightly("qwen2-plain", "eagle3", 2),
-        nightly("phi3-plain", "dspark", 2),
-        nightly("mistral-full", "eagle3", 1),
-        nightly("glm4-whole", "dspark", 2),
-    ],
+    "case", [case if case in QUICK_CASES else nightly(case) for case in families.SERVED]
 )
-def test_under_graphs_beside_a_draft(checkpoints, prompts, case, draft, ranks):
+def test_under_graphs_beside_a_draft(checkpoints, prompts, case):
+    draft, ranks = DRAFT_AND_RANKS.get(case, ("dflash", 1))
     target = families.write(checkpoints, *families.SERVED[case])
     speculation = checkpoints.speculation(draft, target)
-    models = checkpoints.models[speculation["model"]], checkpoints.models[target]
+    draft_model = checkpoints.models[speculation["model"]]
+    target_model = checkpoints.models[target]
     with Engine(target, speculative_config=speculation, tensor_parallel_size=ranks) as engine:
         engine.watch()
         engine.on_workers(probe.watch_dispatch)
-        assert_greedy(models[1], prompts[:4], engine.tokens(prompts[:4]), EXACT)
-        assert worst_draft_error(*models, engine.drafts()) < tolerance(EXACT)
+        assert_greedy(target_model, prompts[:4], engine.tokens(prompts[:4]), EXACT)
+        assert worst_draft_error(draft_model, target_model, engine.drafts()) < tolerance(EXACT)
         assert "FULL" in {mode for mode, *_ in engine.on_workers(probe.take_steps)[0]}
 
 
@@ -61,7 +62,7 @@ def test_the_refusals_advice(checkpoints, prompts, kind):
 
 @pytest.mark.nightly
 def test_an_unlisted_family(checkpoints, prompts):
-    assert "CohereForCausalLM" not in support.FAMILIES
+    assert "CohereForCausalLM" not in FAMILIES
     shape = dict(num_attention_heads=2, num_key_value_heads=1, tie_word_embeddings=True)
     target = families.write(checkpoints, "cohere", shape)
     assert_as_transformers(checkpoints, target, prompts[:4])

@@ -1,5 +1,7 @@
 """Tiny models of each family, under the options that its configuration class offers."""
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from tests.support.checkpoints import WINDOW
 
 
@@ -47,7 +49,9 @@ LINEAR, DYNAMIC = rope("linear", factor=4.0), rope("dynamic", factor=4.0)
 HALF_ROTARY = rope("default", partial_rotary_factor=0.5)
 PROPORTIONAL = rope("proportional", partial_rotary_factor=0.5, factor=2.0)
 
-# Each case sets many options, since an error in any of them shows.
+# A case is transformers' model_type and its options. Each line here is a test: test_families.py
+# serves the case under graphs and beside a draft, and compares it with transformers. A case may set
+# many options, since an error in any of them shows.
 SERVED = {
     "qwen2": ("qwen2", MIXED | TIED | YARN),
     "mistral": ("mistral", LINEAR),
@@ -61,6 +65,7 @@ SERVED = {
     ),
     "phi3-plain": ("phi3", dict(num_key_value_heads=4)),
 }
+# These are compared too, but eagerly and without a draft.
 MORE_OPTIONS = {
     "mistral-window": ("mistral", dict(sliding_window=WINDOW)),
     "phi3-window": ("phi3", dict(sliding_window=WINDOW)),
@@ -96,6 +101,14 @@ REFUSED = {
         ["longrope's factor", "attention_factor", "short_mscale"],
     ),
 }
+
+
+def case_of(architecture):
+    """The model_type and the options of the first case that has this architecture."""
+    for kind, options in (SERVED | MORE_OPTIONS).values():
+        if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind] == architecture:
+            return kind, options
+    raise LookupError(f"{architecture} has no test. Add a line for it to SERVED in {__file__}.")
 
 
 def write(checkpoints, kind, options):

@@ -18,7 +18,7 @@ from vllm_ascend.deployment.settings import review
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.graph.modes import has_row_keyed_graphs
-from vllm_ascend.models import MTP_DRAFTS
+from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -81,7 +81,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
 
 def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
     draft = spec.draft_model_config
-    if draft.architecture not in MTP_DRAFTS:
+    if draft.architecture not in MTP_ARCHITECTURES:
         yield f"The model {draft.model} has no MTP layer that Ascend serves. Use another method."
     elif spec.use_multi_module_mtp():
         yield (
@@ -93,7 +93,7 @@ def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
 def notes(config: VllmConfig) -> Iterator[str]:
     """What is served, but should not go unsaid."""
     architectures = config.model_config.architectures
-    if not set(architectures) & (support.FAMILIES | support.MEDIA_FAMILIES).keys():
+    if FAMILIES.keys().isdisjoint(architectures):
         yield (
             f"{architectures[0]} is unverified on Ascend: it is served if its layers need nothing "
             "unsupported, but it has not been compared with transformers."

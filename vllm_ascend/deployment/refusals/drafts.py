@@ -7,7 +7,7 @@ from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.model_executor.models.interfaces import supports_eagle3
 
 from vllm_ascend.checkpoints.trainers import DEEPSPEC_EAGLE3
-from vllm_ascend.models import DRAFTS
+from vllm_ascend.models.families import DRAFTS
 
 MARKOV_HEADS = ("vanilla", "gated", "rnn")
 

@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 from vllm.config import ModelConfig
 
-from vllm_ascend.deployment import support
+from vllm_ascend.models.families import FAMILIES
 
 TEXT_ONLY = "Add --language-model-only to serve its text."
 
 
 def causes(model: ModelConfig) -> Iterator[str]:
-    """For a model that takes more than text."""
-    if model.architecture not in support.MEDIA_FAMILIES:
+    """Why a model that takes more than text cannot be served, in a sentence each."""
+    served = {key: family.name for key, family in FAMILIES.items() if family.takes_media}
+    if model.architecture not in served:
         yield (
             f"The model {model.model} ({model.architecture}) takes multimodal inputs, which Ascend "
-            f"serves only for {', '.join(support.MEDIA_FAMILIES.values())}. {TEXT_ONLY}"
+            f"serves only for {', '.join(served.values())}. {TEXT_ONLY}"
         )
         return
     # transformers assumes both for these families, and vLLM neither.

@@ -1,18 +1,7 @@
 import pytest
 
-from tests.support import families, latent, routed
+from tests.support import families
 from tests.support.checkpoints import edit_config
-from vllm_ascend.deployment import support
-
-
-def test_every_listed_family_is_compared():
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as NAMES
-
-    served = {NAMES[kind] for kind, _ in (families.SERVED | families.MORE_OPTIONS).values()}
-    assert served == {NAMES[kind] for kind in families.REFUSED}
-    others = {kind for kind, _ in (latent.FAMILIES | routed.FAMILIES).values()} | {"qwen3_next"}
-    others.add("deepseek_v4")
-    assert served | {NAMES[kind] for kind in others} == support.FAMILIES.keys()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,186 @@
+"""The families of models that are compared with transformers, and the drafts that serve them.
+
+A decoder without a row is still served if its layers need nothing unsupported, with a note that it
+is unverified. vLLM imports this file early in every process, so classes appear only by name:
+".file:Class" is one of this package, and any other name is a full one.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OwnDraft:
+    """A draft whose weights lie in its target's checkpoint."""
+
+    architecture: str  # The name that the draft's configuration has once vLLM has derived it.
+    model_class: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    architecture: str  # As config.json names it.
+    model_class: str | None = None  # Without one, vLLM chooses the class.
+    mtp: OwnDraft | None = None
+    dspark: OwnDraft | None = None
+    # It is served with images and video. Any other multimodal model needs --language-model-only.
+    takes_media: bool = False
+    # transformers obeys its partial_rotary_factor. For the other families it rotates whole heads
+    # whatever the setting says, and vLLM does not.
+    has_partial_rotary: bool = False
+    # vLLM's model gives attention's output no bias, even where config.json sets attention_bias.
+    drops_output_bias: bool = False
+    # vLLM's model gives all layers one window, even where config.json gives it to only some.
+    has_one_window: bool = False
+
+
+_DEEPSEEK_V32_MTP = OwnDraft("DeepseekV32MTPModel", ".latent_mtp:AscendDeepSeekMtp")
+
+_ROWS = (
+    Family(
+        name="Qwen3",
+        architecture="Qwen3ForCausalLM",
+        drops_output_bias=True,
+        has_one_window=True,
+    ),
+    Family(
+        name="Qwen3-MoE",
+        architecture="Qwen3MoeForCausalLM",
+        model_class=".sharded_logits:AscendQwen3Moe",
+        drops_output_bias=True,
+        has_one_window=True,
+    ),
+    Family(
+        name="Qwen3-Next",
+        architecture="Qwen3NextForCausalLM",
+        mtp=OwnDraft("Qwen3NextMTP", ".mtp:AscendQwen3NextMtp"),
+        has_partial_rotary=True,
+    ),
+    # vLLM gives Qwen2, Llama and Phi-3 to its Transformers backend, which would miss our rotary
+    # kernel and the fused residual add. `--model-impl transformers` still selects that backend.
+    Family(
+        name="Qwen2",
+        architecture="Qwen2ForCausalLM",
+        model_class=".llama_like:AscendQwen2",
+    ),
+    Family(
+        name="Llama",
+        architecture="LlamaForCausalLM",
+        model_class="vllm.model_executor.models.llama:LlamaForCausalLM",
+    ),
+    Family(name="Mistral", architecture="MistralForCausalLM"),
+    Family(
+        name="GLM-4",
+        architecture="Glm4ForCausalLM",
+        model_class=".llama_like:AscendGlm4",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="Phi-3",
+        architecture="Phi3ForCausalLM",
+        model_class=".llama_like:AscendPhi3",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="GLM-4.5, 4.6 and 4.7",
+        architecture="Glm4MoeForCausalLM",
+        model_class=".sharded_logits:AscendGlm4Moe",
+        mtp=OwnDraft("Glm4MoeMTPModel", ".mtp:AscendGlm4MoeMtp"),
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="MiniMax-M2",
+        architecture="MiniMaxM2ForCausalLM",
+        model_class=".minimax:AscendMiniMaxM2",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="DeepSeek-V2",
+        architecture="DeepseekV2ForCausalLM",
+        model_class=".deepseek:AscendDeepSeek",
+    ),
+    Family(
+        name="DeepSeek-V3, R1, Kimi-K2",
+        architecture="DeepseekV3ForCausalLM",
+        model_class=".deepseek:AscendDeepSeek",
+        mtp=OwnDraft("DeepSeekMTPModel", ".latent_mtp:AscendDeepSeekMtp"),
+    ),
+    Family(
+        name="DeepSeek-V3.2",
+        architecture="DeepseekV32ForCausalLM",
+        model_class=".deepseek:AscendDeepSeek",
+        mtp=_DEEPSEEK_V32_MTP,
+    ),
+    Family(
+        name="DeepSeek-V4",
+        architecture="DeepseekV4ForCausalLM",
+        model_class=".deepseek_v4:AscendDeepSeekV4",
+        mtp=OwnDraft("DeepSeekV4MTPModel", ".deepseek_v4:AscendDeepSeekV4Mtp"),
+        dspark=OwnDraft("DSparkDraftModel", ".deepseek_v4:AscendDeepSeekV4DSpark"),
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="GLM-4.7-Flash",
+        architecture="Glm4MoeLiteForCausalLM",
+        mtp=OwnDraft("Glm4MoeLiteMTPModel", ".latent_mtp:AscendGlm4MoeLiteMtp"),
+    ),
+    Family(
+        name="GLM-5",
+        architecture="GlmMoeDsaForCausalLM",
+        model_class=".deepseek:AscendDeepSeek",
+        mtp=_DEEPSEEK_V32_MTP,
+    ),
+    Family(
+        name="Qwen3-VL",
+        architecture="Qwen3VLForConditionalGeneration",
+        model_class=".qwen3_vl:AscendQwen3VL",
+        takes_media=True,
+    ),
+    Family(
+        name="Qwen3-VL-MoE",
+        architecture="Qwen3VLMoeForConditionalGeneration",
+        model_class=".qwen3_vl:AscendQwen3VLMoe",
+        takes_media=True,
+    ),
+    Family(
+        name="Qwen3.5",
+        architecture="Qwen3_5ForConditionalGeneration",
+        mtp=OwnDraft("Qwen3_5MTP", ".mtp:AscendQwen3_5Mtp"),
+        takes_media=True,
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="Qwen3.5-MoE",
+        architecture="Qwen3_5MoeForConditionalGeneration",
+        mtp=OwnDraft("Qwen3_5MoeMTP", ".mtp:AscendQwen3_5MoeMtp"),
+        takes_media=True,
+        has_partial_rotary=True,
+    ),
+)
+FAMILIES = {family.architecture: family for family in _ROWS}
+MTP_ARCHITECTURES = {family.mtp.architecture for family in _ROWS if family.mtp}
+
+# These drafts are trained apart from their targets, and so belong to no family. Each class names
+# its proposer, which is how the stock "method" selects ours.
+DRAFTS = {
+    "DFlashDraftModel": ".drafts:AscendDFlashDraft",
+    "DFlash2DraftModel": ".drafts:AscendDFlash2Draft",
+    "Qwen3DSparkModel": ".drafts:AscendDSparkDraft",
+    "Eagle3LlamaForCausalLM": ".drafts:AscendLlamaEagle3Draft",
+    "Eagle3Qwen3ForCausalLM": ".drafts:AscendQwen3Eagle3Draft",
+}
+
+
+def model_classes() -> dict[str, str]:
+    """The full name of the class for each architecture where we replace vLLM's choice."""
+    classes = dict(DRAFTS)
+    for family in FAMILIES.values():
+        if family.model_class:
+            classes[family.architecture] = family.model_class
+        for draft in (family.mtp, family.dspark):
+            if draft:
+                classes[draft.architecture] = draft.model_class
+    return {
+        architecture: f"{__package__}{name}" if name.startswith(".") else name
+        for architecture, name in classes.items()
+    }
