@@ -95,7 +95,8 @@ class Checkpoints:
         options = SHAPE | dict(
             num_hidden_layers=3, rope_parameters={"rope_type": "default", "rope_theta": 1e6}
         )
-        options |= EXPERTS if kind == "qwen3_moe" else {}
+        if kind == "qwen3_moe":
+            options |= EXPERTS
         config = AutoConfig.for_model(kind, **options | overrides)
         model = randomize(AutoModelForCausalLM.from_config(config), seed)
         favour(model.lm_head.weight)
@@ -124,15 +125,13 @@ class Checkpoints:
         if kind == "ngram":
             return dict(method="ngram", num_speculative_tokens=tokens, prompt_lookup_max=3)
         family = kind.partition("-")[0]
-        return (
-            dict(
-                method=family if family in ("dspark", "eagle3") else "dflash",
-                model=self.draft(kind, target),
-                num_speculative_tokens=tokens,
-                draft_sample_method="probabilistic",
-            )
-            | options
+        config = dict(
+            method=family if family in ("dspark", "eagle3") else "dflash",
+            model=self.draft(kind, target),
+            num_speculative_tokens=tokens,
+            draft_sample_method="probabilistic",
         )
+        return config | options
 
 
 def _authors_draft(folder, family, variant, shape, target, target_model):
@@ -146,7 +145,8 @@ def _authors_draft(folder, family, variant, shape, target, target_model):
     config = Qwen3Config(
         **shape | windows, num_target_layers=len(TARGET_LAYERS), block_size=4, dflash_config=options
     )
-    model = randomize((DFlash2DraftModel if family == "dflash2" else DFlashDraftModel)(config), 2)
+    model_class = DFlash2DraftModel if family == "dflash2" else DFlashDraftModel
+    model = randomize(model_class(config), seed=2)
     model.save_pretrained(folder)
     if family == "dflash2":  # As its authors publish it.
         weights = model.state_dict().items()
@@ -191,7 +191,8 @@ def speculators_config(algorithm, target):
 
 def tie_to_target(model, target_model):
     """Gives a draft of `speculators` the target's embedding and head, or 64 rows of that head."""
-    tokens, reduced = torch.arange(model.verifier_vocab_size), model.use_draft_vocab
+    tokens = torch.arange(model.verifier_vocab_size)
+    reduced = model.use_draft_vocab
     if reduced:
         tokens = torch.tensor([*FAVOURITES, *range(100, 161)])
         tokens = tokens[torch.randperm(64, generator=torch.Generator().manual_seed(4))]
@@ -206,7 +207,8 @@ def _eagle3_draft(folder, family, variant, shape, target, target_model):
     """The model of `speculators`, saved in the layout of the EAGLE authors' checkpoints."""
     from speculators.models import eagle3
 
-    shape, layer_ids = shape | {"num_hidden_layers": 1}, [0, 1, 2]
+    shape = shape | {"num_hidden_layers": 1}
+    layer_ids = [0, 1, 2]
     options = dict(
         draft_vocab_size=64 if variant else VOCAB, eagle_aux_hidden_state_layer_ids=layer_ids
     )

@@ -71,8 +71,15 @@ PUBLISHED_NAMES = {
     r"compressor\.kv_norm": "compressor.norm",
     r"compressor\.gate_proj": "compressor.wgate",
     r"([qo]_[ab]|kv)_proj": r"w\1",
-    **dict(self_attn="attn", mlp="ffn", q_a_norm="q_norm", sinks="attn_sink", position_bias="ape"),
-    **dict(gate_proj="w1", down_proj="w2", up_proj="w3", e_score_correction_bias="bias"),
+    "self_attn": "attn",
+    "mlp": "ffn",
+    "q_a_norm": "q_norm",
+    "sinks": "attn_sink",
+    "position_bias": "ape",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    "e_score_correction_bias": "bias",
 }
 
 
@@ -102,7 +109,8 @@ def _randomized(model, seed):
 
 def _windowed_layers(config, count):
     config = copy.deepcopy(config)
-    config.layer_types, config.mlp_layer_types = ["sliding_attention"] * count, ["moe"] * count
+    config.layer_types = ["sliding_attention"] * count
+    config.mlp_layer_types = ["moe"] * count
     config.num_hidden_layers = count
     return DeepseekV4Model(config)
 
@@ -122,13 +130,18 @@ def streams_after(target, tokens, layers):
 class Mtp(torch.nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.model, size = _windowed_layers(config, 1), config.hidden_size
-        self.enorm, self.hnorm = DeepseekV4RMSNorm(size), DeepseekV4RMSNorm(size)
-        self.e_proj, self.h_proj = (torch.nn.Linear(size, size, bias=False) for _ in range(2))
+        size = config.hidden_size
+        self.model = _windowed_layers(config, 1)
+        self.enorm = DeepseekV4RMSNorm(size)
+        self.hnorm = DeepseekV4RMSNorm(size)
+        self.e_proj = torch.nn.Linear(size, size, bias=False)
+        self.h_proj = torch.nn.Linear(size, size, bias=False)
 
     def logits(self, target, context, drafted):
-        (streams,), tokens, steps = streams_after(target, context[:-1], [-1]), context[1:], []
-        layer, outputs = self.model.layers[0], []
+        (streams,) = streams_after(target, context[:-1], [-1])
+        tokens = context[1:]
+        layer = self.model.layers[0]
+        steps, outputs = [], []
         for token in drafted:
             embeddings = target.model.embed_tokens(torch.tensor([tokens]))
             embeddings[:, 0] = 0  # As vLLM does. DeepSeek's code does not.
@@ -140,29 +153,37 @@ class Mtp(torch.nn.Module):
             ):
                 hidden = self.model(inputs_embeds=embeddings, use_cache=False).last_hidden_state
             steps.append(target.lm_head(hidden[0, -1]))
-            streams, tokens = torch.cat([streams, outputs[-1]], dim=1), [*tokens, token]
+            streams = torch.cat([streams, outputs[-1]], dim=1)
+            tokens = [*tokens, token]
         return torch.stack(steps)
 
 
 class DSpark(torch.nn.Module):
     def __init__(self, config):
         super().__init__()
-        size, rank, linear = config.hidden_size, config.dspark_markov_rank, torch.nn.Linear
+        size = config.hidden_size
+        rank = config.dspark_markov_rank
         self.model = _windowed_layers(config, config.n_mtp_layers)
-        self.main_proj = linear(size * len(config.dspark_target_layer_ids), size, bias=False)
+        num_taps = len(config.dspark_target_layer_ids)
+        self.main_proj = torch.nn.Linear(size * num_taps, size, bias=False)
         self.main_norm = DeepseekV4RMSNorm(size)
         self.markov_head = torch.nn.ModuleDict(
             dict(
-                markov_w1=torch.nn.Embedding(VOCAB, rank), markov_w2=linear(rank, VOCAB, bias=False)
+                markov_w1=torch.nn.Embedding(VOCAB, rank),
+                markov_w2=torch.nn.Linear(rank, VOCAB, bias=False),
             )
         )
-        self.confidence_head = torch.nn.ModuleDict(dict(proj=linear(size + rank, 1, bias=False)))
+        self.confidence_head = torch.nn.ModuleDict(
+            dict(proj=torch.nn.Linear(size + rank, 1, bias=False))
+        )
 
     def logits(self, target, context, drafted):
         """The block's rows see each other, and the keys of the target's states in one window."""
-        config, anchor = self.model.config, len(context) - 1
+        config = self.model.config
+        anchor = len(context) - 1
         states = streams_after(target, context[:-1], config.dspark_target_layer_ids)
-        main = self.main_norm(self.main_proj(torch.cat([each.mean(2) for each in states], dim=-1)))
+        features = torch.cat([streams.mean(2) for streams in states], dim=-1)
+        main = self.main_norm(self.main_proj(features))
         angles = self.model.rotary_emb(main, torch.arange(anchor)[None], "main")
 
         def after_context(keys, values, layer, **_):
@@ -190,24 +211,31 @@ def _draft_tensors(draft):
         if name.startswith("layers."):
             yield name.replace("layers.", "mtp.", 1), tensor
         elif name != "embed.weight":
-            yield f"mtp.{0 if name.startswith('main_') else last}.{name}", tensor
+            stage = 0 if name.startswith("main_") else last
+            yield f"mtp.{stage}.{name}", tensor
 
 
 @functools.cache
 def write(checkpoints, draft="mtp", short=True, seed=1, **overrides):
     """Returns the folder. The draft's reference is `checkpoints.models[folder, draft]`."""
     folder = str(checkpoints.root / f"v4-{len(checkpoints.models)}")
-    options = TINY | (SHORT_REACH if short else {}) | (DSPARK if draft == "dspark" else {})
+    options = dict(TINY)
+    if short:
+        options |= SHORT_REACH
+    if draft == "dspark":
+        options |= DSPARK
     options |= overrides
     config = DeepseekV4Config(**copy.deepcopy(options), attn_implementation="eager")
     model = _randomized(DeepseekV4ForCausalLM(config), seed)
     favour(model.lm_head.weight)
-    module = _randomized((DSpark if draft == "dspark" else Mtp)(config), seed + 1)
+    draft_class = DSpark if draft == "dspark" else Mtp
+    module = _randomized(draft_class(config), seed + 1)
     byte_tokenizer().save_pretrained(folder)
     names = dict(model_type="deepseek_v4", architectures=["DeepseekV4ForCausalLM"])
     Path(folder, "config.json").write_text(json.dumps(options | names))
     save_file(published(model) | dict(_draft_tensors(module)), f"{folder}/model.safetensors")
-    checkpoints.models[folder], checkpoints.models[folder, draft] = model, module.logits
+    checkpoints.models[folder] = model
+    checkpoints.models[folder, draft] = module.logits
     return folder
 
 
@@ -215,9 +243,11 @@ def write_w8a8(checkpoints, source, draft):
     """In bf16, with the final norms folded into the heads, as ModelSlim's rotation leaves them."""
     module = checkpoints.models[source, draft].__self__
     folder = noise.write_w8a8(checkpoints, source, module, RECIPE, torch.bfloat16)
-    path, described = Path(folder, "quant_model_weights.safetensors"), Path(folder, DESCRIPTION)
+    path = Path(folder, "quant_model_weights.safetensors")
+    described = Path(folder, DESCRIPTION)
     saved = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    head, stages = saved["head.weight"], ["", "mtp.0." if draft == "mtp" else "mtp.1."]
+    head = saved["head.weight"]
+    stages = ["", "mtp.0." if draft == "mtp" else "mtp.1."]
     own = {f"{stage}head.weight": head * saved[f"{stage}norm.weight"] for stage in stages}
     own |= {f"{stage}norm.weight": torch.ones_like(head[0]) for stage in stages}
     if draft == "dspark":  # Only the draft reads this row, so the target's copy will not do.

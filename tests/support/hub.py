@@ -26,13 +26,20 @@ def serving(folder, cache):
                 body = json.dumps(dict(id=NAME, sha=COMMIT, siblings=siblings)).encode()
             else:
                 body = files.get(path.split("/", 5)[-1])
-            self.send_response(404 if body is None else 200)
-            headers = {"X-Error-Code": "EntryNotFound"} if body is None else {}
-            headers |= {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body or b"").hexdigest()}
-            for name, value in (headers | {"Content-Length": len(body or b"")}).items():
+            headers = {}
+            if body is None:
+                self.send_response(404)
+                headers["X-Error-Code"] = "EntryNotFound"
+                body = b""
+            else:
+                self.send_response(200)
+            headers["X-Repo-Commit"] = COMMIT
+            headers["ETag"] = hashlib.sha1(body).hexdigest()
+            headers["Content-Length"] = len(body)
+            for name, value in headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            return body or b""
+            return body
 
         def do_GET(self):
             self.wfile.write(self.do_HEAD())

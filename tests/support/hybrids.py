@@ -28,7 +28,9 @@ ROPE = dict(rope_type="default", rope_theta=1e3, partial_rotary_factor=0.25)
 def write(checkpoints, kind="qwen3_5", **overrides):
     """`kind` is qwen3_5, qwen3_5_moe or qwen3_next. MTP's reference is `models[folder, "mtp"]`."""
     folder = str(checkpoints.root / f"{kind}-{len(checkpoints.models)}")
-    text = TEXT | ({} if kind == "qwen3_5" else EXPERTS | dict(shared_expert_intermediate_size=64))
+    text = dict(TEXT)
+    if kind != "qwen3_5":
+        text |= EXPERTS | dict(shared_expert_intermediate_size=64)
     if kind == "qwen3_next":
         text |= dict(rope_parameters=dict(ROPE), num_nextn_predict_layers=1)
         config = transformers.AutoConfig.for_model(kind, **text | overrides)
@@ -71,8 +73,10 @@ class Mtp(torch.nn.Module):
         config = copy.deepcopy(target.config.get_text_config())
         config.update(dict(num_hidden_layers=1, layer_types=[FULL]))
         self.decoder = type(target.get_decoder())(config)
-        size, norm = config.hidden_size, type(self.decoder.norm)
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = norm(size), norm(size)
+        size = config.hidden_size
+        norm_class = type(self.decoder.norm)
+        self.pre_fc_norm_embedding = norm_class(size)
+        self.pre_fc_norm_hidden = norm_class(size)
         self.fc = torch.nn.Linear(2 * size, size, bias=False)
         _randomize(self, seed=7)
 
@@ -83,9 +87,8 @@ class Mtp(torch.nn.Module):
         saved |= {n: w for n, w in self.state_dict().items() if not n.startswith("decoder.")}
         added = {f"mtp.{name}": w for name, w in saved.items() if "embed_tokens" not in name}
         path = f"{folder}/model.safetensors"
-        save_file(
-            {n: w.clone() for n, w in load_file(path).items()} | added, path, {"format": "pt"}
-        )
+        weights = {name: weight.clone() for name, weight in load_file(path).items()}
+        save_file(weights | added, path, {"format": "pt"})
         return self.logits
 
     def step(self, embeddings, states, positions=None):
@@ -96,9 +99,11 @@ class Mtp(torch.nn.Module):
     def logits(self, target, context, drafted):
         """A draft for worst_draft_error. Each further token takes the layer's own last state."""
         states = target.model(torch.tensor([context[:-1]])).last_hidden_state
-        tokens, steps = context[1:], []
+        tokens = context[1:]
+        steps = []
         for token in drafted:
             last = self.step(target.get_input_embeddings()(torch.tensor([tokens])), states)
             steps.append(target.lm_head(last)[0, 0])
-            states, tokens = torch.cat([states, last], dim=1), [*tokens, token]
+            states = torch.cat([states, last], dim=1)
+            tokens = [*tokens, token]
         return torch.stack(steps)

@@ -51,7 +51,8 @@ def save_processor(folder, patch_size=TOWER["patch_size"], most_tokens=(MOST_TOK
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(saved), eos_token="<eos>", chat_template=TEMPLATE
     )
-    area, (in_image, in_video) = (2 * patch_size) ** 2, most_tokens
+    area = (2 * patch_size) ** 2
+    in_image, in_video = most_tokens
     options = dict(patch_size=patch_size, image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.2, 0.25])
     images = dict(shortest_edge=4 * area, longest_edge=in_image * area)
     videos = dict(shortest_edge=4 * area, longest_edge=2 * in_video * area)
@@ -68,9 +69,11 @@ def write(checkpoints, kind="qwen3_vl", most_tokens=MOST_TOKENS, published=False
     """`kind` is qwen3_vl or qwen3_vl_moe, whose experts Qwen `published` transposed."""
     folder = str(checkpoints.root / f"target-{len(checkpoints.models)}")
     text = SHAPE | dict(num_hidden_layers=3, rope_parameters=dict(MROPE))
+    if "moe" in kind:
+        text |= EXPERTS | dict(moe_intermediate_size=96)
     config = transformers.AutoConfig.for_model(
         kind,
-        text_config=text | (EXPERTS | dict(moe_intermediate_size=96) if "moe" in kind else {}),
+        text_config=text,
         vision_config=TOWER | dict(deepstack_visual_indexes=[0, 1]) | tower,
         tie_word_embeddings=False,
         **TOKEN_IDS,
@@ -102,7 +105,8 @@ def clip(frames, height, width, seed=0):
 
 
 def png(image):
-    image.save(data := io.BytesIO(), "PNG")
+    data = io.BytesIO()
+    image.save(data, "PNG")
     return data.getvalue()
 
 
@@ -118,7 +122,7 @@ def lossless_video(frames):
 
 
 def part(kind, data):
-    """Of a chat message. `kind` is a media type, such as image/png."""
+    """A part of a chat message. `kind` is a media type, such as image/png."""
     key = f"{kind.partition('/')[0]}_url"
     return {"type": key, key: {"url": f"data:{kind};base64,{base64.b64encode(data).decode()}"}}
 
@@ -128,11 +132,14 @@ class Scene:
 
     def __init__(self, checkpoints, folder, text, images=(), videos=()):
         self._target = checkpoints.models[folder]
-        self.model, self.lm_head = self._target.model.language_model, self._target.lm_head
+        self.model = self._target.model.language_model
+        self.lm_head = self._target.lm_head
         self.get_input_embeddings = self._target.get_input_embeddings
-        media = {
-            name: [*given] for name, given in dict(image=images, video=videos).items() if given
-        }
+        media = {}
+        if images:
+            media["image"] = list(images)
+        if videos:
+            media["video"] = list(videos)
         self.request = {"prompt": text, "multi_modal_data": media}
         clips = {}
         if videos:
@@ -146,6 +153,7 @@ class Scene:
         self.prompt = self._inputs["input_ids"][0].tolist()
 
     def _kinds(self, ids):
+        """The token types that transformers takes: 0 for text, 1 for images and 2 for videos."""
         return (ids == TOKEN_IDS["image_token_id"]) + 2 * (ids == TOKEN_IDS["video_token_id"])
 
     def _given(self, *prefixes):
@@ -157,7 +165,8 @@ class Scene:
 
     def __call__(self, ids, output_hidden_states=False):
         """A state is what the next layer reads, with any of the tower's features added."""
-        states, media = [], self._given("pixel_values", "image_grid", "video_grid")
+        media = self._given("pixel_values", "image_grid", "video_grid")
+        states = []
         hooks = [
             layer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
             for layer in self.model.layers
@@ -170,8 +179,12 @@ class Scene:
         return SimpleNamespace(logits=self.lm_head(last), hidden_states=(*states, last))
 
     def drafts_among(self, drafts):
-        """Those that follow this prompt."""
-        return {c: d for c, d in drafts.items() if list(c[:-1][: len(self.prompt)]) == self.prompt}
+        """The drafts whose context, before its anchor, begins with this prompt."""
+        return {
+            context: draft
+            for context, draft in drafts.items()
+            if list(context[:-1][: len(self.prompt)]) == self.prompt
+        }
 
 
 _processor = functools.cache(transformers.AutoProcessor.from_pretrained)

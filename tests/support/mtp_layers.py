@@ -37,7 +37,8 @@ def add_mtp_layer(folder, target):
     }
     added = {f"{name}.weight": module.weight.clone() for name, module in own.items()}
     added |= _as_saved(layer.mtp_block, type(target)(mtp.config))
-    prefix, path = f"model.layers.{target.config.num_hidden_layers}.", f"{folder}/model.safetensors"
+    prefix = f"model.layers.{target.config.num_hidden_layers}."
+    path = f"{folder}/model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     save_file(weights | {prefix + name: w for name, w in added.items()}, path, {"format": "pt"})
     return functools.partial(_logits, mtp)
@@ -45,7 +46,8 @@ def add_mtp_layer(folder, target):
 
 def _as_saved(block, holder):
     """Saving a model of one layer gives the block's tensors their published names."""
-    holder.model.layers[0], prefix = block, "model.layers.0."
+    holder.model.layers[0] = block
+    prefix = "model.layers.0."
     with tempfile.TemporaryDirectory() as folder:
         holder.save_pretrained(folder)
         saved = load_file(f"{folder}/model.safetensors").items()
@@ -55,12 +57,14 @@ def _as_saved(block, holder):
 def _logits(mtp, target, context, drafted):
     """Each further draft takes the layer's own last state."""
     states = target.model(torch.tensor([context[:-1]])).last_hidden_state
-    tokens, steps = context[1:], []
+    tokens = context[1:]
+    steps = []
     for token in drafted:
         embeddings = mtp.embed_tokens(torch.tensor([tokens]))
         embeddings[:, 0] = 0  # As vLLM does at position 0, and transformers does not.
         positions = torch.arange(len(tokens))[None]
         last = mtp.forward_layer(0, states, positions, None, inputs_embeds=embeddings)[:, -1:]
         steps.append(mtp.shared_head(last)[0, 0])
-        states, tokens = torch.cat([states, last], dim=1), [*tokens, token]
+        states = torch.cat([states, last], dim=1)
+        tokens = [*tokens, token]
     return torch.stack(steps)

@@ -74,7 +74,8 @@ class Judge:
                 model(text).logits[0, len(prompt) - 1 :].log_softmax(-1) for model in self._models
             )
             for exact_row, rounded_row, top in zip(exact, rounded, answer.logprobs, strict=True):
-                tokens, served = list(top), torch.tensor(list(top.values()))
+                tokens = list(top)
+                served = torch.tensor(list(top.values()))
                 ours.append((served - exact_row[tokens]).abs().max().item())
                 own.append((rounded_row - exact_row)[tokens].abs().max().item())
         return _excess("Errors of log-probabilities", _quantiles(ours), _quantiles(own))

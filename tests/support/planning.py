@@ -47,11 +47,17 @@ class Deployment:
     """Takes the options of vllm.LLM. `gib` is how much of this machine's card it may use."""
 
     def __init__(self, model, gib=1.5, **options):
-        self.model, self.card = model, torch.npu.mem_get_info()[1] / 2**30
-        # vllm.LLM's default budget is not the server's.
-        usual = dict(max_model_len=512, max_num_seqs=8, max_num_batched_tokens=512)
-        usual.update(kv_cache_memory_bytes=None, gpu_memory_utilization=gib / self.card)
-        self.options = usual | dict(dtype="bfloat16") | options
+        self.model = model
+        self.card = torch.npu.mem_get_info()[1] / 2**30
+        usual = dict(
+            max_model_len=512,
+            max_num_seqs=8,
+            max_num_batched_tokens=512,  # vllm.LLM's default budget is not the server's.
+            kv_cache_memory_bytes=None,
+            gpu_memory_utilization=gib / self.card,
+            dtype="bfloat16",
+        )
+        self.options = usual | options
 
     def plan(self):
         return run_plan(self.model, *flags_of(self.options), "--card-gib", self.card)

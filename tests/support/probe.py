@@ -17,7 +17,8 @@ class Probe:
 
 def watch_drafts(worker):
     runner = worker.model_runner
-    proposer, states = runner.speculator, runner.req_states
+    proposer = runner.speculator
+    states = runner.req_states
     worker.seen_drafts = []
     if proposer is None:
         return
@@ -79,7 +80,8 @@ def watch_dispatch(worker):
 
 
 def take_steps(worker):
-    steps, worker.seen_steps[:] = worker.seen_steps[:], []
+    steps = list(worker.seen_steps)
+    worker.seen_steps.clear()
     return steps
 
 
@@ -94,8 +96,13 @@ def captured_and_planned(worker):
     from vllm_ascend.worker.captured import graphs_of
 
     stage = stages_of(worker.vllm_config)[get_pp_group().rank_in_group]
-    runner, plan = worker.model_runner, plan_of(worker.vllm_config, current_chip(), stage)
+    runner = worker.model_runner
+    plan = plan_of(worker.vllm_config, current_chip(), stage)
     captured = [*graphs_of(runner)], [*graphs_of(runner.speculator)]
     assert [*report.departures(plan, *captured)] == []  # It compares their pieces too.
-    both = captured, (plan.target_graphs, plan.draft_graphs)
-    return [tuple(sorted(graph.rows for graph in graphs) for graphs in each) for each in both]
+    planned = plan.target_graphs, plan.draft_graphs
+
+    def rows_of(graphs):
+        return sorted(graph.rows for graph in graphs)
+
+    return [(rows_of(target), rows_of(draft)) for target, draft in (captured, planned)]

@@ -21,13 +21,13 @@ def in_bf16(model):
 @torch.no_grad()
 def error_quantiles(model, prompts, answers):
     """Ours, then transformers'. A token's error is the worst of its likeliest log-probabilities."""
-    errors, rounded = [], in_bf16(model)
+    rounded = in_bf16(model)
+    errors = []
     for prompt, answer in zip(prompts, answers, strict=True):
         text = torch.tensor([prompt + answer[:-1]])
-        runs = (m(text).logits[0, len(prompt) - 1 :].float() for m in (model, rounded))
-        for exact, theirs, top in zip(
-            *(logits.log_softmax(-1) for logits in runs), answer.logprobs, strict=True
-        ):
+        exact_rows = model(text).logits[0, len(prompt) - 1 :].float().log_softmax(-1)
+        their_rows = rounded(text).logits[0, len(prompt) - 1 :].float().log_softmax(-1)
+        for exact, theirs, top in zip(exact_rows, their_rows, answer.logprobs, strict=True):
             both = torch.stack([torch.tensor([*top.values()]), theirs[list(top)]])
             errors.append((both - exact[list(top)]).abs().amax(1).tolist())
     return np.quantile(errors, QUANTILES, axis=0).T

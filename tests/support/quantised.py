@@ -22,10 +22,9 @@ from tests.support.reference import Answer, random_prompts
 
 DESCRIPTION = "quant_model_description.json"
 DYNAMIC, STATIC, MIX = "W8A8_DYNAMIC", "W8A8", "W8A8_MIX"
-# ModelSlim's own, by `python -m tools.quantise`.
-SMOOTHED, ROTATED = (
-    str(Path(__file__).parents[1] / "data/modelslim" / n) for n in ("smoothed", "rotated")
-)
+# ModelSlim itself wrote these, in `python -m tools.quantise`.
+SMOOTHED = str(Path(__file__).parents[1] / "data/modelslim" / "smoothed")
+ROTATED = str(Path(__file__).parents[1] / "data/modelslim" / "rotated")
 ALL_DYNAMIC = {r"_proj": DYNAMIC}
 UNSEEN_RANGE = -6.0, 5.0  # For a layer that calibration does not reach, such as a draft's.
 
@@ -121,7 +120,8 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
     `types` maps patterns to types. The first that is found in a matrix's name decides, and any
     other tensor is FLOAT. The norms and linear layers that `biased` matches gain a bias.
     """
-    model, folder = copy.deepcopy(checkpoints.models[source]), _new_folder(checkpoints, source)
+    model = copy.deepcopy(checkpoints.models[source])
+    folder = _new_folder(checkpoints, source)
     saved = dict(_single_experts(_saved_tensors(source)))
     modules = {_fingerprint(m.weight): m for m in model.modules() if hasattr(m, "weight")}
     layers = {
@@ -130,12 +130,15 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
         if name.endswith(".weight")
     }
     generator = torch.Generator().manual_seed(6)
-    for name in (name for name in layers if biased and re.search(biased, name)):
+    for name in layers:
+        if not (biased and re.search(biased, name)):
+            continue
         bias = 0.3 * torch.randn(len(saved[f"{name}.weight"]), generator=generator)
         saved[f"{name}.bias"] = bias + saved.get(f"{name}.bias", 0)
         layers[name].register_forward_hook(lambda _, __, output, bias=bias: output + bias)
 
-    ranges, quantised = _input_ranges(model), set()
+    ranges = _input_ranges(model)
+    quantised = set()
     tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in saved.items()}
     description = dict.fromkeys(saved, "FLOAT")
     for name, layer in layers.items():
@@ -148,7 +151,8 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
         offset = (-low / scale).round() - 128
         bias = saved.get(f"{name}.bias", 0)
         for part, tensor in _layer_tensors(kind, weight, bias, scale, offset, dtype).items():
-            tensors[f"{name}.{part}"], description[f"{name}.{part}"] = tensor, kind
+            tensors[f"{name}.{part}"] = tensor
+            description[f"{name}.{part}"] = kind
         quantised.add(_fingerprint(weight))
         if layer is not None:
             static = functools.partial(_fake_static, scale=scale, offset=offset)
@@ -158,7 +162,8 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
     for experts in model.modules():
         down = getattr(experts, "down_proj", None)
         if torch.is_tensor(down) and _fingerprint(down) in quantised:
-            down.data, experts.gate_up_proj.data = fake_rows(down), fake_rows(experts.gate_up_proj)
+            down.data = fake_rows(down)
+            experts.gate_up_proj.data = fake_rows(experts.gate_up_proj)
             experts.forward = functools.partial(_fake_experts, experts)
 
     settings = dict(
@@ -182,7 +187,8 @@ CONVERSIONS = (
 def as_saved_by(conversion, source, root):
     """A copy of a checkpoint of ModelSlim's, in one of the forms that it has also had."""
     folder = shutil.copytree(source, root / "converted")
-    described, in_config = folder / DESCRIPTION, {"quant_method": "ascend"}
+    described = folder / DESCRIPTION
+    in_config = {"quant_method": "ascend"}
     if conversion == "description in config.json":
         in_config = json.loads(described.read_text())
         described.unlink()
@@ -201,9 +207,11 @@ def compressed(checkpoints, source, dynamic, strategy="channel", symmetric=True)
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model, folder = copy.deepcopy(checkpoints.models[source]), _new_folder(checkpoints, source)
-    for block in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
-        block.experts = _LinearExperts(block.experts)
+    model = copy.deepcopy(checkpoints.models[source])
+    folder = _new_folder(checkpoints, source)
+    for layer in model.model.layers:
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.experts = _LinearExperts(layer.mlp.experts)
     ranges = _input_ranges(model)
     inputs = dict(dynamic=dynamic, strategy="token" if dynamic else "tensor", symmetric=symmetric)
     scheme = dict(targets=["Linear"], weights=dict(strategy=strategy), input_activations=inputs)
@@ -215,14 +223,17 @@ def compressed(checkpoints, source, dynamic, strategy="channel", symmetric=True)
         for name, value in zip(("scale", "zero_point"), found, strict=True):
             getattr(layer, f"{base}_{name}").copy_(value)
 
-    for layer in (m for m in model.modules() if hasattr(m, "quantization_scheme")):
+    for layer in model.modules():
+        if not hasattr(layer, "quantization_scheme"):
+            continue
         over = dict(dim=1, keepdim=True) if strategy == "channel" else {}
         calibrate(layer, "weight", *layer.weight.aminmax(**over), layer.quantization_scheme.weights)
         if not dynamic:
             low, high = map(torch.tensor, ranges[layer])
             calibrate(layer, "input", low, high, layer.quantization_scheme.input_activations)
         layer.quantization_status = quantization.QuantizationStatus.FROZEN
-    checkpoints.models[str(folder)], model = model, copy.deepcopy(model)
+    checkpoints.models[str(folder)] = model
+    model = copy.deepcopy(model)  # Compression works in place.
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     save_file({k: v.clone() for k, v in model.state_dict().items()}, folder / "model.safetensors")
@@ -236,7 +247,8 @@ class _LinearExperts(torch.nn.ModuleList):
     def __init__(self, fused):
         super().__init__()
         for gate_up, down in zip(fused.gate_up_proj, fused.down_proj, strict=True):
-            self.append(expert := torch.nn.Module())
+            expert = torch.nn.Module()
+            self.append(expert)
             for name, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
                 layer = torch.nn.Linear(*weight.T.shape, bias=False)
                 layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
@@ -264,34 +276,35 @@ def rotated(checkpoints, source):
 
     An MTP layer is rotated as by msmodelslim/model/glm_5/quarot.py.
     """
-    folder, saved = _new_folder(checkpoints, source), _saved_tensors(source)
+    folder = _new_folder(checkpoints, source)
+    saved = _saved_tensors(source)
     saved.setdefault("lm_head.weight", saved["model.embed_tokens.weight"])
     size = len(saved["model.norm.weight"])
-    turn = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(7)))[0]
+    generator = torch.Generator().manual_seed(7)
+    rotation = torch.linalg.qr(torch.randn(size, size, generator=generator))[0]
     tensors = {}
     for name, weight in saved.items():
         if re.search(FOLDED_NORMS, name):
             weight = torch.ones(size)
         elif re.search("o_proj|down_proj", name):
-            weight = turn.T @ weight
+            weight = rotation.T @ weight
         elif "embed_tokens" in name:
-            weight = weight @ turn
+            weight = weight @ rotation
         elif "eh_proj" in name:
             norms = torch.cat([saved[name.replace("eh_proj", norm)] for norm in ("enorm", "hnorm")])
-            weight = turn.T @ (weight * norms) @ torch.block_diag(turn, turn)
+            weight = rotation.T @ (weight * norms) @ torch.block_diag(rotation, rotation)
         for reader, norm in READERS.items():
             if re.search(reader, name):
-                weight = weight * saved[re.sub(reader, norm, name)] @ turn
+                weight = weight * saved[re.sub(reader, norm, name)] @ rotation
         tensors[name] = weight.contiguous()
     save_file(tensors, folder / "quant_model_weights.safetensors")
     (folder / "optional").mkdir()
-    save_file({"global_rotation": turn.contiguous()}, folder / "optional/quarot.safetensors")
+    save_file({"global_rotation": rotation.contiguous()}, folder / "optional/quarot.safetensors")
     optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
     described = dict.fromkeys(tensors, "FLOAT") | {"optional": optional}
-    if (
-        checkpoints.models[source].config.model_type == "glm_moe_dsa"
-    ):  # ModelSlim does for no other.
-        final_norm = turn.T * saved["model.norm.weight"] @ turn
+    # ModelSlim saves the rotated final norm for no other model.
+    if checkpoints.models[source].config.model_type == "glm_moe_dsa":
+        final_norm = rotation.T * saved["model.norm.weight"] @ rotation
         save_file({"rot.weight": final_norm.contiguous()}, folder / "rot.safetensors")
         described["is_rot_used"] = True
     (folder / DESCRIPTION).write_text(json.dumps(described))
@@ -328,9 +341,8 @@ def _scored_with_fp16_results(model, prompts, answers):
 
 def assert_within_fp16_noise(model, prompts, answers):
     """Our errors against the rounding reference are at most twice its own in fp16."""
-    ours, floor = (
-        logprob_errors(model, prompts, each)
-        for each in (answers, _scored_with_fp16_results(model, prompts, answers))
-    )
+    in_fp16 = _scored_with_fp16_results(model, prompts, answers)
+    ours = logprob_errors(model, prompts, answers)
+    floor = logprob_errors(model, prompts, in_fp16)
     print(f"From the rounding reference: ours {ours}, its own {floor}")
     assert (ours <= 2 * floor).all()

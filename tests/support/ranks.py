@@ -17,5 +17,6 @@ def on_two_ranks(function):
     """Returns function(rank, init_method) from each."""
     context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
-        payload, store = cloudpickle.dumps(function), f"file://{folder}/store"
+        payload = cloudpickle.dumps(function)
+        store = f"file://{folder}/store"
         return list(pool.map(_call, [payload] * 2, range(2), [store] * 2))

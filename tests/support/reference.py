@@ -73,7 +73,7 @@ def _final_norm(target):
 
 
 def target_states(target, tokens, states, normed):
-    """Side by side. State 0 is the embedding, and transformers gives the last one normed."""
+    """Concatenates the states. State 0 is the embedding, and transformers norms the last one."""
     raw = []
     with _final_norm(target).register_forward_pre_hook(lambda _, inputs: raw.extend(inputs)):
         *layers, last = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
@@ -92,7 +92,8 @@ class BlockDraft:
     bias: Callable | None = None  # Of the previous tokens and the block's states.
 
     def hidden(self, target, context, count):
-        block = torch.tensor([[context[-1], *[MASK] * (count - self.anchored)]])
+        num_masks = count - 1 if self.anchored else count
+        block = torch.tensor([[context[-1], *[MASK] * num_masks]])
         states = [layer + 1 for layer in self.layer_ids]
         scale = getattr(self.backbone.config, "input_embedding_scale", 1)
         return self.backbone(
@@ -129,7 +130,9 @@ def draft_logits(draft, target, context, drafted):
 
 def _eagle3_logits(draft, context, features, drafted):
     """The training pass of `speculators` drafts from every row. Ours is the anchor's."""
-    ids, anchor_row, steps = torch.tensor([context[1:] + drafted]), len(context) - 2, []
+    ids = torch.tensor([context[1:] + drafted])
+    anchor_row = len(context) - 2
+    steps = []
     features = torch.nn.functional.pad(features, (0, 0, 0, len(drafted) - 1))
     with (
         draft.lm_head.register_forward_hook(lambda _, __, out: steps.append(out[0, anchor_row])),
@@ -141,18 +144,20 @@ def _eagle3_logits(draft, context, features, drafted):
 
 def _speculators_logits(draft, ids, features, drafted):
     """Its only entry is the training pass, so give that one anchor to choose from."""
-    length, anchored = ids.shape[1], draft.config.sample_from_anchor
-    draft.block_size = len(drafted) + (not anchored)
-    pad = torch.nn.functional.pad
+    length = ids.shape[1]
+    anchored = draft.config.sample_from_anchor
+    draft.block_size = len(drafted) if anchored else len(drafted) + 1
     anchor = ids[0, -1].item()
-    ids, features = pad(ids, (0, draft.block_size)), pad(features, (0, 0, 0, draft.block_size))
+    ids = torch.nn.functional.pad(ids, (0, draft.block_size))
+    features = torch.nn.functional.pad(features, (0, 0, 0, draft.block_size))
     only_anchor = torch.arange(ids.shape[1])[None] == length - 1
     last_hidden = features[..., : draft.hidden_size]
     with torch.compiler.set_stance("force_eager"):
         hidden, logits, *_ = draft._backbone_forward(
             features, ids, only_anchor, last_hidden, torch.zeros_like(ids), max_anchors=1
         )
-    hidden, logits = hidden[:, -len(drafted) :], logits[0, -len(drafted) :]
+    hidden = hidden[:, -len(drafted) :]
+    logits = logits[0, -len(drafted) :]
     if getattr(draft, "markov_head", None) is not None:
         previous = torch.tensor([[anchor, *drafted[:-1]]])
         logits += draft.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden)[0]
@@ -171,13 +176,16 @@ def assert_same_drafts(drafts, expected, exact):
     shared = drafts.keys() & expected.keys()
     assert len(shared) > (0.9 * len(expected) if exact else 0)
     # vLLM skips a request's last draft only if its whole batch ends, so runs may differ there.
-    for one, other in [(drafts, expected), (expected, drafts)] * exact:
-        for context in one.keys() - shared:
-            assert not any(later[: len(context)] == context for later in other)
+    if exact:
+        for one, other in [(drafts, expected), (expected, drafts)]:
+            for context in one.keys() - shared:
+                assert not any(later[: len(context)] == context for later in other)
     agreed = 0
     for context in shared:
-        (tokens, logits), (expected_tokens, expected_logits) = drafts[context], expected[context]
-        agreed += tokens == expected_tokens
+        tokens, logits = drafts[context]
+        expected_tokens, expected_logits = expected[context]
+        if tokens == expected_tokens:
+            agreed += 1
         # Later positions' logits may depend on the tokens before them; the first's never do.
         known = slice(None if tokens == expected_tokens else 1)
         torch.testing.assert_close(
@@ -196,11 +204,13 @@ def worst_draft_error(draft, target, drafts):
     assert drafts
     errors = []
     for context, (tokens, logits) in drafts.items():
-        expected, logits = draft_logits(draft, target, list(context), tokens), torch.tensor(logits)
+        expected = draft_logits(draft, target, list(context), tokens)
+        logits = torch.tensor(logits)
         errors.append((logits - expected).masked_fill(logits == expected, 0).abs().max())
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
 def median_draft_error(draft, target, drafts):
     """For int8 and 16 bits, where a flipped expert decides the worst."""
-    return statistics.median(worst_draft_error(draft, target, dict([d])) for d in drafts.items())
+    errors = [worst_draft_error(draft, target, {context: drafts[context]}) for context in drafts]
+    return statistics.median(errors)

@@ -70,7 +70,10 @@ def answers_joining(engine, prompts, params, every=2):
     """Each request joins `every` steps after the one before. Also returns the cached tokens."""
 
     def run(llm):
-        core, waiting, done, steps = llm.llm_engine, list(enumerate(prompts)), {}, 0
+        core = llm.llm_engine
+        waiting = list(enumerate(prompts))
+        done = {}
+        steps = 0
         while waiting or core.has_unfinished_requests():
             if waiting and (steps % every == 0 or not core.has_unfinished_requests()):
                 index, prompt = waiting.pop(0)
@@ -100,7 +103,8 @@ def count_expert_rows(worker):
     """The software NPU runs a graph's operators through this function too."""
     from vllm_ascend.sim.ops import moe
 
-    multiply, worker.expert_rows = moe.multiply_groups, []
+    multiply = moe.multiply_groups
+    worker.expert_rows = []
 
     def counting(rows, experts, ends):
         worker.expert_rows.append(ends[-1])

@@ -22,7 +22,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.reference import BlockDraft
 
-RANK, WIDTH = 16, DRAFT_SHAPE["hidden_size"]
+RANK = 16
+WIDTH = DRAFT_SHAPE["hidden_size"]
 
 
 def _save(folder, config, tensors, dtype="float32"):
@@ -78,13 +79,21 @@ def zlab(folder, target, layer_ids=(0, 1), **settings):
 
 def specforge_dspark(folder, target, head="vanilla", prefix="", overflow=False):
     draft, _ = _block_draft([0, 1], head)
-    options = dict(mask_token_id=MASK, target_layer_ids=[0, 1], projector_type="dspark")
-    options.update(markov_rank=RANK, markov_head_type=head)
-    options.update(confidence_head_alpha=1.0, confidence_head_with_markov=True)
+    options = dict(
+        mask_token_id=MASK,
+        target_layer_ids=[0, 1],
+        projector_type="dspark",
+        markov_rank=RANK,
+        markov_head_type=head,
+        confidence_head_alpha=1.0,
+        confidence_head_with_markov=True,
+    )
     if overflow:
         _overflowing(draft.backbone)
-    tensors = draft.backbone.state_dict().items()
-    tensors = {prefix * ("_head." in name) + name: tensor for name, tensor in tensors}
+    tensors = {
+        prefix + name if "_head." in name else name: tensor
+        for name, tensor in draft.backbone.state_dict().items()
+    }
     config = _qwen3("DSparkDraftModel", block_size=3, dflash_config=options)
     _save(folder, config, tensors, "bfloat16" if overflow else "float32")
     return draft
@@ -93,9 +102,18 @@ def specforge_dspark(folder, target, head="vanilla", prefix="", overflow=False):
 def nvidia_dspark(folder, target, head="vanilla"):
     band = dict(layer_types=["sliding_attention"] * 2, is_causal=False, use_sliding_window=True)
     draft, tensors = _block_draft([1, 0], head, **band, sliding_window=WINDOW)
-    options = dict(mask_token_id=MASK, target_layer_ids=[1, 0], projector_type="dspark")
-    options.update(markov_rank=RANK, markov_head_type=head, use_confidence_head=True)
-    options.update(shift_label=True, use_swa=True, swa_window_size=WINDOW, causal=False)
+    options = dict(
+        mask_token_id=MASK,
+        target_layer_ids=[1, 0],
+        projector_type="dspark",
+        markov_rank=RANK,
+        markov_head_type=head,
+        use_confidence_head=True,
+        shift_label=True,
+        use_swa=True,
+        swa_window_size=WINDOW,
+        causal=False,
+    )
     tensors = {
         name.removeprefix("markov_head.").replace("confidence_head.", "confidence_"): tensor
         for name, tensor in tensors.items()

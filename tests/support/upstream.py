@@ -83,7 +83,8 @@ def download(folder, model):
         content = response.read()
     assert hashlib.sha256(content).hexdigest() == package["sdist"]["hashes"]["sha256"]
     edits = EDITS | {"facebook/opt-125m": model}
-    edits |= SOFTWARE_EDITS if vllm_ascend.software_chip() else {}
+    if vllm_ascend.software_chip():
+        edits |= SOFTWARE_EDITS
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         for name in FILES:
             text = archive.extractfile(f"vllm-{package['version']}/tests/v1/{name}").read().decode()
@@ -101,7 +102,9 @@ def pytest_sessionstart():
 
 
 def pytest_collection_modifyitems(items):
-    reasons = NOT_APPLICABLE | (NOT_ON_A_CPU if vllm_ascend.software_chip() else {})
+    reasons = dict(NOT_APPLICABLE)
+    if vllm_ascend.software_chip():
+        reasons |= NOT_ON_A_CPU
     for item in items:
         for reason, pattern in reasons.items():
             if re.search(pattern, item.name):
