@@ -74,12 +74,15 @@ def main() -> int:
         from tools.bench import demo as demo_figures
 
         demo_figures.run()
-    elif mode == "context":
+        return 0
+    if mode == "context":
         context.run(options)
-    elif excesses := (comparison if mode == "official" else counts).run(options):
-        print("\n".join(f"FAIL {excess}" for excess in excesses))
-        return 1
-    return 0
+        return 0
+    benchmark = comparison if mode == "official" else counts
+    excesses = benchmark.run(options)
+    for excess in excesses:
+        print(f"FAIL {excess}")
+    return 1 if excesses else 0
 
 
 if __name__ == "__main__":

@@ -79,8 +79,9 @@ def _measure(
     case = step, sampling, requests
     rows = {plugin: engine.call("counts", *case) for plugin, engine in engines.items()}
     seconds: dict[str, list[float]] = {plugin: [] for plugin in engines}
-    for _, (plugin, engine) in itertools.product(range(TURNS), engines.items()):
-        seconds[plugin] += engine.call("cpu_seconds", *case, STEPS_IN_A_TURN[step])
+    for _ in range(TURNS):
+        for plugin, engine in engines.items():
+            seconds[plugin] += engine.call("cpu_seconds", *case, STEPS_IN_A_TURN[step])
     for plugin, row in rows.items():
         low, median, high = (1e3 * s for s in statistics.quantiles(seconds[plugin]))
         row.update(plugin=plugin, step=step, sampling=sampling, requests=requests)
@@ -104,7 +105,9 @@ def _show(row: Row) -> None:
 
 def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
     environments = environments_of(folder, options.plugins)
-    for model in (model for model in MODELS if model in options.models):
+    for model in MODELS:
+        if model not in options.models:
+            continue
         layers, method = MODELS[model]
         arguments = models.engine_options(folder, model, method, layers, models.QWEN3_VOCABULARY)
         samplings = models.samplings_of(model, options.sampling)
@@ -112,12 +115,14 @@ def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
             engines = {}
             for plugin, environment in environments.items():
                 log = options.output / f"{plugin}-{model}.log"
-                engines[plugin] = engine = RemoteEngine(environment, log)
+                engine = RemoteEngine(environment, log)
+                engines[plugin] = engine
                 stack.callback(engine.close)
                 engine.call("start", plugin, arguments | {"kv_cache_memory_bytes": 8 << 30})
             for case in itertools.product(options.steps, samplings, options.requests):
-                for row in _measure(engines, *case):
-                    _show(row := {"model": model} | row)
+                for measured in _measure(engines, *case):
+                    row = {"model": model} | measured
+                    _show(row)
                     yield row
                     if options.profile:
                         print(_profile(engines[row["plugin"]], case, options.profile), flush=True)

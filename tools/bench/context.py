@@ -16,9 +16,13 @@ V4_RATIOS = [0, 0, *[4, 128] * 20, 4]
 MODELS = {
     "hybrid": (
         64,
-        DELTA
-        | dict(linear_num_key_heads=16, linear_num_value_heads=48)
-        | dict(num_attention_heads=24, num_key_value_heads=4),
+        dict(
+            DELTA,
+            linear_num_key_heads=16,
+            linear_num_value_heads=48,
+            num_attention_heads=24,
+            num_key_value_heads=4,
+        ),
     ),
     "MLA": (61, LATENT),
     "sparse": (61, LATENT | dict(index_n_heads=64, index_topk=2048)),
@@ -31,15 +35,21 @@ CONTEXTS = {"decode": 2048, "prefill": 8192}
 OPTIONS = dict(max_num_seqs=4, max_model_len=170_000, kv_cache_memory_bytes=20 << 30)
 
 
+def _medians(costs: list[tuple[float, int]]) -> tuple[float, float]:
+    seconds, sizes = zip(*costs, strict=True)
+    return statistics.median(seconds), statistics.median(sizes)
+
+
 def _line(engine: RemoteEngine, step: str) -> str:
-    lengths = CONTEXTS[step], 10 * CONTEXTS[step]
-    turns = [[engine.call("at_context", step, n) for n in lengths] for _ in range(TURNS)]
-    (short_time, short_size), (long_time, long_size) = (
-        [statistics.median(costs) for costs in zip(*side, strict=True)]
-        for side in zip(*turns, strict=True)
-    )
+    length = CONTEXTS[step]
+    short_costs, long_costs = [], []
+    for _ in range(TURNS):
+        short_costs.append(engine.call("at_context", step, length))
+        long_costs.append(engine.call("at_context", step, 10 * length))
+    short_time, short_size = _medians(short_costs)
+    long_time, long_size = _medians(long_costs)
     return (
-        f"{step:<9}{lengths[0]:>8,}{1e3 * short_time:>9.2f}{long_time / short_time:>7.2f}"
+        f"{step:<9}{length:>8,}{1e3 * short_time:>9.2f}{long_time / short_time:>7.2f}"
         f"{short_size / 2**20:>10.1f}{long_size / short_size:>7.2f}"
     )
 
@@ -49,7 +59,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"{'':<17}{'Context':>8}{'CPU ms':>9}{'Ratio':>7}{'Peak MiB':>10}{'Ratio':>7}")
     with tempfile.TemporaryDirectory() as folder:
         (environment,) = environments_of(Path(folder), ["ours"]).values()
-        for model in (model for model in MODELS if model in options.models):
+        for model in MODELS:
+            if model not in options.models:
+                continue
             layers, heads = MODELS[model]
             arguments = models.engine_options(
                 Path(folder), model, "mtp", layers, models.QWEN3_VOCABULARY, **heads

@@ -12,7 +12,9 @@ from tools.bench import manual, models, timeline
 from tools.bench.manual import Row
 from tools.bench.processes import in_own_process
 
-LAYERS, VOCABULARY = 8, 512
+LAYERS = 8
+VOCABULARY = 512
+# The kind of target, the speculative method and further options of the engine.
 SETUPS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "No speculation": ("dense", None, {}),
     "DFlash": ("dense", "dflash", {}),
@@ -56,7 +58,7 @@ def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
         )
     return [
         {"setup": setup, "sampling": sampling, "requests": requests}
-        | measure(llm, requests, 2, sampling)
+        | measure(llm, requests, steps=2, sampling=sampling)
         for sampling, requests in cases
     ]
 
@@ -79,7 +81,8 @@ def run(options: argparse.Namespace) -> list[str]:
             )
             print(f"{setup:<22}{row['sampling']:<8}{row['requests']:>4}{cells}", flush=True)
     (options.output / "bench.json").write_text(json.dumps(rows, indent=1))
-    if step := next((row["outline"] for row in rows if row["setup"] == "DFlash"), None):
+    step = next((row["outline"] for row in rows if row["setup"] == "DFlash"), None)
+    if step:
         folder = manual.PAGE.parent if options.record else options.output
         (folder / "timeline.svg").write_text(timeline.draw(step))
     print(f"\nWrote the results to {options.output}.")

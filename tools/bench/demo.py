@@ -36,10 +36,9 @@ def _seconds_per_token(generate: Callable[[int], object]) -> float:
 def _acceptance(method: str, prompts: list[list[int]]) -> str:
     llm = LLM(demo.MODEL, speculative_config=demo.speculation(method), max_num_seqs=16, **OPTIONS)
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS), use_tqdm=False)
-    accepted, drafts = (
-        sum(metric.value for metric in get_metrics_snapshot() if metric.name == name)
-        for name in ("vllm:spec_decode_num_accepted_tokens", "vllm:spec_decode_num_drafts")
-    )
+    metrics = get_metrics_snapshot()
+    accepted = sum(m.value for m in metrics if m.name == "vllm:spec_decode_num_accepted_tokens")
+    drafts = sum(m.value for m in metrics if m.name == "vllm:spec_decode_num_drafts")
     return f"{method}: acceptance length {1 + accepted / drafts:.2f} over {drafts} drafts"
 
 
@@ -66,5 +65,6 @@ def run() -> None:
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     for method in ("dflash", "dspark"):
         print(in_own_process(_acceptance, method, prompts), flush=True)
-    theirs, ours = (in_own_process(decode, prompts[0]) for decode in (_transformers, _ours))
+    theirs = in_own_process(_transformers, prompts[0])
+    ours = in_own_process(_ours, prompts[0])
     print(f"The software NPU decodes at {theirs / ours:.2f} times the speed of transformers.")

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-DRAFT_LAYERS, DRAFT_TOKENS = 5, 8
+DRAFT_LAYERS = 5
+DRAFT_TOKENS = 8
 QWEN3_VOCABULARY = 151_936
 THIN = dict(
     hidden_size=128,
@@ -33,8 +34,9 @@ LATENT = EXPERTS | dict(
 )
 TARGETS = {
     "dense": dict(model_type="qwen3", architectures=["Qwen3ForCausalLM"]),
-    "MoE": EXPERTS
-    | dict(model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], num_experts=16),
+    "MoE": dict(
+        EXPERTS, model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], num_experts=16
+    ),
     "hybrid": dict(
         model_type="qwen3_5_text",
         architectures=["Qwen3_5ForCausalLM"],
@@ -45,10 +47,14 @@ TARGETS = {
         mamba_ssm_dtype="float32",
         mtp_num_hidden_layers=1,
     ),
-    "MLA": LATENT | dict(model_type="deepseek_v3", architectures=["DeepseekV3ForCausalLM"]),
-    "sparse": LATENT
-    | dict(model_type="deepseek_v32", architectures=["DeepseekV32ForCausalLM"])
-    | dict(index_n_heads=2, index_topk=16),
+    "MLA": dict(LATENT, model_type="deepseek_v3", architectures=["DeepseekV3ForCausalLM"]),
+    "sparse": dict(
+        LATENT,
+        model_type="deepseek_v32",
+        architectures=["DeepseekV32ForCausalLM"],
+        index_n_heads=2,
+        index_topk=16,
+    ),
     "V4": dict(
         model_type="deepseek_v4",
         architectures=["DeepseekV4ForCausalLM"],
@@ -66,7 +72,8 @@ TARGETS = {
         rope_scaling=dict(type="yarn", factor=4, original_max_position_embeddings=65536),
     ),
 }
-STATIC, DYNAMIC = "W8A8", "W8A8_DYNAMIC"
+STATIC = "W8A8"
+DYNAMIC = "W8A8_DYNAMIC"
 # The model, the type of its attention and that of the rest, as in ModelSlim's recipes.
 RECIPES = {
     "dense-W8A8": ("dense", DYNAMIC, DYNAMIC),
@@ -89,33 +96,44 @@ def samplings_of(kind: str, wanted: list[str]) -> list[str]:
 
 
 def describe_v4(folder: Path, drafts: int) -> None:
-    """Under DeepSeek's own names. The first expert speaks for all, and each draft has a head."""
+    """Describes it as W8A8 under DeepSeek's own tensor names.
+
+    The first expert speaks for all, and each draft has a head.
+    """
     layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
     linears = [f"attn.{name}" for name in ("wq_a", "wkv", "wq_b", "indexer.wq_b")]
     linears += [f"ffn.{block}.w{n}" for block in ("shared_experts", "experts.0") for n in (1, 2, 3)]
     layer = {f"{name}.{part}": DYNAMIC for name in linears for part in TENSORS[DYNAMIC]}
     layer |= {f"{name}.weight": "FLOAT" for name in ("attn.wo_b", "e_proj", "h_proj", "main_proj")}
     types = dict.fromkeys(["embed.weight", "head.weight", f"mtp.{drafts - 1}.head.weight"], "FLOAT")
-    for stage in (*(f"layers.{n}" for n in range(layers)), *(f"mtp.{n}" for n in range(drafts))):
+    stages = [f"layers.{n}" for n in range(layers)] + [f"mtp.{n}" for n in range(drafts)]
+    for stage in stages:
         types |= {f"{stage}.{name}": kind for name, kind in layer.items()}
     (folder / "quant_model_description.json").write_text(json.dumps(types))
 
 
 def describe(folder: Path, recipe: str) -> None:
     """Makes the model in `folder` one of ModelSlim's. Smoothing gives its norms a bias."""
-    config, (_, attention, rest) = json.loads((folder / "config.json").read_text()), RECIPES[recipe]
+    config = json.loads((folder / "config.json").read_text())
+    _, attention, rest = RECIPES[recipe]
     experts = config.get("num_experts") or config.get("n_routed_experts", 0)
     is_latent = "q_lora_rank" in config
-    projections = "q_a_proj q_b_proj kv_a_proj_with_mqa" if is_latent else "q_proj k_proj v_proj"
+    if is_latent:
+        projections = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    else:
+        projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
     blocks = ["mlp", "mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(experts))]
-    linears = {f"self_attn.{name}": attention for name in (*projections.split(), "o_proj")}
+    linears = {f"self_attn.{name}": attention for name in projections}
     linears |= {f"{block}.{part}_proj": rest for block in blocks for part in ("gate", "up", "down")}
     linears |= dict.fromkeys(["mlp.gate", "self_attn.kv_b_proj", "shared_head.head"], "FLOAT")
     layer = {f"{name}.{part}": kind for name, kind in linears.items() for part in TENSORS[kind]}
     for norm in ("input_layernorm", "post_attention_layernorm"):
         layer |= {f"{norm}.weight": "FLOAT", f"{norm}.bias": "FLOAT"}
     types = dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], "FLOAT")
-    for index in range(config["num_hidden_layers"] + is_latent):
+    num_layers = config["num_hidden_layers"]
+    if is_latent:
+        num_layers += 1  # The MTP layer follows the last.
+    for index in range(num_layers):
         types |= {f"model.layers.{index}.{name}": kind for name, kind in layer.items()}
     (folder / "quant_model_description.json").write_text(json.dumps(types | {"version": "1.0.0"}))
 
@@ -151,10 +169,15 @@ def engine_options(
         (folder / name / "config.json").write_text(text)
         return str(folder / name)
 
-    is_own = method == "mtp" or kind.startswith("V4")
-    if is_own and method == "dspark":
-        sizes |= dict(dspark_target_layer_ids=[layers - 1], dspark_block_size=DRAFT_TOKENS)
-        sizes |= dict(dspark_noise_token_id=vocabulary - 1, dspark_markov_rank=16, n_mtp_layers=3)
+    draft_is_in_target = method == "mtp" or kind.startswith("V4")
+    if draft_is_in_target and method == "dspark":
+        sizes.update(
+            dspark_target_layer_ids=[layers - 1],
+            dspark_block_size=DRAFT_TOKENS,
+            dspark_noise_token_id=vocabulary - 1,
+            dspark_markov_rank=16,
+            n_mtp_layers=3,
+        )
     options = dict(
         model=write(kind, TARGETS[kind] | {"num_hidden_layers": layers} | sizes),
         load_format="dummy",
@@ -170,8 +193,10 @@ def engine_options(
     elif kind in RECIPES:
         describe(folder / kind, kind)
     if method:
-        width = {"hidden_size": (THIN | TARGETS[kind] | sizes)["hidden_size"]}
-        draft = None if is_own else write(method, _draft(method, layers, vocabulary) | width)
+        draft = None
+        if not draft_is_in_target:
+            width = {"hidden_size": (THIN | TARGETS[kind] | sizes)["hidden_size"]}
+            draft = write(method, _draft(method, layers, vocabulary) | width)
         options["speculative_config"] = dict(
             method=method, model=draft, num_speculative_tokens=DRAFT_TOKENS
         )

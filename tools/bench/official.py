@@ -18,7 +18,7 @@ from tools.kernel_check.toolchain import unpack
 
 ITS_NEEDS = ("vllm==0.35.0", "scipy==1.17.1")
 LINKED = vendor.LINKED + "|_ZNK?2fe|CheckLogLevel|DlogRecord|mmGetTid|strcpy_s"
-# Imported for sleep mode and for other models.
+# The official plugin imports these for sleep mode and for other models.
 ABSENT = ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc")
 
 
@@ -28,7 +28,8 @@ def install(folder: Path, environment: dict[str, str]) -> dict[str, str]:
     ours = folder / "vllm_ascend_spec-0.dist-info"  # An empty record hides our entry points.
     ours.mkdir()
     (ours / "METADATA").write_text("Name: vllm-ascend-spec\nVersion: 0\n")
-    package, stubs = folder / "vllm_ascend", folder / "cann"
+    package = folder / "vllm_ascend"
+    stubs = folder / "cann"
     (extension,) = package.glob("vllm_ascend_C*.so")
     libraries = [extension, package / "libvllm_ascend_kernels.so"]
     exported = subprocess.check_output(["nm", "-D", vendor.CANN / "libascendcl.so"], text=True)

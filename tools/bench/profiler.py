@@ -26,7 +26,8 @@ def sampling(seconds: Seconds) -> Iterator[None]:
 
     def sample(signal_number: int, frame: FrameType | None) -> None:
         nonlocal last
-        elapsed, stack = time.thread_time() - last, []
+        elapsed = time.thread_time() - last
+        stack = []
         while frame is not None:
             stack.append(_name(frame.f_code))
             frame = frame.f_back
@@ -49,7 +50,8 @@ def sampling(seconds: Seconds) -> Iterator[None]:
 
 def report(seconds: Seconds, length: int) -> str:
     own = Counter({name: spent for (kind, name), spent in seconds.items() if kind == "own"})
-    total, packages = own.total(), Counter[str]()
+    total = own.total()
+    packages: Counter[str] = Counter()
     for name, spent in own.items():
         packages[name.partition("/")[0]] += spent
     lines = [", ".join(f"{name} {spent / total:.0%}" for name, spent in packages.most_common())]

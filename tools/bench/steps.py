@@ -13,8 +13,14 @@ ATTENTION = ("fused_infer_attention_score", "flash_attention")
 # Each layer has one of these.
 MIXERS = (*ATTENTION, "sparse_flash_attention", "delta_rule_kernel")
 AVERAGED = (
-    *("blocking_reads", "idle_reads", "runnable_during_read", "task_updates"),
-    *("launches", "draft_launches", "uploads", "padded_rows"),
+    "blocking_reads",
+    "idle_reads",
+    "runnable_during_read",
+    "task_updates",
+    "launches",
+    "draft_launches",
+    "uploads",
+    "padded_rows",
 )
 
 
@@ -22,7 +28,8 @@ def _marking(owner: Any, method: str, phase: str) -> AbstractContextManager[None
     """Notes in the trace where a method begins and ends."""
 
     def leave(result: Any) -> None:
-        trace.note("leave", phase, padding=padding_of(result) if method == "prepare_inputs" else 0)
+        padding = padding_of(result) if method == "prepare_inputs" else 0
+        trace.note("leave", phase, padding=padding)
 
     return watching(owner, method, lambda: trace.note("enter", phase), leave)
 
@@ -43,23 +50,32 @@ def _count(events: list[trace.Event]) -> Counter[str]:
         # Between steps the engine waits for an earlier step's tokens, as it does on CUDA.
         if event.kind == "wait" and phase != "engine":
             counts["blocking_reads"] += 1
-            counts["idle_reads"] += event.details["queued"] == 0
+            if event.details["queued"] == 0:
+                counts["idle_reads"] += 1
             counts["runnable_during_read"] += event.details["runnable"]
-        counts["task_updates"] += event.kind == "update"
-        if event.kind == "launch":
+        elif event.kind == "update":
+            counts["task_updates"] += 1
+        elif event.kind == "launch":
             counts["launches"] += 1
-            counts["draft_launches"] += phase == "draft"
-            counts["uploads"] += event.name == "upload"
-        if event.kind == "leave":
+            if phase == "draft":
+                counts["draft_launches"] += 1
+            if event.name == "upload":
+                counts["uploads"] += 1
+        elif event.kind == "leave":
             counts["padded_rows"] += event.details["padding"]
     return counts
 
 
 def _target_kernels(events: list[trace.Event]) -> list[str]:
-    """Inside graphs and outside them."""
+    """The names of the target's kernels, inside graphs and outside them."""
     names = []
-    for event in (event for phase, event in _by_phase(events) if phase == "target"):
-        names += event.details.get("tasks", [event.name] if event.kind == "launch" else [])
+    for phase, event in _by_phase(events):
+        if phase != "target":
+            continue
+        if "tasks" in event.details:
+            names += event.details["tasks"]
+        elif event.kind == "launch":
+            names.append(event.name)
     return [name for name in names if name != "event"]
 
 
@@ -79,7 +95,8 @@ def _outline(events: list[trace.Event]) -> list[dict[str, Any]]:
 
 def measure(llm: Any, requests: int, steps: int = 3, sampling: str = "greedy") -> dict[str, Any]:
     """Averages over `steps` steps, once every request is decoding."""
-    runner, batch = runner_of(llm), Batch(llm, requests, sampling)
+    runner = runner_of(llm)
+    batch = Batch(llm, requests, sampling)
     batch.settle()
     with ExitStack() as stack:
         stack.enter_context(_marking(runner, "execute_model", "target"))

@@ -25,13 +25,18 @@ LAUNCH = re.compile(
 )
 ATTENTION = ("aclnnFusedInferAttentionScore",)
 COUNTED_STEPS = 4
-CONTEXT_REQUESTS, CONTEXT_STEPS = 4, 20
+CONTEXT_REQUESTS = 4
+CONTEXT_STEPS = 20
 
 
 def _inside(calls: list[str], begin: str, end: str) -> Iterator[tuple[bool, str]]:
+    """Pairs each call with whether it lies between a `begin` and the next `end`."""
     inside = False
     for call in calls:
-        inside = call == begin or (inside and call != end)
+        if call == begin:
+            inside = True
+        elif call == end:
+            inside = False
         yield inside, call
 
 
@@ -54,7 +59,8 @@ def count(calls: list[str]) -> dict[str, int]:
 
 def _accept_every_draft(scheduler: Any) -> None:
     """No operator computes, so the scheduler is told that each row gave a token."""
-    update, rows_seen = scheduler.update_from_output, Counter[str]()
+    update = scheduler.update_from_output
+    rows_seen: Counter[str] = Counter()
 
     def is_past_its_prompt(name: str) -> bool:
         request = scheduler.requests.get(name)
@@ -64,7 +70,7 @@ def _accept_every_draft(scheduler: Any) -> None:
         rows_seen.update(scheduled.num_scheduled_tokens)
         drafts = scheduled.scheduled_spec_decode_tokens
         output.sampled_token_ids = [
-            [1] * (1 + len(drafts.get(name, ()))) * is_past_its_prompt(name)
+            [1] * (1 + len(drafts.get(name, ()))) if is_past_its_prompt(name) else []
             for name in output.req_ids
         ]
         return update(scheduled, output)
@@ -115,18 +121,26 @@ class WheelEngine:
     @contextmanager
     def _marking_the_worker(self, padding: list[int]) -> Iterator[None]:
         runner = runner_of(self._llm)
-        enter, leave = (lambda: vendor.note_call("enter")), (lambda _: vendor.note_call("leave"))
+
+        def enter() -> None:
+            vendor.note_call("enter")
+
+        def leave(result: object) -> None:
+            vendor.note_call("leave")
+
+        def note_padding(batch: Any) -> None:
+            padding.append(padding_of(batch))
+
         with ExitStack() as stack:
             for method in ("execute_model", "sample_tokens"):
                 stack.enter_context(watching(runner, method, enter, leave))
-            note_padding = lambda batch: padding.append(padding_of(batch))  # noqa: E731
             stack.enter_context(watching(runner, "prepare_inputs", lambda: None, note_padding))
             yield
 
-    def counts(self, *row: Any) -> dict[str, Any]:
-        """Of the usual step: now and then one also gives requests new blocks."""
+    def counts(self, step: str, sampling: str, requests: int) -> dict[str, Any]:
+        """Counts the median step, because now and then one also gives requests new blocks."""
         seen = []
-        for run in self._steps(*row, COUNTED_STEPS):
+        for run in self._steps(step, sampling, requests, COUNTED_STEPS):
             padding: list[int] = []
             vendor.take_cann_calls()
             with self._marking_the_worker(padding):
@@ -138,10 +152,10 @@ class WheelEngine:
             seen.append(figures | {"launched": launches, "layer": layer})
         return sorted(seen, key=lambda figures: figures["launches"])[len(seen) // 2]
 
-    def cpu_seconds(self, *row: Any) -> list[float]:
-        """Of all the process's threads, for each step."""
+    def cpu_seconds(self, step: str, sampling: str, requests: int, n: int) -> list[float]:
+        """The CPU time of all the process's threads, for each of `n` steps."""
         seconds = []
-        for run in self._steps(*row):
+        for run in self._steps(step, sampling, requests, n):
             vendor.take_cann_calls()
             start = time.process_time()
             run()
@@ -157,7 +171,8 @@ class WheelEngine:
             batch.settle()
             steps = CONTEXT_STEPS
         else:
-            batch, steps = Batch(self._llm, 1, "greedy", prompt_tokens=2 * tokens), 1
+            batch = Batch(self._llm, 1, "greedy", prompt_tokens=2 * tokens)
+            steps = 1
             scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
             budget = scheduler.max_num_scheduled_tokens
             batch.step()
@@ -165,16 +180,18 @@ class WheelEngine:
                 batch.step()
         vendor.take_cann_calls()
         torch.npu.reset_peak_memory_stats()
-        held, start = torch.npu.memory_allocated(), time.process_time()
+        held = torch.npu.memory_allocated()
+        start = time.process_time()
         for _ in range(steps):
             batch.step()
-        costs = (time.process_time() - start) / steps, torch.npu.max_memory_allocated() - held
+        seconds = (time.process_time() - start) / steps
+        transient_bytes = torch.npu.max_memory_allocated() - held
         batch.close()
-        return costs
+        return seconds, transient_bytes
 
-    def profile(self, *row: Any) -> profiler.Seconds:
+    def profile(self, step: str, sampling: str, requests: int, n: int) -> profiler.Seconds:
         seconds = profiler.Seconds()
-        for run in self._steps(*row):
+        for run in self._steps(step, sampling, requests, n):
             vendor.take_cann_calls()
             with profiler.sampling(seconds):
                 run()
@@ -182,7 +199,8 @@ class WheelEngine:
 
 
 if __name__ == "__main__":
-    engine, pipe = WheelEngine(), Connection(int(sys.argv[1]))
+    engine = WheelEngine()
+    pipe = Connection(int(sys.argv[1]))
     while True:
         method, arguments = pipe.recv()
         pipe.send(getattr(engine, method)(*arguments))

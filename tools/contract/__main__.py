@@ -52,11 +52,11 @@ def main() -> int:
     vendor.prepare()
     triton_host.prepare()
     with ThreadPoolExecutor(PARALLEL) as pool:
-        runs = [
-            pool.submit(judge, chip, chosen, options.trace)
-            for chip, parts in PROCESSES
-            if (chosen := [part for part in parts if part in options.only])
-        ]
+        runs = []
+        for chip, parts in PROCESSES:
+            chosen = [part for part in parts if part in options.only]
+            if chosen:
+                runs.append(pool.submit(judge, chip, chosen, options.trace))
         passed = [report(run.result()) for run in runs]
     return 0 if all(passed) else 1
 

@@ -55,7 +55,5 @@ def schemas(declared: Iterable[str]) -> Verdicts:
         except RuntimeError:
             yield ours.name, "the wheel has no such operator"
             continue
-        yield (
-            text.partition("(")[0],
-            None if str(ours) == str(theirs) else f"the wheel's is {theirs}",
-        )
+        fault = None if str(ours) == str(theirs) else f"the wheel's is {theirs}"
+        yield text.partition("(")[0], fault

@@ -35,11 +35,14 @@ def main(trace: Path, chosen: list[str]) -> bool:
         faults = Counter(f"{claim}: {fault}" for claim, fault in verdicts if fault)
         print(f"{part:<14}{len(verdicts) - faults.total():>6} of {len(verdicts)} hold", flush=True)
         for fault, count in faults.most_common(20):
-            print(f"  FAIL {fault}{f' ({count} times)' if count > 1 else ''}", flush=True)
-        passed &= bool(verdicts) and not faults
+            repeats = f" ({count} times)" if count > 1 else ""
+            print(f"  FAIL {fault}{repeats}", flush=True)
+        if faults or not verdicts:
+            passed = False
     return passed
 
 
 if __name__ == "__main__":
-    # No exit handlers: torch_npu's destroys the process groups that vLLM's then asks for.
-    os._exit(not main(Path(sys.argv[1]), sys.argv[2:]))
+    all_hold = main(Path(sys.argv[1]), sys.argv[2:])
+    # Exit handlers are skipped: torch_npu's destroys the process groups that vLLM's then asks for.
+    os._exit(0 if all_hold else 1)

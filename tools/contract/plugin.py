@@ -83,7 +83,8 @@ def graph_sequence() -> Verdicts:
     query = layer.queries(16).npu()
     layer.schedule([(4, 4)] * 4)
     vendor.take_cann_calls()
-    with capture(graph := AclGraph()):
+    graph = AclGraph()
+    with capture(graph):
         layer.attend(query)
     seen = _steps()
     yield "capture", None if seen == CAPTURE else f"CANN saw `{seen}`, not `{CAPTURE}`"
@@ -107,9 +108,13 @@ def self_test() -> Verdicts:
         one_rank = functools.partial(collectives.exchange, 0, 1, f"{folder}/store")
         for name, probe in (PROBES | {"HCCL with one rank": one_rank}).items():
             try:
-                shapes = [(r.cpu().shape, torch.as_tensor(e).shape) for r, e in probe()]
+                shapes = [
+                    (result.cpu().shape, torch.as_tensor(expected).shape)
+                    for result, expected in probe()
+                ]
                 faults = [f"the shape is {a}, not {b}" for a, b in shapes if a != b]
-                yield name, next(iter(faults), vendor.legacy_launches(vendor.take_cann_calls()))
+                legacy = vendor.legacy_launches(vendor.take_cann_calls())
+                yield name, faults[0] if faults else legacy
             except Unavailable:
                 continue
             except Exception as error:
@@ -162,7 +167,9 @@ def int8_engine(recipe: str, dtype: str) -> Verdicts:
 
     with tempfile.TemporaryDirectory() as folder:
         sizes = REAL_SIZES[models.RECIPES[recipe][0]]
-        options = models.engine_options(Path(folder), recipe, None, 2, 512, **sizes)
+        options = models.engine_options(
+            Path(folder), recipe, method=None, layers=2, vocabulary=512, **sizes
+        )
         options.update(max_num_seqs=4, max_num_batched_tokens=8192, kv_cache_memory_bytes=1 << 26)
         LLM(**options, dtype=dtype)
     calls = vendor.take_cann_calls()

@@ -19,14 +19,14 @@ OPTIONS = {"record_shapes": True, "profile_memory": True, "with_stack": False, "
 
 
 def _load_library(library: Path) -> None:
-    """One that only the wheel's profiler opens. It leads to the empty CANN."""
+    """Builds and loads a library that only the wheel's profiler opens, over the empty CANN."""
     link = ["-Wl,--no-as-needed", vendor.CANN / "libascendcl.so", f"-Wl,-soname,{library.name}"]
     subprocess.run(["c++", "-shared", *link, "-o", library], check=True)
     ctypes.CDLL(str(library))
 
 
 def _profile(folder: Path, **options: object) -> None:
-    """As vLLM's worker drives it."""
+    """Drives the profiler as vLLM's worker does."""
     from vllm.config import ProfilerConfig
 
     from vllm_ascend.worker.profiler import NpuProfiler

@@ -34,10 +34,12 @@ def _map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _allocate(tensor: dict[str, Any]) -> torch.Tensor:
     dtype = getattr(torch, tensor["dtype"].removeprefix("torch."))
-    plain = torch.empty_strided(
+    allocated = torch.empty_strided(
         tensor["shape"], tensor["stride"], dtype=dtype, device=tensor["device"]
     )
-    return torch.ops.npu.npu_format_cast(plain, tensor["format"]) if "format" in tensor else plain
+    if "format" in tensor:
+        return torch.ops.npu.npu_format_cast(allocated, tensor["format"])
+    return allocated
 
 
 def _as_on_a_card(tensor: dict[str, Any], has_lse: bool) -> dict[str, Any]:
@@ -81,6 +83,11 @@ def _has_kernel(name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
+def _parsed(schema: torch.FunctionSchema) -> FunctionSchema:
+    """torchgen reads a schema without its namespace."""
+    return FunctionSchema.parse(str(schema).removeprefix("aten::"))
+
+
 def _runs_on_the_npu(name: str) -> bool:
     if _has_kernel(name, "PrivateUse1"):
         return True
@@ -88,10 +95,10 @@ def _runs_on_the_npu(name: str) -> bool:
         return False
     # A structured operator: PyTorch allocates the result and calls its `out` form.
     base, _, overload = name.partition(".")
-    signature = FunctionSchema.parse(str(torch._C._get_schema(base, overload))[6:]).signature()
+    signature = _parsed(torch._C._get_schema(base, overload)).signature()
     for schema in torch._C._jit_get_schemas_for_operator(base.removesuffix("_")):
         if any(argument.is_out for argument in schema.arguments):
-            form = FunctionSchema.parse(str(schema)[6:])
+            form = _parsed(schema)
             if form.signature() == signature:
                 return _has_kernel(f"aten::{form.name}", "PrivateUse1")
     return False

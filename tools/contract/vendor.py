@@ -11,10 +11,20 @@ from pathlib import Path
 
 from tools.kernel_check.toolchain import BUILD, CHIPS, ROOT, VERSIONS, unpack
 
-WHEEL, CANN = BUILD / "contract" / "wheel", BUILD / "contract" / "cann"
+WHEEL = BUILD / "contract" / "wheel"
+CANN = BUILD / "contract" / "cann"
 SOURCE = Path(__file__).with_name("cann.cpp")
 # The wheel links or opens these by name. All of them lead to libascendcl.
-LIBRARIES = "hccl acl_op_compiler ge_runner graph acl_tdt_channel atb opapi nnopbase".split()  # noqa: SIM905
+LIBRARIES = [
+    "hccl",
+    "acl_op_compiler",
+    "ge_runner",
+    "graph",
+    "acl_tdt_channel",
+    "atb",
+    "opapi",
+    "nnopbase",
+]
 LINKED = "acl|rt[A-Z]|Msprof|Hccl|_ZN3atb"  # How the names of CANN's symbols begin.
 ALLOCATOR_KEYS = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
 
@@ -22,7 +32,8 @@ ALLOCATOR_KEYS = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMuta
 def prepare() -> None:
     package = f"torch_npu=={VERSIONS['TORCH_NPU']}"
     recipe = SOURCE.read_text() + Path(__file__).read_text() + package + sys.version
-    stamp, wanted = CANN / "stamp", hashlib.sha256(recipe.encode()).hexdigest()
+    stamp = CANN / "stamp"
+    wanted = hashlib.sha256(recipe.encode()).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:
         unpack(WHEEL, package)
         _build_cann()

@@ -49,11 +49,14 @@ def cases() -> dict[str, Case]:
 
 
 def measure(case: Case, speculate: bool) -> Result:
-    rows = gsm8k.load(case.questions, ROOT / case.questions_file if case.questions_file else None)
+    questions_file = ROOT / case.questions_file if case.questions_file else None
+    rows = gsm8k.load(case.questions, questions_file)
     flags = ["--max-model-len", "2048", "--max-num-seqs", str(case.concurrency), *case.arguments]
     if speculate:
         flags += ["--speculative-config", json.dumps(case.speculation)]
-    env = os.environ | ({"VLLM_USE_MODELSCOPE": "true"} if case.modelscope else {})
+    env = dict(os.environ)
+    if case.modelscope:
+        env["VLLM_USE_MODELSCOPE"] = "true"
     with (
         serve(case.model, *flags, cwd=ROOT, env=env, start_seconds=3600) as server,  # It downloads.
         ThreadPoolExecutor(case.concurrency) as pool,

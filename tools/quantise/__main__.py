@@ -16,7 +16,8 @@ SHIFTED = {"type": "iter_smooth", "symmetric": False, "enable_subgraph_type": ["
 RECIPES = {
     # Every type, and norms with a bias. Layer 1's down_proj stays FLOAT.
     "smoothed": (
-        *("qwen3", "float16"),
+        "qwen3",
+        "float16",
         [
             SHIFTED | {"alpha": 0.5},
             linear("per_tensor", "*.0.*_proj", "*.1.*.o_proj"),
@@ -25,7 +26,8 @@ RECIPES = {
         ],
     ),
     "rotated": (
-        *("qwen3_moe", "bfloat16"),
+        "qwen3_moe",
+        "bfloat16",
         [{"type": "quarot"}, linear("per_tensor", "*attn*"), linear("per_token", "*.experts.*")],
     ),
 }
@@ -44,7 +46,8 @@ def main() -> None:
             if experts := config.pop("num_local_experts", None):
                 older["num_experts"] = experts
             (source / "config.json").write_text(json.dumps(config | older, indent=1))
-            calibration, scored = random_prompts([64] * 8, seed=1), random_prompts([40] * 3, seed=2)
+            calibration = random_prompts([64] * 8, seed=1)
+            scored = random_prompts([40] * 3, seed=2)
             quantise(source, DATA / name, steps, calibration, scored)
 
 

@@ -11,9 +11,16 @@ from tools.kernel_check.toolchain import BUILD, unpack
 
 FOLDER = BUILD / "modelslim"
 PACKAGES = (
-    *("msmodelslim==26.1.0", "transformers==4.51.0", "tokenizers==0.21.4"),
-    *("huggingface-hub==0.36.0", "accelerate==1.15.0", "scipy==1.17.1", "easydict==1.13"),
-    *("wcmatch==12.0.1", "bracex==3.2.2", "pygtrie==2.6.2"),
+    "msmodelslim==26.1.0",
+    "transformers==4.51.0",
+    "tokenizers==0.21.4",
+    "huggingface-hub==0.36.0",
+    "accelerate==1.15.0",
+    "scipy==1.17.1",
+    "easydict==1.13",
+    "wcmatch==12.0.1",
+    "bracex==3.2.2",
+    "pygtrie==2.6.2",
 )
 Step = dict[str, Any]
 
@@ -34,7 +41,8 @@ def quantise(
     scored: list[list[int]] | None = None,
 ) -> None:
     """With `scored`, it also saves what its fake-quantised model makes of those tokens."""
-    stamp, wanted = FOLDER / "packages.txt", "\n".join(PACKAGES)
+    stamp = FOLDER / "packages.txt"
+    wanted = "\n".join(PACKAGES)
     if not stamp.exists() or stamp.read_text() != wanted:
         unpack(FOLDER, *PACKAGES)
         stamp.write_text(wanted)
@@ -70,7 +78,8 @@ def _run(source: str, folder: str, steps: list[Step], calibration: list, scored:
             return [[torch.tensor([tokens])] for tokens in dataset]
 
     adapter = Adapter("Qwen3", Path(source))
-    model, runner = adapter.init_model(DeviceType.CPU), GeneratedRunner(adapter)
+    model = adapter.init_model(DeviceType.CPU)
+    runner = GeneratedRunner(adapter)
     for step in load_specific_config({"process": steps}).process:
         runner.add_processor(step)
     runner.add_processor(AscendV1Config(save_directory=folder))
@@ -80,9 +89,10 @@ def _run(source: str, folder: str, steps: list[Step], calibration: list, scored:
     with ContextManager(ContextFactory().create()):
         runner.run(model, calibration, DeviceType.CPU)
     if scored:
+        tokens = torch.tensor(scored)
         with torch.no_grad():
-            logprobs = model(tokens := torch.tensor(scored)).logits.float().log_softmax(-1)
-        # In a folder of its own, or vLLM would take it for weights.
+            logprobs = model(tokens).logits.float().log_softmax(-1)
+        # The reference needs a folder of its own, or vLLM would take it for weights.
         Path(folder, "reference").mkdir()
         reference = {"tokens": tokens, "logprobs": logprobs.half()}
         save_file(reference, Path(folder, "reference", "logprobs.safetensors"))
