@@ -81,9 +81,11 @@ def check(launches: Iterable[Launch], trace: Path | None = None) -> dict[str, Ro
 
 def _judge_in_parallel(groups: list[list[Launch]]) -> Iterator[tuple[Launch, Verdict]]:
     """Each in a process of its own: much of the compiler runs in its caller's, and may crash."""
-    fork, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))
+    fork = multiprocessing.get_context("fork")
+    cores = len(os.sched_getaffinity(0))
     gc.freeze()  # A collection in a child would copy all of this process's memory.
-    waiting, running = groups[::-1], {}
+    waiting = groups[::-1]
+    running = {}
     while waiting or running:
         if waiting and len(running) < cores:
             launches = waiting.pop()

@@ -12,7 +12,8 @@ from tools.kernel_check.deepseek_v4 import WINDOW
 from tools.kernel_check.delta_work import _work
 from vllm_ascend.attention.deepseek_v4.kernels import keys
 
-ROWS, TOP_K = 4, 512
+ROWS = 4
+TOP_K = 512
 LENGTHS = ((8192, 100_000), (8192, 1_000_000), (81_920, 1_000_000))
 
 

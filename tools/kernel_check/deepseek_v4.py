@@ -9,7 +9,11 @@ from vllm_ascend.attention.deepseek_v4.kernels import keys, pooling, rows
 from vllm_ascend.kernels.layers import hyper_connections
 from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplus
 
-HIDDEN, STREAMS, EXPERTS, TOP_K, WINDOW = 4096, 4, 256, 6, 128
+HIDDEN = 4096
+STREAMS = 4
+EXPERTS = 256
+TOP_K = 6
+WINDOW = 128
 
 
 def launch_all() -> None:

@@ -33,15 +33,20 @@ def measure(rows: int, cores: int) -> tuple[Counter[str], Counter[str]]:
     """vLLM's and ours, for one request that verifies `rows` rows. They must agree on the states."""
     torch.manual_seed(0)
     query, key = torch.nn.functional.normalize(torch.randn(2, rows, 1, SIZE), dim=-1).bfloat16()
-    value, (a, b) = (
-        torch.randn(rows, RATIO, SIZE).bfloat16(),
-        torch.randn(2, rows, RATIO).bfloat16(),
-    )
-    pages, table = torch.randn(rows + 1, RATIO, SIZE, SIZE), torch.arange(1, rows + 1).int()[None]
+    value = torch.randn(rows, RATIO, SIZE).bfloat16()
+    a, b = torch.randn(2, rows, RATIO).bfloat16()
+    pages = torch.randn(rows + 1, RATIO, SIZE, SIZE)
+    table = torch.arange(1, rows + 1).int()[None]
 
     def theirs() -> torch.Tensor:
         return fused_sigmoid_gating_delta_rule_update(
-            *(torch.zeros(RATIO), a, b, torch.zeros(RATIO), query[None], key[None], value[None]),
+            A_log=torch.zeros(RATIO),
+            a=a,
+            b=b,
+            dt_bias=torch.zeros(RATIO),
+            q=query[None],
+            k=key[None],
+            v=value[None],
             initial_state=pages.clone(),
             cu_seqlens=torch.tensor([0, rows]).int(),
             ssm_state_indices=table,
@@ -49,13 +54,15 @@ def measure(rows: int, cores: int) -> tuple[Counter[str], Counter[str]]:
         )[1]
 
     def ours() -> torch.Tensor:
-        log_decay, states = -torch.nn.functional.softplus(a.float()), pages.clone()
+        log_decay = -torch.nn.functional.softplus(a.float())
+        states = pages.clone()
         gates = torch.stack([log_decay, log_decay.exp(), b.float().sigmoid()])
         steps = torch.tensor([[0, rows, 0, 0, 0, 0, 0, 0]]).int()
         recur(DeltaInputs(query, key, value, gates), states, steps, table, torch.empty_like(value))
         return states
 
-    (their_work, expected), (our_work, states) = _work(theirs, cores), _work(ours, cores)
+    their_work, expected = _work(theirs, cores)
+    our_work, states = _work(ours, cores)
     torch.testing.assert_close(states, expected, rtol=0, atol=1e-3)
     return their_work, our_work
 

@@ -29,7 +29,8 @@ def _parse(hivm: str) -> _Line:
             if text.endswith("{"):
                 regions.append(regions[-1][-1].otherwise)
         else:
-            regions[-1].append(line := _Line(text))
+            line = _Line(text)
+            regions[-1].append(line)
             if text.endswith("{"):
                 regions.append(line.body)
     module = next(line for line in root if line.text.startswith("module"))

@@ -15,7 +15,12 @@ from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
 from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
 from vllm_ascend.attention.recurrent.kernels.steps import fill_steps, new_steps
 
-KEY_HEADS, VALUE_HEADS, SIZE, SLOTS, STATE_BLOCK, LAYERS = 16, 48, 128, 16, 896, 48
+KEY_HEADS = 16
+VALUE_HEADS = 48
+SIZE = 128
+SLOTS = 16
+STATE_BLOCK = 896
+LAYERS = 48
 TABLE_WIDTH = MODEL_LEN // BLOCK_SIZE
 
 
@@ -35,22 +40,28 @@ def launch_all() -> None:
 def _layer(
     keys: int, values: int, interleaved: bool, dtype: torch.dtype, kept: torch.dtype
 ) -> None:
-    channels, steps = (2 * keys + values) * SIZE, new_steps(REQUESTS, META)
-    counts, table = tensor(int32, REQUESTS + 1), tensor(int32, REQUESTS, TABLE_WIDTH)
+    channels = (2 * keys + values) * SIZE
+    steps = new_steps(REQUESTS, META)
+    counts = tensor(int32, REQUESTS + 1)
+    table = tensor(int32, REQUESTS, TABLE_WIDTH)
     fill_steps(steps, counts, counts, counts, counts, SLOTS, STATE_BLOCK, table.shape[1])
-    qkvz, states = (
-        tensor(dtype, TOKENS, channels + values * SIZE),
-        tensor(kept, 8, values, SIZE, SIZE),
-    )
+    qkvz = tensor(dtype, TOKENS, channels + values * SIZE)
+    states = tensor(kept, 8, values, SIZE, SIZE)
+    ba = tensor(dtype, TOKENS, 2 * values)
+    conv_weight = tensor(dtype, TAPS, channels)
+    a_log = tensor(float32, values)
+    dt_bias = tensor(dtype, values)
+    conv_states = tensor(dtype, 8, SLOTS + 2, channels)
     inputs = convolve(
-        *(qkvz, tensor(dtype, TOKENS, 2 * values), tensor(dtype, TAPS, channels)),
-        *(tensor(float32, values), tensor(dtype, values), tensor(dtype, 8, SLOTS + 2, channels)),
-        *(steps, table, TOKENS, interleaved),
+        qkvz, ba, conv_weight, a_log, dt_bias, conv_states, steps, table, TOKENS, interleaved
     )
     recur(inputs, states, steps, table, inputs.value)
-    gate = qkvz.view(TOKENS, keys, -1)[..., -values // keys * SIZE :]
-    gate = gate if interleaved else qkvz[:, channels:].view(TOKENS, values, SIZE)
-    for silu in (True, False)[: 1 + (keys == 2)]:
+    if interleaved:
+        gate = qkvz.view(TOKENS, keys, -1)[..., -values // keys * SIZE :]
+    else:
+        gate = qkvz[:, channels:].view(TOKENS, values, SIZE)
+    activations = (True, False) if keys == 2 else (True,)
+    for silu in activations:
         norm_and_gate(inputs.value, gate, tensor(dtype, SIZE), 1e-6, silu, steps)
     if dtype == bfloat16:
         slots, resumes = tensor(int32, 4), tensor(torch.bool, 4)

@@ -29,12 +29,25 @@ def _attention_inputs() -> None:
     positions = POSITIONS[:, :TOKENS]
     for (heads, kv_heads, size, rotary_dim), dtype in cases:
         gated = size == 256
-        table, weight = tensor(dtype, MODEL_LEN, rotary_dim), tensor(dtype, size)
-        qkv = tensor(dtype, TOKENS, ((1 + gated) * heads + 2 * kv_heads) * size)
+        table = tensor(dtype, MODEL_LEN, rotary_dim)
+        weight = tensor(dtype, size)
+        query_heads = 2 * heads if gated else heads  # Each head's gate is as wide as its query.
+        qkv = tensor(dtype, TOKENS, (query_heads + 2 * kv_heads) * size)
         axes = tensor(float32, rotary_dim // 2)
-        for each in (positions, positions[0]):
-            inputs = each, qkv, weight, weight, 1e-6, table, heads, kv_heads, axes
-            query, key, *_ = split_norm_rotate(*inputs, zero_centred=gated, gated=gated)
+        for given_positions in (positions, positions[0]):
+            query, key, *_ = split_norm_rotate(
+                given_positions,
+                qkv,
+                weight,
+                weight,
+                1e-6,
+                table,
+                heads,
+                kv_heads,
+                axes,
+                zero_centred=gated,
+                gated=gated,
+            )
         if heads in (24, 64):
             for is_neox in (True, False):
                 rotate(positions, query, key, table, size, is_neox, axes)

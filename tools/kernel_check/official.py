@@ -13,8 +13,13 @@ from unittest import mock
 from tools.kernel_check import toolchain
 
 OFFICIAL = "vllm-ascend==0.35.0rc1"
-HEADS, KV_HEADS, HEAD_SIZE, CORES = 32, 4, 128, 40
-Q_WIDTH, KV_WIDTH, BF16 = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE, 2
+HEADS = 32
+KV_HEADS = 4
+HEAD_SIZE = 128
+CORES = 40
+Q_WIDTH = HEADS * HEAD_SIZE
+KV_WIDTH = KV_HEADS * HEAD_SIZE
+BF16 = 2  # Bytes.
 
 
 def load_official(folder: Path) -> tuple[ModuleType, ModuleType, Callable]:

@@ -27,9 +27,11 @@ SAMPLING = {
 def _request(sampling: str, accepted: int) -> tuple[tuple, list[int]]:
     """The arguments of `rejection_sample`, and the drafts that it must accept."""
     temperature, dtype, kept, drafts_are_sampled = SAMPLING[sampling]
-    rows, generator = DRAFTS + 1, torch.Generator().manual_seed(0)
+    rows = DRAFTS + 1
+    generator = torch.Generator().manual_seed(0)
     noise = torch.randn(rows, VOCAB, generator=generator)
-    logits, tokens = torch.full_like(noise, -torch.inf), torch.arange(kept) * (VOCAB // kept)
+    logits = torch.full_like(noise, -torch.inf)
+    tokens = torch.arange(kept) * (VOCAB // kept)
     logits[:, tokens] = noise[:, tokens]
     likely = tokens[torch.randint(1, kept, (rows,), generator=generator)]
     logits[range(rows), likely] = 40.0
@@ -43,12 +45,21 @@ def _request(sampling: str, accepted: int) -> tuple[tuple, list[int]]:
         """vLLM's kernels, which the official plugin runs as they are, read one element too far."""
         return torch.cat([values, values[:1]])[:-1]
 
-    steps, state = torch.arange(rows), torch.zeros(1, dtype=torch.int64)
+    steps = torch.arange(rows)
+    state = torch.zeros(1, dtype=torch.int64)
     arguments = (
-        logits.to(dtype), cache, padded(drafts.roll(1).int()), torch.tensor([0, rows]).int(), steps,
-        state, state.repeat(rows), padded(steps.int()), torch.tensor([temperature]), state + 7,
+        logits.to(dtype),
+        cache,
+        padded(drafts.roll(1).int()),
+        torch.tensor([0, rows]).int(),
+        steps,
+        state,
+        state.repeat(rows),
+        padded(steps.int()),
+        torch.tensor([temperature]),
+        state + 7,
         DRAFTS,
-    )  # fmt: skip
+    )
     return arguments, likely[: accepted + 1].tolist()
 
 
