@@ -7,17 +7,22 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from tests.support import hybrids, latent, routed
+from tests.support import families, hybrids, latent, routed
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import Deployment
 from tests.support.reference import random_prompts
 from vllm_ascend import software_chip
-from vllm_ascend.deployment import support
+from vllm_ascend.models.families import FAMILIES
 
 GIB = 2**30
-MANUAL = (Path(__file__).parents[2] / "docs/plan.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/testing.md").read_text()
 NIGHTLY = pytest.mark.nightly
 WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
+TEXT_FAMILIES = [
+    architecture
+    for architecture, family in FAMILIES.items()
+    if not family.takes_media and architecture not in WITH_OWN_TESTS
+]
 # With a draft, where it changes the weights or the cache in a way of its own.
 CASES = {
     "Qwen3ForCausalLM": ("qwen3", {}, "dflash-window"),
@@ -26,7 +31,6 @@ CASES = {
     "Qwen2ForCausalLM": ("qwen2", {"tie_word_embeddings": True}, None),
     "LlamaForCausalLM": ("llama", {}, "eagle3-reduced"),
     "MistralForCausalLM": ("mistral", {"sliding_window": 16}, None),
-    "Glm4ForCausalLM": ("glm4", {"pad_token_id": None}, None),
     "Phi3ForCausalLM": ("phi3", {"pad_token_id": None, "hidden_size": 256}, None),
     "Glm4MoeForCausalLM": (*routed.FAMILIES["glm"], None),
     "MiniMaxM2ForCausalLM": (*routed.FAMILIES["minimax"], None),
@@ -78,9 +82,13 @@ def assert_as_the_manual_says(ratios):
         assert least <= ratios[name] <= most, name
 
 
-@pytest.mark.parametrize("family", [f for f in support.FAMILIES if f not in WITH_OWN_TESTS])
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_weights_and_cache_of_each_family(checkpoints, family):
-    kind, shape, draft = CASES[family]
+    if family in CASES:
+        kind, shape, draft = CASES[family]
+    else:
+        kind, options = families.case_of(family)
+        shape, draft = options | {"pad_token_id": None}, None
     write = (
         functools.partial(hybrids.write, checkpoints) if "Next" in family else checkpoints.target
     )

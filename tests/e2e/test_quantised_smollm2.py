@@ -1,4 +1,4 @@
-"""A real model, quantised by ModelSlim, beside the embedded draft. docs/quantisation.md has the
+"""A real model, quantised by ModelSlim, beside the embedded draft. docs/testing.md has the
 figures that this prints."""
 
 import json

@@ -118,7 +118,7 @@ def nvidia_eagle3(folder, target):
     model = speculative.convert(copy.deepcopy(target), [("eagle", options)])
     draft = randomize(model.eagle_module, seed=2)
     # This release passes the states through the embedding's norm too, and its export does not
-    # say so. With equal weights there, that changes nothing: see docs/speculative-decoding.md.
+    # say so. With equal weights there, that changes nothing: see docs/internals.md.
     draft.layers[0].input_layernorm.weight.fill_(1.5)
     model.get_exporter().export(folder)
     draft.rotary_emb = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder))  # It adds YaRN.

@@ -15,7 +15,7 @@ from tests.support.engine import EXACT
 from tools.server import BIN, launch, serve
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/tuning.md").read_text().replace("\\\n", "")
+MANUAL = (ROOT / "docs/speculative-decoding.md").read_text().replace("\\\n", "")
 ARGUMENTS = shlex.split(re.search(r"^\.venv/bin/vllm-ascend (.*)", MANUAL, re.MULTILINE)[1])
 
 

@@ -4,9 +4,6 @@ import contextlib
 import io
 import json
 import os
-import re
-import shlex
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -64,13 +61,6 @@ class Deployment:
 
     def start(self):
         return Engine(self.model, **self.options)
-
-
-def commands_of(page):
-    """The arguments of each `vllm serve` line in a page's first block of commands, by model."""
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    lines = re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].replace("\\\n", "").splitlines()
-    return {words[2]: words[3:] for words in map(shlex.split, lines)}
 
 
 def write_config(folder, kind, **options):

@@ -1,4 +1,4 @@
-"""The README's commands. tests/e2e runs the demo, its `curl`, the installs and the check."""
+"""The README's commands, and all links. tests/e2e runs the demo, `curl`, installs and check."""
 
 import re
 import shlex
@@ -11,6 +11,7 @@ from tests.support.planning import run_plan
 from vllm_ascend.cli import plan
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 COMMANDS = [shlex.split(line) for line in "".join(BLOCKS).replace("\\\n", "").splitlines()]
 
@@ -47,9 +48,25 @@ def test_the_flags_for_a_card_on_small_models(checkpoints, target):
     assert run_plan(target, flag, speculation)["requests_with_graphs"] == 256
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+def anchors_of(page):
+    """The anchors that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(ROOT / page for page in listed) == PAGES[1:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(page, link)] == []

@@ -3,18 +3,18 @@
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
 
 from tests.support import deepseek_v4
+from tests.support.manual import section
 from tests.support.planning import run_plan
 from tools.bench.context import V4_RATIOS
 from tools.bench.models import describe_v4
 
-PAGE = (Path(__file__).parents[3] / "docs/deepseek-v4.md").read_text()
+PAGE = section("models.md", "DeepSeek-V4")
 COMMANDS = {
     (chip.lower(), "dspark" if "dspark" in line else "mtp"): shlex.split(line)[3:]
     for chip, lines in re.findall(r"an (A\d) node:\s+```sh\n(.*?)```", PAGE, re.DOTALL)

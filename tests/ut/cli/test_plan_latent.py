@@ -6,10 +6,11 @@ import re
 import pytest
 
 from tests.support import latent, quantised
-from tests.support.planning import commands_of, run_plan, write_config
+from tests.support.manual import serve_commands
+from tests.support.planning import run_plan, write_config
 from vllm_ascend.checkpoints.description import READS
 
-COMMANDS = commands_of("latent-attention.md")
+COMMANDS = serve_commands("Latent attention")
 YARN = dict(rope_parameters=latent.YARN | dict(original_max_position_embeddings=4096))
 V3 = YARN | dict(max_position_embeddings=163840, num_nextn_predict_layers=1)
 # transformers' defaults are the published sizes, but for these.

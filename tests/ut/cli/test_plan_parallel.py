@@ -1,4 +1,4 @@
-"""The commands of docs/parallelism.md through `plan`, at their published sizes."""
+"""The manual's commands for GLM-4.5 and MiniMax-M2 through `plan`, at their published sizes."""
 
 import json
 import re
@@ -7,10 +7,11 @@ import pytest
 from transformers import AutoConfig
 
 from tests.support import latent, quantised, routed
-from tests.support.planning import commands_of, run_plan, write_config
+from tests.support.manual import serve_commands
+from tests.support.planning import run_plan, write_config
 
 GIB = 2**30
-COMMANDS = commands_of("parallelism.md")
+COMMANDS = serve_commands("GLM-4.5 and MiniMax-M2")
 GLM = dict(head_dim=128, attention_bias=True, num_nextn_predict_layers=1)
 # transformers' defaults are the sizes of GLM-4.5-Air and MiniMax-M2.
 MODELS = {

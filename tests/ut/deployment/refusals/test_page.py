@@ -1,17 +1,17 @@
-"""docs/support.md shows the support table, and nothing else."""
+"""docs/support.md and docs/models.md show what the code serves, and nothing else."""
 
 import re
-from pathlib import Path
 
+from tests.support.manual import DOCS
 from vllm_ascend.attention.dense.limits import HEAD_SIZES
 from vllm_ascend.deployment import support
 from vllm_ascend.deployment.settings.rules import Ignored, Refused
+from vllm_ascend.models.families import FAMILIES
 
-PAGE = (Path(__file__).parents[4] / "docs/support.md").read_text()
 
-
-def table(heading):
-    rows = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)[1]
+def table(heading, page="support.md"):
+    text = (DOCS / page).read_text()
+    rows = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)[1]
     return dict([cell.strip() for cell in row.split("|")[1:3]] for row in rows.splitlines())
 
 
@@ -20,8 +20,8 @@ def listed(values):
 
 
 def test_families():
-    families = support.FAMILIES | support.MEDIA_FAMILIES
-    assert table("Family") == {name: f"`{arch}`" for arch, name in families.items()}
+    families = {family.name: f"`{family.architecture}`" for family in FAMILIES.values()}
+    assert table("Family", "models.md") == families
 
 
 def test_features():
