@@ -7,7 +7,7 @@ OLDEST = "3.6.0.post4"
 
 
 def _release(version: str) -> list[int]:
-    """Without `packaging`, since `vllm-ascend check` must work in a broken environment."""
+    """This avoids `packaging`, since `vllm-ascend check` must work in a broken environment."""
     return [int(number) for number in re.findall(r"(?:^|\.|post)(\d+)", version.split("+")[0])]
 
 

@@ -6,13 +6,14 @@ import triton.language as tl
 
 @triton.jit
 def _load_row(row, WIDTH: tl.constexpr):
-    """In fp32, as (1, WIDTH) with zeros up to a power of two."""
+    """Loads a row in fp32, as (1, WIDTH), padded with zeros up to a power of two."""
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))
     return tl.load(row + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
 def load_angles(table, position, HALF: tl.constexpr):
+    """The cosines and sines of a position. `table` is vLLM's `cos_sin_cache`."""
     row = table + position * 2 * HALF
     return _load_row(row, HALF), _load_row(row + HALF, HALF)
 
@@ -22,11 +23,11 @@ def load_mrope_angles(table, positions, axes, axis_stride, AXES: tl.constexpr, H
     """`axes` says which of a token's positions each frequency follows."""
     cos, sin = load_angles(table, tl.load(positions), HALF)
     if AXES > 1:
-        followed = _load_row(axes, HALF)
+        frequency_axes = _load_row(axes, HALF)
         for axis in tl.static_range(1, AXES):
-            own_cos, own_sin = load_angles(table, tl.load(positions + axis * axis_stride), HALF)
-            cos = tl.where(followed == axis, own_cos, cos)
-            sin = tl.where(followed == axis, own_sin, sin)
+            axis_cos, axis_sin = load_angles(table, tl.load(positions + axis * axis_stride), HALF)
+            cos = tl.where(frequency_axes == axis, axis_cos, cos)
+            sin = tl.where(frequency_axes == axis, axis_sin, sin)
     return cos, sin
 
 
@@ -46,8 +47,8 @@ def load_weight(weight, SIZE: tl.constexpr, HALF: tl.constexpr, ZERO_CENTRED: tl
 def rotate_pairs(pairs, cos, sin):
     """Pairs are split on chip: a stride of two in memory would move one element at a time."""
     first, second = tl.split(tl.reshape(pairs.to(tl.float32), (pairs.shape[0], cos.shape[1], 2)))
-    turned = tl.join(first * cos - second * sin, second * cos + first * sin)
-    return tl.reshape(turned, (pairs.shape[0], pairs.shape[1]))
+    rotated = tl.join(first * cos - second * sin, second * cos + first * sin)
+    return tl.reshape(rotated, (pairs.shape[0], pairs.shape[1]))
 
 
 @triton.jit
@@ -130,14 +131,16 @@ def norm_rotate_heads(
         second = tl.load(source + HALF + inputs, mask=mask, other=0.0).to(tl.float32)
         squares = tl.sum(first * first + second * second, axis=1)
         if SIZE > 2 * HALF:
-            _, later, passed = _tile(start, HEADS, TILE, SIZE - 2 * HALF)
-            rest = tl.load(source + 2 * HALF + heads * STRIDE + later, mask=passed, other=0.0)
+            _, rest_columns, rest_mask = _tile(start, HEADS, TILE, SIZE - 2 * HALF)
+            rest = tl.load(
+                source + 2 * HALF + heads * STRIDE + rest_columns, mask=rest_mask, other=0.0
+            )
             rest = rest.to(tl.float32)
             squares += tl.sum(rest * rest, axis=1)
         scale = tl.rsqrt(squares * (1.0 / SIZE) + eps)[:, None]
         if SIZE > 2 * HALF:
             rest = rest * scale * rest_weight
-            tl.store(target + 2 * HALF + heads * SIZE + later, rest, mask=passed)
+            tl.store(target + 2 * HALF + heads * SIZE + rest_columns, rest, mask=rest_mask)
         first, second = first * scale, second * scale
         tl.store(target + offsets, first * first_cos - second * second_sin, mask=mask)
         tl.store(target + HALF + offsets, second * second_cos + first * first_sin, mask=mask)

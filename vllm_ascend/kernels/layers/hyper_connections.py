@@ -13,7 +13,8 @@ from torch import Tensor
 
 from vllm_ascend.kernels.layers.tiling import token_grid
 
-COLUMNS, TOKENS = 1024, 64  # In a tile.
+TILE_COLUMNS = 1024
+TILE_TOKENS = 64
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -31,20 +32,22 @@ def collapse_kernel(
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    each, columns = tl.arange(0, STREAMS), tl.arange(0, TILE)
+    stream_ids, columns = tl.arange(0, STREAMS), tl.arange(0, TILE)
     for token in range(tl.program_id(0), rows, tl.num_programs(0)):
         row, squares = tl.cast(token, tl.int64), tl.zeros((STREAMS * TILE,), tl.float32)
-        own = streams + row * STREAMS * HIDDEN
-        for first in range(0, STREAMS * HIDDEN, STREAMS * TILE):
-            values = tl.load(own + first + tl.arange(0, STREAMS * TILE)).to(tl.float32)
+        token_streams = streams + row * STREAMS * HIDDEN
+        for start in range(0, STREAMS * HIDDEN, STREAMS * TILE):
+            values = tl.load(token_streams + start + tl.arange(0, STREAMS * TILE)).to(tl.float32)
             squares += values * values
         norm = tl.rsqrt(tl.sum(squares, axis=0) * (1.0 / (STREAMS * HIDDEN)) + rms_eps)
         tl.store(norms + row, norm)
-        logits = tl.load(mixes + token + each * rows) * (norm * tl.load(scale))
-        gates = (tl.sigmoid(logits + tl.load(base + each)) + eps)[:, None]
-        for first in range(0, HIDDEN, TILE):
-            tile = tl.load(own + first + each[:, None] * HIDDEN + columns[None, :]).to(tl.float32)
-            tl.store(output + row * HIDDEN + first + columns, tl.sum(tile * gates, axis=0))
+        logits = tl.load(mixes + token + stream_ids * rows) * (norm * tl.load(scale))
+        gates = (tl.sigmoid(logits + tl.load(base + stream_ids)) + eps)[:, None]
+        for start in range(0, HIDDEN, TILE):
+            tile = tl.load(
+                token_streams + start + stream_ids[:, None] * HIDDEN + columns[None, :]
+            ).to(tl.float32)
+            tl.store(output + row * HIDDEN + start + columns, tl.sum(tile * gates, axis=0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -61,17 +64,17 @@ def sinkhorn_kernel(
     TILE: tl.constexpr,
 ):
     """Tokens lie along the lanes, since a matrix of 4 by 4 would leave a vector unit idle."""
-    outs = STREAMS + tl.arange(0, STREAMS)[:, None]
-    cells = 2 * STREAMS + tl.arange(0, STREAMS * STREAMS)[:, None]
-    for first in range(tl.program_id(0) * TILE, rows, tl.num_programs(0) * TILE):
-        tokens = first + tl.arange(0, TILE)[None, :]
-        real = tokens < rows
-        norm = tl.load(norms + tokens, mask=real, other=0.0)
-        gates = tl.load(mixes + outs * rows + tokens, mask=real, other=0.0) * norm
-        gates = gain * tl.sigmoid(gates * tl.load(scale + 1) + tl.load(base + outs))
-        tl.store(mixes + outs * rows + tokens, gates, mask=real)
-        logits = tl.load(mixes + cells * rows + tokens, mask=real, other=0.0) * norm
-        logits = logits * tl.load(scale + 2) + tl.load(base + cells)
+    gate_rows = STREAMS + tl.arange(0, STREAMS)[:, None]
+    matrix_rows = 2 * STREAMS + tl.arange(0, STREAMS * STREAMS)[:, None]
+    for start in range(tl.program_id(0) * TILE, rows, tl.num_programs(0) * TILE):
+        tokens = start + tl.arange(0, TILE)[None, :]
+        token_mask = tokens < rows
+        norm = tl.load(norms + tokens, mask=token_mask, other=0.0)
+        gates = tl.load(mixes + gate_rows * rows + tokens, mask=token_mask, other=0.0) * norm
+        gates = gain * tl.sigmoid(gates * tl.load(scale + 1) + tl.load(base + gate_rows))
+        tl.store(mixes + gate_rows * rows + tokens, gates, mask=token_mask)
+        logits = tl.load(mixes + matrix_rows * rows + tokens, mask=token_mask, other=0.0) * norm
+        logits = logits * tl.load(scale + 2) + tl.load(base + matrix_rows)
         matrix = tl.reshape(logits, (STREAMS, STREAMS, TILE))
         matrix = tl.exp(matrix - tl.max(matrix, axis=1)[:, None, :])
         matrix = matrix / tl.sum(matrix, axis=1)[:, None, :] + eps
@@ -80,7 +83,7 @@ def sinkhorn_kernel(
             matrix /= tl.sum(matrix, axis=1)[:, None, :] + eps
             matrix /= tl.sum(matrix, axis=0)[None, :, :] + eps
         flat = tl.reshape(matrix, (STREAMS * STREAMS, TILE))
-        tl.store(mixes + cells * rows + tokens, flat, mask=real)
+        tl.store(mixes + matrix_rows * rows + tokens, flat, mask=token_mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -95,24 +98,26 @@ def expand_kernel(
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    each, TILES = tl.arange(0, STREAMS), HIDDEN // TILE
-    for item in range(tl.program_id(0), rows * TILES, tl.num_programs(0)):
-        row, columns = (item // TILES).to(tl.int64), item % TILES * TILE + tl.arange(0, TILE)
-        own = mixes + item // TILES + each * rows
+    stream_ids, TILES = tl.arange(0, STREAMS), HIDDEN // TILE
+    for tile_id in range(tl.program_id(0), rows * TILES, tl.num_programs(0)):
+        row, columns = (tile_id // TILES).to(tl.int64), tile_id % TILES * TILE + tl.arange(0, TILE)
+        token_mixes = mixes + tile_id // TILES + stream_ids * rows
         result = tl.load(block + row * HIDDEN + columns).to(tl.float32)[None, :]
-        result = result * tl.load(own + STREAMS * rows)[:, None]
+        result = result * tl.load(token_mixes + STREAMS * rows)[:, None]
         for source in tl.static_range(STREAMS):
             stream = tl.load(streams + (row * STREAMS + source) * HIDDEN + columns).to(tl.float32)
-            result += stream[None, :] * tl.load(own + (2 + source) * STREAMS * rows)[:, None]
-        offsets = each[:, None] * HIDDEN + columns[None, :]
+            result += (
+                stream[None, :] * tl.load(token_mixes + (2 + source) * STREAMS * rows)[:, None]
+            )
+        offsets = stream_ids[:, None] * HIDDEN + columns[None, :]
         tl.store(output + row * STREAMS * HIDDEN + offsets, result)
         if wide is not None:
             tl.store(wide + row * STREAMS * HIDDEN + offsets, result)
 
 
-def _shape(streams: Tensor) -> dict[str, int]:
-    _, count, hidden = streams.shape
-    return dict(STREAMS=count, HIDDEN=hidden, TILE=math.gcd(hidden, COLUMNS))
+def _stream_constants(streams: Tensor) -> dict[str, int]:
+    _, num_streams, hidden_size = streams.shape
+    return dict(STREAMS=num_streams, HIDDEN=hidden_size, TILE=math.gcd(hidden_size, TILE_COLUMNS))
 
 
 def collapse(
@@ -124,10 +129,20 @@ def collapse(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """A block's input, and the factor that would have normalised the streams before `mixes`."""
-    rows, _, hidden = streams.shape
-    output, norms = streams.new_empty(rows, hidden), mixes.new_empty(rows)
-    collapse_kernel[token_grid(rows)](
-        streams, mixes, scale, base, norms, output, rms_eps, eps, rows, **_shape(streams)
+    num_tokens, _, hidden_size = streams.shape
+    output = streams.new_empty(num_tokens, hidden_size)
+    norms = mixes.new_empty(num_tokens)
+    collapse_kernel[token_grid(num_tokens)](
+        streams=streams,
+        mixes=mixes,
+        scale=scale,
+        base=base,
+        norms=norms,
+        output=output,
+        rms_eps=rms_eps,
+        eps=eps,
+        rows=num_tokens,
+        **_stream_constants(streams),
     )
     return output, norms
 
@@ -141,10 +156,21 @@ def balance(
     gain: float,
     rounds: int,
 ) -> None:
-    """In place: the gates out, and the matrix after its Sinkhorn rounds."""
-    rows, streams = len(norms), math.isqrt(len(mixes) + 1) - 1
-    sinkhorn_kernel[token_grid(triton.cdiv(rows, TOKENS))](
-        mixes, scale, base, norms, eps, gain, rows, streams, rounds, TOKENS
+    """Turns `mixes`, in place, into the gates out and the matrix after its Sinkhorn rounds."""
+    num_tokens = len(norms)
+    # With n streams, `mixes` has 2n rows of gates and n * n of the matrix: (n + 1) ** 2 - 1.
+    num_streams = math.isqrt(len(mixes) + 1) - 1
+    sinkhorn_kernel[token_grid(triton.cdiv(num_tokens, TILE_TOKENS))](
+        mixes=mixes,
+        scale=scale,
+        base=base,
+        norms=norms,
+        eps=eps,
+        gain=gain,
+        rows=num_tokens,
+        STREAMS=num_streams,
+        ROUNDS=rounds,
+        TILE=TILE_TOKENS,
     )
 
 
@@ -155,8 +181,15 @@ def expand(
     wide: Tensor | None = None,
 ) -> Tensor:
     """The streams after a block. `wide` gets them in fp32 too."""
-    output, shape = torch.empty_like(streams), _shape(streams)
-    expand_kernel[token_grid(block.numel() // shape["TILE"])](
-        block.contiguous(), streams, mixes, output, wide, len(block), **shape
+    output = torch.empty_like(streams)
+    constants = _stream_constants(streams)
+    expand_kernel[token_grid(block.numel() // constants["TILE"])](
+        block=block.contiguous(),
+        streams=streams,
+        mixes=mixes,
+        output=output,
+        wide=wide,
+        rows=len(block),
+        **constants,
     )
     return output

@@ -40,21 +40,45 @@ def qkv_norm_rotary_kernel(
     ZERO_CENTRED: tl.constexpr,
 ):
     Q_STRIDE: tl.constexpr = SIZE if gate_out is None else 2 * SIZE
-    q1, q2, q3 = load_weight(q_weight, SIZE, HALF, ZERO_CENTRED)
-    k1, k2, k3 = load_weight(k_weight, SIZE, HALF, ZERO_CENTRED)
+    q_first, q_second, q_rest = load_weight(q_weight, SIZE, HALF, ZERO_CENTRED)
+    k_first, k_second, k_rest = load_weight(k_weight, SIZE, HALF, ZERO_CENTRED)
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
         cos, sin = load_mrope_angles(table, positions + row, axes, axis_stride, AXES, HALF)
         q_row, kv_row = row * Q_HEADS * SIZE, row * KV_HEADS * SIZE
         q = qkv + row * qkv_stride
         norm_rotate_heads(
-            q, q_out + q_row, q1, q2, q3, cos, sin, eps, Q_HEADS, Q_TILE, Q_STRIDE, SIZE, HALF
+            q,
+            q_out + q_row,
+            q_first,
+            q_second,
+            q_rest,
+            cos,
+            sin,
+            eps,
+            Q_HEADS,
+            Q_TILE,
+            Q_STRIDE,
+            SIZE,
+            HALF,
         )
         if gate_out is not None:
             copy_heads(q + SIZE, gate_out + q_row, Q_HEADS, Q_TILE, SIZE, SIZE, GATES=True)
         k = q + Q_HEADS * Q_STRIDE
         norm_rotate_heads(
-            k, k_out + kv_row, k1, k2, k3, cos, sin, eps, KV_HEADS, KV_TILE, SIZE, SIZE, HALF
+            k,
+            k_out + kv_row,
+            k_first,
+            k_second,
+            k_rest,
+            cos,
+            sin,
+            eps,
+            KV_HEADS,
+            KV_TILE,
+            SIZE,
+            SIZE,
+            HALF,
         )
         copy_heads(k + KV_HEADS * SIZE, v_out + kv_row, KV_HEADS, KV_TILE, SIZE, SIZE)
 
@@ -79,11 +103,23 @@ def context_norm_rotary_kernel(
         row = tl.cast(token, tl.int64)
         cos, sin = load_angles(table, tl.load(positions + row), HALF)
         for layer in range(LAYERS):
-            k1, k2, k3 = load_weight(weights + layer * SIZE, SIZE, HALF, False)
+            k_first, k_second, k_rest = load_weight(weights + layer * SIZE, SIZE, HALF, False)
             k = kv + (row * LAYERS + layer) * 2 * HEADS * SIZE
             out_row = (layer * num_tokens + row) * HEADS * SIZE
             norm_rotate_heads(
-                k, k_out + out_row, k1, k2, k3, cos, sin, eps, HEADS, TILE, SIZE, SIZE, HALF
+                k,
+                k_out + out_row,
+                k_first,
+                k_second,
+                k_rest,
+                cos,
+                sin,
+                eps,
+                HEADS,
+                TILE,
+                SIZE,
+                SIZE,
+                HALF,
             )
             copy_heads(k + HEADS * SIZE, v_out + out_row, HEADS, TILE, SIZE, SIZE)
 
@@ -108,27 +144,52 @@ def split_norm_rotate(
     a gate follows each query head, and the gates' sigmoid is a fourth result.
     """
     tiling.check_positions(positions, qkv, axes)
-    tokens, size, rotary_dim = qkv.shape[0], q_weight.shape[-1], table.shape[1]
-    counts = (num_heads, num_kv_heads, num_kv_heads, *[num_heads] * gated)
-    is_head = q_weight.shape == k_weight.shape == (size,) and rotary_dim <= size
-    if qkv.shape[1:] != (sum(counts) * size,) or not is_head:
+    num_tokens = qkv.shape[0]
+    head_size = q_weight.shape[-1]
+    rotary_dim = table.shape[1]
+    head_counts = [num_heads, num_kv_heads, num_kv_heads]
+    if gated:
+        head_counts += [num_heads]
+    weights_fit = q_weight.shape == k_weight.shape == (head_size,) and rotary_dim <= head_size
+    if qkv.shape[1:] != (sum(head_counts) * head_size,) or not weights_fit:
         raise ValueError(
             f"qkv {tuple(qkv.shape)} and weights {tuple(q_weight.shape)}, {tuple(k_weight.shape)} "
-            f"do not hold {' + '.join(map(str, counts))} heads of rotary dimension {rotary_dim}"
+            f"do not hold {' + '.join(map(str, head_counts))} heads "
+            f"of rotary dimension {rotary_dim}"
         )
 
-    qkv, outputs = tiling.dense_rows(qkv), [qkv.new_empty(tokens, n * size) for n in counts]
-    width = size if gated else tiling.normed_width(size, rotary_dim)
-    if tokens:
-        qkv_norm_rotary_kernel[tiling.token_grid(tokens)](
-            *tiling.position_arguments(positions, axes),
-            *(table.contiguous(), qkv, q_weight.contiguous(), k_weight.contiguous()),
-            *(*outputs[:3], outputs[3] if gated else None, eps, tokens, qkv.stride(0)),
-            *(*counts[:2], *tiling.query_and_key_tiles(num_heads, num_kv_heads, width)),
-            SIZE=size,
-            HALF=rotary_dim // 2,
-            ZERO_CENTRED=zero_centred,
-        )
+    qkv = tiling.dense_rows(qkv)
+    outputs = [qkv.new_empty(num_tokens, count * head_size) for count in head_counts]
+    if num_tokens == 0:
+        return outputs
+
+    positions, axes, axis_stride, num_axes = tiling.position_arguments(positions, axes)
+    width = head_size if gated else tiling.normed_width(head_size, rotary_dim)
+    q_tile, kv_tile = tiling.query_and_key_tiles(num_heads, num_kv_heads, width)
+    qkv_norm_rotary_kernel[tiling.token_grid(num_tokens)](
+        positions=positions,
+        axes=axes,
+        axis_stride=axis_stride,
+        AXES=num_axes,
+        table=table.contiguous(),
+        qkv=qkv,
+        q_weight=q_weight.contiguous(),
+        k_weight=k_weight.contiguous(),
+        q_out=outputs[0],
+        k_out=outputs[1],
+        v_out=outputs[2],
+        gate_out=outputs[3] if gated else None,
+        eps=eps,
+        num_tokens=num_tokens,
+        qkv_stride=qkv.stride(0),
+        Q_HEADS=num_heads,
+        KV_HEADS=num_kv_heads,
+        Q_TILE=q_tile,
+        KV_TILE=kv_tile,
+        SIZE=head_size,
+        HALF=rotary_dim // 2,
+        ZERO_CENTRED=zero_centred,
+    )
     return outputs
 
 
@@ -137,18 +198,32 @@ def norm_rotate_context(
 ) -> tuple[Tensor, Tensor]:
     """Turn (tokens, layers, 2, heads, head_size) into K and V, each with layers first."""
     tiling.check_positions(positions, kv)
-    (tokens, layers, planes, heads, size), rotary_dim = kv.shape, table.shape[1]
-    if planes != 2 or weights.shape != (layers, size) or rotary_dim > size:
+    num_tokens, num_layers, num_planes, num_heads, head_size = kv.shape
+    rotary_dim = table.shape[1]
+    if num_planes != 2 or weights.shape != (num_layers, head_size) or rotary_dim > head_size:
         raise ValueError(
             f"kv {tuple(kv.shape)} does not match weights {tuple(weights.shape)} "
             f"and rotary dimension {rotary_dim}"
         )
 
-    k, v = (kv.new_empty(layers, tokens, heads, size) for _ in range(2))
-    tile = tiling.heads_per_tile(heads, tiling.normed_width(size, rotary_dim))
-    if tokens:
-        inputs = (each.contiguous() for each in (positions, table, kv, weights))
-        context_norm_rotary_kernel[tiling.token_grid(tokens)](
-            *inputs, k, v, eps, tokens, layers, heads, tile, size, rotary_dim // 2
-        )
-    return k, v
+    key = kv.new_empty(num_layers, num_tokens, num_heads, head_size)
+    value = kv.new_empty(num_layers, num_tokens, num_heads, head_size)
+    if num_tokens == 0:
+        return key, value
+
+    context_norm_rotary_kernel[tiling.token_grid(num_tokens)](
+        positions=positions.contiguous(),
+        table=table.contiguous(),
+        kv=kv.contiguous(),
+        weights=weights.contiguous(),
+        k_out=key,
+        v_out=value,
+        eps=eps,
+        num_tokens=num_tokens,
+        LAYERS=num_layers,
+        HEADS=num_heads,
+        TILE=tiling.heads_per_tile(num_heads, tiling.normed_width(head_size, rotary_dim)),
+        SIZE=head_size,
+        HALF=rotary_dim // 2,
+    )
+    return key, value

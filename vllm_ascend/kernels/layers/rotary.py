@@ -60,26 +60,51 @@ def rotate(
 
     M-RoPE's positions have a row for each axis, and `axes` holds each frequency's row, in fp32.
     """
-    if not can_rotate(head_size, rotary_dim := table.shape[1]):
+    rotary_dim = table.shape[1]
+    if not can_rotate(head_size, rotary_dim):
         raise ValueError(f"cannot rotate {rotary_dim} dimensions of a head of size {head_size}")
     for rows in (query,) if key is None else (query, key):
         tiling.check_positions(positions, rows, axes)
         if rows.dim() != 2 or rows.shape[1] % head_size:
             raise ValueError(f"{tuple(rows.shape)} is not (tokens, heads * {head_size})")
 
-    query, q_out = tiling.dense_rows(query), query.new_empty(query.shape)
-    k_out, k_stride, k_heads = None, 0, 0
-    if key is not None:
-        key, k_out = tiling.dense_rows(key), key.new_empty(key.shape)
-        k_stride, k_heads = key.stride(0), key.shape[1] // head_size
-    heads, width = (query.shape[1] // head_size, k_heads), head_size // (1 + is_neox)
-    if tokens := len(query):
-        rotary_kernel[tiling.token_grid(tokens)](
-            *tiling.position_arguments(positions, axes),
-            *(table.contiguous(), query, key, q_out, k_out, tokens, query.stride(0), k_stride),
-            *(*heads, *tiling.query_and_key_tiles(*heads, width)),
-            SIZE=head_size,
-            HALF=rotary_dim // 2,
-            NEOX=is_neox,
-        )
+    query = tiling.dense_rows(query)
+    q_out = query.new_empty(query.shape)
+    num_q_heads = query.shape[1] // head_size
+    if key is None:
+        k_out = None
+        k_stride = num_k_heads = 0
+    else:
+        key = tiling.dense_rows(key)
+        k_out = key.new_empty(key.shape)
+        k_stride = key.stride(0)
+        num_k_heads = key.shape[1] // head_size
+    num_tokens = len(query)
+    if num_tokens == 0:
+        return q_out, k_out
+
+    positions, axes, axis_stride, num_axes = tiling.position_arguments(positions, axes)
+    width = head_size // 2 if is_neox else head_size
+    q_tile, k_tile = tiling.query_and_key_tiles(num_q_heads, num_k_heads, width)
+    rotary_kernel[tiling.token_grid(num_tokens)](
+        positions=positions,
+        axes=axes,
+        axis_stride=axis_stride,
+        AXES=num_axes,
+        table=table.contiguous(),
+        query=query,
+        key=key,
+        q_out=q_out,
+        k_out=k_out,
+        num_tokens=num_tokens,
+        q_stride=query.stride(0),
+        k_stride=k_stride,
+        Q_HEADS=num_q_heads,
+        K_HEADS=num_k_heads,
+        Q_TILE=q_tile,
+        K_TILE=k_tile,
+        SIZE=head_size,
+        HALF=rotary_dim // 2,
+        NEOX=is_neox,
+    )
     return q_out, k_out

@@ -1,7 +1,6 @@
 """Launch geometry that our layers' kernels share."""
 
 import functools
-from typing import Any
 
 import triton
 from torch import Tensor
@@ -43,7 +42,9 @@ def check_positions(positions: Tensor, rows: Tensor, axes: Tensor | None = None)
         raise ValueError(f"got {positions.shape[-1]} positions for {rows.shape[0]} rows")
 
 
-def position_arguments(positions: Tensor, axes: Tensor | None) -> tuple[Any, ...]:
+def position_arguments(
+    positions: Tensor, axes: Tensor | None
+) -> tuple[Tensor, Tensor | None, int, int]:
     """A kernel's `positions`, `axes`, `axis_stride` and `AXES`."""
     positions = dense_rows(positions)
     if positions.dim() == 1:

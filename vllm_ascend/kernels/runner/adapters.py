@@ -8,6 +8,9 @@ from typing import Any
 
 import triton
 
+# Triton takes the number of programs on each axis, or a function of the kernel's arguments.
+Grid = tuple[int, ...] | Callable[[dict[str, Any]], tuple[int, ...]]
+
 
 class Retiled:
     """Launch a kernel with our values for constants that its caller passes by keyword.
@@ -15,11 +18,15 @@ class Retiled:
     vLLM's `override_kernel_heuristics` reaches only kernels that declare heuristics.
     """
 
-    def __init__(self, kernel: Any, grid: Callable | None = None, **constants: Any) -> None:
-        self._kernel, self._grid, self._constants = kernel, grid, constants
+    def __init__(
+        self, kernel: triton.JITFunction, grid: Grid | None = None, **constants: int | bool
+    ) -> None:
+        self._kernel = kernel
+        self._grid = grid
+        self._constants = constants
         self.arg_names = kernel.arg_names
 
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+    def __getitem__(self, grid: Grid) -> Callable[..., object]:
         launch = self._kernel[self._grid or grid]
         return lambda *args, **kwargs: launch(*args, **kwargs | self._constants)
 
@@ -47,7 +54,7 @@ class _Respell(ast.NodeTransformer):
         function = ast.unparse(node.func)
         keywords = {keyword.arg for keyword in node.keywords}
         if function == "tl.argmax" or (function == "tl.max" and "return_indices" in keywords):
-            return self._first_maximum(ast.unparse(node.args[0]), function == "tl.max")
+            return self._first_maximum(ast.unparse(node.args[0]), with_value=function == "tl.max")
         return node
 
     def _first_maximum(self, values: str, with_value: bool) -> ast.expr:
@@ -55,10 +62,8 @@ class _Respell(ast.NodeTransformer):
 
         NaN is not below the maximum, so some lane always qualifies, and before any -inf padding.
         """
-        peak, size = f"tl.max({values}, axis=0)", f"{values}.shape[0]"
+        peak = f"tl.max({values}, axis=0)"
+        size = f"{values}.shape[0]"
         lane = f"tl.min(tl.where({values} < {peak}, {size}, tl.arange(0, {size})), axis=0)"
-        return self._expression(f"({peak}, {lane})" if with_value else lane)
-
-    @staticmethod
-    def _expression(source: str) -> ast.expr:
+        source = f"({peak}, {lane})" if with_value else lane
         return ast.parse(source, mode="eval").body

@@ -56,8 +56,8 @@ def dflash_inputs_kernel(
 ):
     tl.static_assert(CP_SIZE == 1, "context parallelism is not supported")
     tl.static_assert(PAD_SLOT_ID == -1)
-    request, part = tl.program_id(0), tl.program_id(1)
-    if request >= num_reqs:
+    req_idx, part = tl.program_id(0), tl.program_id(1)
+    if req_idx >= num_reqs:
         if part == 0:
             _pad_dflash_inputs(
                 out_input_ids_ptr,
@@ -69,7 +69,7 @@ def dflash_inputs_kernel(
                 out_sample_indices_ptr,
                 out_sample_pos_ptr,
                 out_sample_idx_mapping_ptr,
-                request - num_reqs,
+                req_idx - num_reqs,
                 num_reqs,
                 num_query_per_req,
                 num_speculative_steps,
@@ -82,51 +82,66 @@ def dflash_inputs_kernel(
         return
 
     lanes = part * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    table_row = block_table_ptr + request * block_table_stride
-    start = tl.load(target_query_start_loc_ptr + request)
-    scheduled = tl.load(target_query_start_loc_ptr + (request + 1)) - start
-    accepted = scheduled - tl.load(num_rejected_ptr + request)
+    table_row = block_table_ptr + req_idx * block_table_stride
+    start = tl.load(target_query_start_loc_ptr + req_idx)
+    scheduled = tl.load(target_query_start_loc_ptr + (req_idx + 1)) - start
+    accepted = scheduled - tl.load(num_rejected_ptr + req_idx)
 
     # Context: the target's rows, of which the rejected ones get position 0 and no slot.
     context_rows = start + lanes
     positions = tl.load(target_positions_ptr + context_rows, mask=lanes < accepted, other=0)
     tl.store(out_context_positions_ptr + context_rows, positions, mask=lanes < scheduled)
     slots = slots_of(
-        positions.to(tl.int32), lanes < accepted, table_row, block_table_stride, block_size,
-        block_stride, NULL_SLOT=False,
-    )  # fmt: skip
+        positions.to(tl.int32),
+        lanes < accepted,
+        table_row,
+        block_table_stride,
+        block_size,
+        block_stride,
+        NULL_SLOT=False,
+    )
     tl.store(out_context_slot_mapping_ptr + context_rows, slots, mask=lanes < scheduled)
 
     # Queries: the newest token as anchor, then mask tokens.
-    state = tl.load(idx_mapping_ptr + request)
-    sampled = tl.load(last_sampled_ptr + state).to(tl.int32)
-    prefilled = tl.load(next_prefill_tokens_ptr + state).to(tl.int32)
-    anchor = tl.where(tl.load(num_sampled_ptr + request) > 0, sampled, prefilled)
+    req_state_idx = tl.load(idx_mapping_ptr + req_idx)
+    sampled = tl.load(last_sampled_ptr + req_state_idx).to(tl.int32)
+    prefilled = tl.load(next_prefill_tokens_ptr + req_state_idx).to(tl.int32)
+    anchor = tl.where(tl.load(num_sampled_ptr + req_idx) > 0, sampled, prefilled)
     anchor_position = tl.load(target_positions_ptr + (start + accepted - 1)).to(tl.int32) + 1
-    first_row = request * num_query_per_req
+    first_row = req_idx * num_query_per_req
     rows, is_query = first_row + lanes, lanes < num_query_per_req
-    wanted = anchor_position + lanes
+    query_positions = anchor_position + lanes
     in_model = lanes < tl.minimum(num_query_per_req, max_model_len - anchor_position)
     slots = slots_of(
-        wanted, in_model, table_row, block_table_stride, block_size, block_stride, NULL_SLOT=False
+        query_positions,
+        in_model,
+        table_row,
+        block_table_stride,
+        block_size,
+        block_stride,
+        NULL_SLOT=False,
     )
     tokens = tl.where(lanes == 0, anchor, parallel_drafting_token_id)
     tl.store(out_input_ids_ptr + rows, tokens, mask=is_query)
     tl.store(out_is_padding_ptr + rows, False, mask=is_query)
-    tl.store(out_query_positions_ptr + rows, tl.minimum(wanted, max_model_len - 1), mask=is_query)
+    tl.store(
+        out_query_positions_ptr + rows,
+        tl.minimum(query_positions, max_model_len - 1),
+        mask=is_query,
+    )
     tl.store(out_query_slot_mapping_ptr + rows, slots, mask=is_query)
 
     # Samples: DSpark's rows each predict the next token, DFlash's mask rows their own.
     SKIPPED: tl.constexpr = 0 if SAMPLE_FROM_ANCHOR else 1
-    samples = request * num_speculative_steps + lanes
+    samples = req_idx * num_speculative_steps + lanes
     is_sample = lanes < num_query_per_req - SKIPPED
     tl.store(out_sample_indices_ptr + samples, rows + SKIPPED, mask=is_sample)
-    tl.store(out_sample_pos_ptr + samples, wanted + 1, mask=is_sample)
-    tl.store(out_sample_idx_mapping_ptr + samples, state, mask=is_sample)
+    tl.store(out_sample_pos_ptr + samples, query_positions + 1, mask=is_sample)
+    tl.store(out_sample_idx_mapping_ptr + samples, req_state_idx, mask=is_sample)
 
     if part == 0:
-        tl.store(out_query_start_loc_ptr + request, first_row)
+        tl.store(out_query_start_loc_ptr + req_idx, first_row)
         length = tl.minimum(anchor_position + num_query_per_req, max_model_len)
-        tl.store(out_seq_lens_ptr + request, length)
-        tl.store(out_temperature_ptr + state, tl.load(temperature_ptr + state))
-        tl.store(out_seeds_ptr + state, tl.load(seeds_ptr + state))
+        tl.store(out_seq_lens_ptr + req_idx, length)
+        tl.store(out_temperature_ptr + req_state_idx, tl.load(temperature_ptr + req_state_idx))
+        tl.store(out_seeds_ptr + req_state_idx, tl.load(seeds_ptr + req_state_idx))

@@ -10,23 +10,29 @@ from torch import Tensor
 
 @triton.jit(do_not_specialize=["num_drafts"])
 def draft_counts_kernel(drafted, verified, draft_tokens, idx_mapping, cu_num_logits, num_drafts):
-    request = tl.program_id(0)
-    tokens = draft_tokens + tl.load(idx_mapping + request) * num_drafts
+    req_idx = tl.program_id(0)
+    tokens = draft_tokens + tl.load(idx_mapping + req_idx) * num_drafts
     count = 0
     for step in range(num_drafts):
         count += (tl.load(tokens + step) != -1).to(tl.int32)
-    rows = tl.load(cu_num_logits + request + 1) - tl.load(cu_num_logits + request)
-    tl.store(drafted + request, count)
-    tl.store(verified + request, tl.minimum(count, rows - 1))
+    num_logits = tl.load(cu_num_logits + req_idx + 1) - tl.load(cu_num_logits + req_idx)
+    tl.store(drafted + req_idx, count)
+    tl.store(verified + req_idx, tl.minimum(count, num_logits - 1))
 
 
 def count_drafts(
     draft_tokens: Tensor, idx_mapping: Tensor, cu_num_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`draft_tokens` has a row for each request slot, with -1 where nothing was drafted."""
-    requests = len(idx_mapping)
-    drafted, verified = cu_num_logits.new_empty(requests), cu_num_logits.new_empty(requests)
-    draft_counts_kernel[(requests,)](
-        drafted, verified, draft_tokens, idx_mapping, cu_num_logits, draft_tokens.shape[1]
+    num_reqs = len(idx_mapping)
+    drafted = cu_num_logits.new_empty(num_reqs)
+    verified = cu_num_logits.new_empty(num_reqs)
+    draft_counts_kernel[(num_reqs,)](
+        drafted=drafted,
+        verified=verified,
+        draft_tokens=draft_tokens,
+        idx_mapping=idx_mapping,
+        cu_num_logits=cu_num_logits,
+        num_drafts=draft_tokens.shape[1],
     )
     return drafted, verified

@@ -25,10 +25,10 @@ def grammar_mask_kernel(
 ):
     mask_row = tl.program_id(0).to(tl.int64)
     slot = tl.load(logits_indices_ptr + mask_row)
-    request = slot // MASK_STRIDE
-    row = tl.load(cu_num_logits_ptr + request) + slot % MASK_STRIDE
+    req_idx = slot // MASK_STRIDE
+    row = tl.load(cu_num_logits_ptr + req_idx) + slot % MASK_STRIDE
     # Every request has MASK_STRIDE masks, though it may have fewer rows in this step.
-    if row < tl.load(cu_num_logits_ptr + request + 1):
+    if row < tl.load(cu_num_logits_ptr + req_idx + 1):
         start = tl.program_id(1) * BLOCK_SIZE
         tokens = start + tl.arange(0, BLOCK_SIZE)
         covered = tl.minimum(vocab_size, bitmask_stride * 32)

@@ -30,7 +30,13 @@ def greedy_tokens(logits: torch.Tensor) -> torch.Tensor:
     peaks, segment = segment_peaks(logits)
     tokens = logits.new_empty(len(logits), dtype=torch.int64)
     greedy_tokens_kernel[(len(logits),)](
-        tokens, logits, logits.stride(0), logits.shape[1], peaks, peaks.shape[1],
-        SEGMENTS=triton.next_power_of_2(peaks.shape[1]), SEGMENT=segment,
-    )  # fmt: skip
+        tokens=tokens,
+        logits=logits,
+        logits_stride=logits.stride(0),
+        vocab_size=logits.shape[1],
+        peaks=peaks,
+        num_segments=peaks.shape[1],
+        SEGMENTS=triton.next_power_of_2(peaks.shape[1]),
+        SEGMENT=segment,
+    )
     return tokens

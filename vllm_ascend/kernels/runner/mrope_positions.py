@@ -14,10 +14,10 @@ _TILE = tl.constexpr(256)
 def offset_positions_kernel(
     positions, axis_stride, indices, offsets, idx_mapping, query_start_loc, AXES: tl.constexpr
 ):
-    request = tl.program_id(0)
-    offset = tl.load(offsets + tl.load(idx_mapping + request))
-    end = tl.load(query_start_loc + (request + 1))
-    for first in range(tl.load(query_start_loc + request), end, _TILE):
+    req_idx = tl.program_id(0)
+    offset = tl.load(offsets + tl.load(idx_mapping + req_idx))
+    end = tl.load(query_start_loc + (req_idx + 1))
+    for first in range(tl.load(query_start_loc + req_idx), end, _TILE):
         rows = first + tl.arange(0, _TILE)
         tile = tl.load(indices + rows, mask=rows < end, other=0).to(tl.int32)
         tile = tl.maximum(tile + offset, 0)  # A dummy step's rows follow no prompt.
@@ -34,11 +34,11 @@ def offset_positions(
 ) -> None:
     """Fills the batch's columns of `positions`. `offsets` has an entry for each request slot."""
     offset_positions_kernel[(len(idx_mapping),)](
-        positions,
-        positions.stride(0),
-        indices,
-        offsets,
-        idx_mapping,
-        query_start_loc,
-        len(positions),
+        positions=positions,
+        axis_stride=positions.stride(0),
+        indices=indices,
+        offsets=offsets,
+        idx_mapping=idx_mapping,
+        query_start_loc=query_start_loc,
+        AXES=len(positions),
     )

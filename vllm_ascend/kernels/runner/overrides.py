@@ -42,19 +42,19 @@ def _states_grid(args: dict[str, Any]) -> tuple[int, int]:
 
 
 def _respelled(*kernels: triton.JITFunction) -> dict[str, Respelled]:
-    return {f"{each.fn.__module__}.{each.fn.__name__}": Respelled(each) for each in kernels}
+    return {f"{kernel.fn.__module__}.{kernel.fn.__name__}": Respelled(kernel) for kernel in kernels}
 
 
 OVERRIDES: dict[str, Any] = {
-    # Overflow the Unified Buffer.
+    # These overflow the Unified Buffer.
     f"{_SAMPLE}.penalties._penalties_kernel": penalties_kernel,
     f"{_SAMPLE}.output._compact_sampling_mask_triton": torch_ops.compact_sampling_mask,
-    # Rely on masks that the compiler drops or widens.
+    # These rely on masks that the compiler drops or widens.
     f"{_SAMPLE}.logprob._fill_logprob_token_ids_kernel": torch_ops.fill_logprob_token_ids,
     f"{_GPU}.structured_outputs._apply_grammar_bitmask_kernel": grammar_mask_kernel,
     f"{_SPEC}.dflash.speculator._prepare_dflash_inputs_kernel": dflash_inputs_kernel,
     f"{_STATES}.preprocess_mamba_align_fused_kernel": state_columns_kernel,
-    # Take a maximum with its index.
+    # These take a maximum with its index.
     **_respelled(
         gumbel.gumbel_noised_argmax,
         rejection._compute_local_logits_stats_kernel,
@@ -62,11 +62,12 @@ OVERRIDES: dict[str, Any] = {
         rejection._insert_resampled_kernel,
         acceptance_estimator._predict_kernel,
     ),
-    # Finds a row of logits in int32.
+    # This finds a row of logits in int32.
     f"{_GPU}.metrics.logits.get_num_nans": torch_ops.count_nans,
-    # Takes a lock for each token.
+    # This takes a lock for each token.
     f"{_SAMPLE}.penalties.bincount": bincount,
-    # Bound by scalar loops in a decode step. These run over a whole tile, however little is live.
+    # In a decode step these are bound by scalar loops, which run over a whole tile however little
+    # of it is live.
     f"{_GPU}.block_table._compute_slot_mappings_kernel": slot_mapping_kernel,
     f"{_SPEC}.ngram.speculator._ngram_scan_kernel": ngram_scan_kernel,
     f"{_SPEC}.rejection_sampler._gather_draft_sampled_kernel": Retiled(
@@ -82,13 +83,13 @@ OVERRIDES: dict[str, Any] = {
     f"{_STATES}.postprocess_mamba_fused_kernel": Retiled(
         mamba_utils.postprocess_mamba_fused_kernel, _states_grid, TEMPORAL_TILES=1
     ),
-    # Bound by passes over the vocabulary.
+    # These are bound by passes over the vocabulary.
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": torch_ops.apply_top_k_top_p,
     f"{_SAMPLE}.greedy_argmax.greedy_argmax": greedy_tokens,
     f"{_SPEC}.rejection_sampler_utils.rejection_sample": rejection_sample,
-    # Waits for the device.
+    # This waits for the device.
     "vllm.model_executor.models.utils._merge_multimodal_embeddings": torch_ops.merge_embeddings,
-    # Would compile while serving: vLLM's warm-up misses some of their variants.
+    # These would compile while serving, because vLLM's warm-up misses some of their variants.
     f"{_SAMPLE}.logprob._topk_log_softmax_kernel": Retiled(
         triton.jit(
             logprob._topk_log_softmax_kernel.fn, do_not_specialize=["topk", "topk_ids_stride"]

@@ -29,16 +29,16 @@ def penalties_kernel(
     BLOCK_SIZE: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
-    state = tl.load(expanded_idx_mapping_ptr + row).to(tl.int64)
-    repetition = tl.load(repetition_penalty_ptr + state)
-    frequency = tl.load(frequency_penalty_ptr + state)
-    presence = tl.load(presence_penalty_ptr + state)
+    req_state_idx = tl.load(expanded_idx_mapping_ptr + row).to(tl.int64)
+    repetition = tl.load(repetition_penalty_ptr + req_state_idx)
+    frequency = tl.load(frequency_penalty_ptr + req_state_idx)
+    presence = tl.load(presence_penalty_ptr + req_state_idx)
     if (repetition != 1.0) | (frequency != 0.0) | (presence != 0.0):
         start = tl.program_id(1) * BLOCK_SIZE
         tokens = start + tl.arange(0, BLOCK_SIZE)
         in_vocab = tokens < vocab_size
         counts = tl.load(
-            output_bin_counts_ptr + state * output_bin_counts_stride + tokens, mask=in_vocab
+            output_bin_counts_ptr + req_state_idx * output_bin_counts_stride + tokens, mask=in_vocab
         )
         counts = counts.to(tl.float32)
         # The drafts that lead to this row count as output.
@@ -46,11 +46,14 @@ def penalties_kernel(
             counts += tl.where(tokens == tl.load(token_ids_ptr + (row - back)), 1.0, 0.0)
         in_output = counts > 0
         in_prompt = load_bits(
-            prompt_bin_mask_ptr + state * prompt_bin_mask_stride, start, vocab_size, BLOCK_SIZE
+            prompt_bin_mask_ptr + req_state_idx * prompt_bin_mask_stride,
+            start,
+            vocab_size,
+            BLOCK_SIZE,
         )
 
         tile = logits_ptr + row * logits_stride + tokens
-        values = tl.load(tile, mask=in_vocab).to(tl.float32)
-        damped = values * tl.where(values > 0, 1.0 / repetition, repetition)
-        values = tl.where(in_prompt | in_output, damped, values) - frequency * counts
-        tl.store(tile, values - tl.where(in_output, presence, 0.0), mask=in_vocab)
+        logits = tl.load(tile, mask=in_vocab).to(tl.float32)
+        penalised = logits * tl.where(logits > 0, 1.0 / repetition, repetition)
+        logits = tl.where(in_prompt | in_output, penalised, logits) - frequency * counts
+        tl.store(tile, logits - tl.where(in_output, presence, 0.0), mask=in_vocab)

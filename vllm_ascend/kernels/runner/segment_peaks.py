@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE, _SEGMENT = 8192, 256
+_TILE = 8192
+_SEGMENT = 256
 
 
 @triton.jit
@@ -63,7 +64,7 @@ def segment_peaks_kernel(
         logits + row * logits_stride, first * SEGMENT, vocab_size, SEGMENTS * SEGMENT
     )
     tile = tl.reshape(tile, (SEGMENTS, SEGMENT))
-    found, is_done = tl.zeros((SEGMENTS,), tl.float32), False
+    tile_peaks, is_done = tl.zeros((SEGMENTS,), tl.float32), False
     if tile.dtype == tl.bfloat16:
         is_greedy = True
         if temperatures is not None:
@@ -72,14 +73,14 @@ def segment_peaks_kernel(
             # The vector unit must widen bf16 to compare it, but positive floats order as their
             # bits. Any other peak comes out too low, which is harmless beside a positive one.
             bits = tl.reduce(tile.to(tl.int16, bitcast=True), 1, _larger).to(tl.int32)
-            found, highest = (bits << 16).to(tl.float32, bitcast=True), tl.max(bits, axis=0)
+            tile_peaks, highest = (bits << 16).to(tl.float32, bitcast=True), tl.max(bits, axis=0)
             is_done = (highest > 0) & (highest <= 0x7F80)  # Above infinity's bits are NaN's.
     if not is_done:
-        wide = tile.to(tl.float32)
+        tile_fp32 = tile.to(tl.float32)
         if temperatures is None:
-            wide = _without_nan(wide)
-        found = tl.reduce(wide, 1, _larger_or_nan)
-    tl.store(peaks + row * peaks_stride + first + tl.arange(0, SEGMENTS), found)
+            tile_fp32 = _without_nan(tile_fp32)
+        tile_peaks = tl.reduce(tile_fp32, 1, _larger_or_nan)
+    tl.store(peaks + row * peaks_stride + first + tl.arange(0, SEGMENTS), tile_peaks)
 
 
 def segment_peaks(
@@ -91,12 +92,20 @@ def segment_peaks(
 
     Without temperatures, every row is greedy, and NaN counts as -inf.
     """
-    rows, vocab_size = logits.shape
+    num_rows, vocab_size = logits.shape
     tile = min(_TILE, triton.next_power_of_2(vocab_size))
-    segment, tiles = min(_SEGMENT, tile), triton.cdiv(vocab_size, tile)
-    peaks = logits.new_empty(rows, tiles * tile // segment, dtype=torch.float32)
-    segment_peaks_kernel[rows, tiles](
-        peaks, peaks.stride(0), logits, logits.stride(0), vocab_size, row_states, temperatures,
-        SEGMENTS=tile // segment, SEGMENT=segment,
-    )  # fmt: skip
+    segment = min(_SEGMENT, tile)
+    num_tiles = triton.cdiv(vocab_size, tile)
+    peaks = logits.new_empty(num_rows, num_tiles * tile // segment, dtype=torch.float32)
+    segment_peaks_kernel[num_rows, num_tiles](
+        peaks=peaks,
+        peaks_stride=peaks.stride(0),
+        logits=logits,
+        logits_stride=logits.stride(0),
+        vocab_size=vocab_size,
+        row_states=row_states,
+        temperatures=temperatures,
+        SEGMENTS=tile // segment,
+        SEGMENT=segment,
+    )
     return peaks, segment

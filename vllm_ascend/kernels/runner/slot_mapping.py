@@ -25,11 +25,11 @@ def slots_of(
     for index in range(lowest // block_size, highest // block_size + 1):
         block = tl.load(table_row + tl.minimum(index, table_width - 1))
         start = index * block_size
-        found = positions + (block * block_stride - start)
+        block_slots = positions + (block * block_stride - start)
         if not NULL_SLOT:
-            found = found * tl.minimum(block, 1) + (tl.minimum(block, 1) - 1)
+            block_slots = block_slots * tl.minimum(block, 1) + (tl.minimum(block, 1) - 1)
         # Blocks are visited in order, so the last one to claim a position is its own.
-        slots = tl.where(valid & (positions >= start), found, slots)
+        slots = tl.where(valid & (positions >= start), block_slots, slots)
     return slots
 
 
@@ -54,24 +54,26 @@ def slot_mapping_kernel(
 ):
     tl.static_assert(CP_SIZE == 1, "context parallelism is not supported")
     tl.static_assert(PAD_ID == -1)
-    group, request = tl.program_id(0), tl.program_id(1)
+    group, req_idx = tl.program_id(0), tl.program_id(1)
     slots = slot_mappings_ptr + group * slot_mappings_stride
-    start = tl.load(query_start_loc + request)
+    start = tl.load(query_start_loc + req_idx)
     # One more program than requests is launched, to pad the rest of the buffer.
-    end, state = max_num_tokens, tl.full((), -1, tl.int64)
-    if request < tl.num_programs(1) - 1:
-        end = tl.load(query_start_loc + request + 1)
-        state = tl.load(idx_mapping + request).to(tl.int64)
+    end, req_state_idx = max_num_tokens, tl.full((), -1, tl.int64)
+    if req_idx < tl.num_programs(1) - 1:
+        end = tl.load(query_start_loc + req_idx + 1)
+        req_state_idx = tl.load(idx_mapping + req_idx).to(tl.int64)
 
-    if (state >= 0) & (tl.load(slot_mapping_enabled + group) != 0):
+    if (req_state_idx >= 0) & (tl.load(slot_mapping_enabled + group) != 0):
         width = tl.load(block_table_strides + group)
-        table_row = _load_ptr(block_table_ptrs + group, tl.int32) + state * width
-        size = tl.load(block_sizes + group)
+        table_row = _load_ptr(block_table_ptrs + group, tl.int32) + req_state_idx * width
+        block_size = tl.load(block_sizes + group)
         for first in range(start, end, _TILE):
             tokens = first + tl.arange(0, _TILE)
-            tile = tl.load(pos + tokens, mask=tokens < end, other=0).to(tl.int32)
-            found = slots_of(tile, tokens < end, table_row, width, size, size, NULL_SLOT=True)
-            tl.store(slots + tokens, found, mask=tokens < end)
+            positions = tl.load(pos + tokens, mask=tokens < end, other=0).to(tl.int32)
+            tile_slots = slots_of(
+                positions, tokens < end, table_row, width, block_size, block_size, NULL_SLOT=True
+            )
+            tl.store(slots + tokens, tile_slots, mask=tokens < end)
     else:
         for first in range(start, end, TRITON_BLOCK_SIZE):
             padding = first + tl.arange(0, TRITON_BLOCK_SIZE)

@@ -20,14 +20,18 @@ def state_columns_kernel(
 ):
     tl.static_assert(HAS_IDX_MAPPING)
     first = tl.program_id(0) * BLOCK_SIZE
-    for request in range(first, tl.minimum(first + BLOCK_SIZE, num_reqs)):
-        slot = tl.load(idx_mapping_ptr + request)
+    for req_idx in range(first, tl.minimum(first + BLOCK_SIZE, num_reqs)):
+        slot = tl.load(idx_mapping_ptr + req_idx)
         if slot >= 0:
-            starts = query_start_loc_ptr + request
+            starts = query_start_loc_ptr + req_idx
             length = tl.load(num_computed_tokens_ptr + slot) + tl.load(starts + 1) - tl.load(starts)
-            before, after = tl.load(state_idx_ptr + slot), tl.cdiv(length, MAMBA_BLOCK_SIZE) - 1
-            tl.store(src_col_ptr + slot, before)
+            old_column, new_column = (
+                tl.load(state_idx_ptr + slot),
+                tl.cdiv(length, MAMBA_BLOCK_SIZE) - 1,
+            )
+            tl.store(src_col_ptr + slot, old_column)
             tl.store(src_off_ptr + slot, tl.maximum(tl.load(num_accepted_tokens_ptr + slot), 1) - 1)
-            tl.store(state_idx_ptr + slot, after)
-            if (before >= 0) & (before != after):  # The accepted state is copied to the first slot.
+            tl.store(state_idx_ptr + slot, new_column)
+            # The accepted state is copied to the first slot.
+            if (old_column >= 0) & (old_column != new_column):
                 tl.store(num_accepted_tokens_ptr + slot, 1)

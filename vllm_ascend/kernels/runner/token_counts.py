@@ -29,11 +29,14 @@ def count_tokens_kernel(
     vocab_size,
     BLOCK: tl.constexpr,
 ):
-    state = tl.load(idx_mapping + tl.program_id(0)).to(tl.int64)
-    history, row = all_token_ids + state * all_token_ids_stride, counts + state * counts_stride
-    start, end = 0, tl.load(ends + state)
+    req_state_idx = tl.load(idx_mapping + tl.program_id(0)).to(tl.int64)
+    history, row = (
+        all_token_ids + req_state_idx * all_token_ids_stride,
+        counts + req_state_idx * counts_stride,
+    )
+    start, end = 0, tl.load(ends + req_state_idx)
     if starts is not None:
-        start = tl.load(starts + state)
+        start = tl.load(starts + req_state_idx)
     for first in range(start + tl.program_id(1) * BLOCK, end, tl.num_programs(1) * BLOCK):
         positions = first + tl.arange(0, BLOCK)
         tokens = tl.load(history + positions, mask=positions < end, other=0)
@@ -46,16 +49,16 @@ def count_tokens_kernel(
 def counts_to_bits_kernel(
     idx_mapping, counts, counts_stride, words, words_stride, vocab_size, BLOCK: tl.constexpr
 ):
-    """Also clears the counts."""
-    state = tl.load(idx_mapping + tl.program_id(0)).to(tl.int64)
+    """Sets the bit of each token that was counted, and clears the counts."""
+    req_state_idx = tl.load(idx_mapping + tl.program_id(0)).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    tile = counts + state * counts_stride + tokens
+    tile = counts + req_state_idx * counts_stride + tokens
     is_counted = tl.load(tile, mask=tokens < vocab_size, other=0) > 0
     tl.debug_barrier()
     tl.store(tile, 0, mask=tokens < vocab_size)
     offsets = tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)
     in_row = offsets < tl.cdiv(vocab_size, 32)
-    tl.store(words + state * words_stride + offsets, pack_bits(is_counted), mask=in_row)
+    tl.store(words + req_state_idx * words_stride + offsets, pack_bits(is_counted), mask=in_row)
 
 
 def bincount(
@@ -68,13 +71,14 @@ def bincount(
     max_prefill_len: int,
 ) -> None:
     """A request has output here only if it was preempted, and is now resumed."""
-    requests, vocab_size = len(expanded_idx_mapping), output_bin_counts.shape[1]
+    num_reqs = len(expanded_idx_mapping)
+    vocab_size = output_bin_counts.shape[1]
     # The compiler folds no kernel with atomics onto the cores, so each program loops instead.
-    tiles = triton.cdiv(max_prefill_len, _TOKEN_TILE)
-    programs = min(tiles, triton.cdiv(tiling.vector_cores(), max(requests, 1)))
+    num_tiles = triton.cdiv(max_prefill_len, _TOKEN_TILE)
+    programs_per_req = min(num_tiles, triton.cdiv(tiling.vector_cores(), max(num_reqs, 1)))
 
     def count(starts: Tensor | None, ends: Tensor) -> None:
-        count_tokens_kernel[requests, programs](
+        count_tokens_kernel[num_reqs, programs_per_req](
             idx_mapping=expanded_idx_mapping,
             all_token_ids=all_token_ids,
             all_token_ids_stride=all_token_ids.stride(0),
@@ -88,7 +92,7 @@ def bincount(
 
     output_bin_counts.index_fill_(0, expanded_idx_mapping.to(torch.int64), 0)
     count(None, prompt_len)
-    counts_to_bits_kernel[requests, triton.cdiv(vocab_size, _VOCAB_TILE)](
+    counts_to_bits_kernel[num_reqs, triton.cdiv(vocab_size, _VOCAB_TILE)](
         idx_mapping=expanded_idx_mapping,
         counts=output_bin_counts,
         counts_stride=output_bin_counts.stride(0),

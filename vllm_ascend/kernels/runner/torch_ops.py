@@ -13,7 +13,7 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Ten
     """vLLM would sort, scan and scatter whole rows."""
     if k is None and p is None:
         return logits
-    # torch_npu.npu_top_k_top_p, by a name that the kernel check can import without torch_npu.
+    # This is torch_npu.npu_top_k_top_p. The kernel check imports this file without torch_npu.
     return torch.ops.npu.npu_top_k_top_p(logits, p, k)
 
 
@@ -50,19 +50,22 @@ def fill_logprob_token_ids(
     PADDED_COLS: int,
 ) -> None:
     """Each row's sampled token, then the ids that its request chose, or else its top ones."""
-    token_ids, valid, chosen_ids = out_token_ids_ptr, out_valid_mask_ptr, per_req_token_ids_ptr
+    token_ids = out_token_ids_ptr
+    valid_mask = out_valid_mask_ptr
+    width = token_ids.shape[1] - 1
     # vLLM's grid reads one state for each row. Adaptive verification hands over more.
-    states, width = expanded_idx_mapping_ptr[: len(token_ids)], token_ids.shape[1] - 1
-    counts = num_per_req_token_ids_ptr[states].unsqueeze(1)
-    chosen = F.pad(chosen_ids[states], (0, width - chosen_ids.shape[1]))
+    req_states = expanded_idx_mapping_ptr[: len(token_ids)]
+    num_requested = num_per_req_token_ids_ptr[req_states].unsqueeze(1)
+    ids = F.pad(per_req_token_ids_ptr[req_states], (0, width - per_req_token_ids_ptr.shape[1]))
     if NUM_TOPK:
-        top = F.pad(topk_indices_ptr, (0, width - NUM_TOPK))
-        chosen = torch.where(counts > 0, chosen, top)
-    filled = torch.arange(width, device=valid.device) < counts.masked_fill(counts == 0, NUM_TOPK)
+        topk_ids = F.pad(topk_indices_ptr, (0, width - NUM_TOPK))
+        ids = torch.where(num_requested > 0, ids, topk_ids)
+    columns = torch.arange(width, device=valid_mask.device)
+    is_filled = columns < num_requested.masked_fill(num_requested == 0, NUM_TOPK)
     token_ids[:, 0] = sampled_token_ids_ptr
-    token_ids[:, 1:] = chosen * filled
-    valid[:, 0].fill_(True)
-    valid[:, 1:] = filled
+    token_ids[:, 1:] = ids * is_filled
+    valid_mask[:, 0].fill_(True)
+    valid_mask[:, 1:] = is_filled
 
 
 def compact_sampling_mask(
@@ -73,13 +76,14 @@ def compact_sampling_mask(
     rows_per_request: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens left to each sampled row: the first ids, one bit for each, and their count."""
-    device, vocab_size = logits.device, logits.shape[1]
+    device = logits.device
+    vocab_size = logits.shape[1]
     slots = torch.arange(rows_per_request, device=device)
     is_sampled = (slots < num_sampled_tokens.unsqueeze(1)).flatten()
     rows = (cu_num_logits[: len(num_sampled_tokens), None] + slots).flatten() * is_sampled
     kept = logits.isfinite()[rows] & is_sampled.unsqueeze(1)
 
-    # Floats, because the vendor's top-k is native only for them. Ids are far below 2**24.
+    # The vendor's top-k is native only for floats. They hold ids exactly, up to 2**24.
     countdown = torch.arange(vocab_size, 0, -1, dtype=torch.float32, device=device)
     width = min(max_num_kept, vocab_size, MAX_COMPACT_SUPPORT)
     token_ids = (kept * countdown).topk(width).indices.to(torch.int32)

@@ -21,9 +21,9 @@ from vllm_ascend.kernels.runner.segment_peaks import best_token, load_logits, se
 # A row with more segments that hold a token is cheaper to take whole, in wider pieces.
 _FEW_SEGMENTS = tl.constexpr(64)
 _PIECE = 1024
-# Arguments that do not select another method of verification.
+# These arguments do not select another method of verification.
 _HINTS = {"skip_masked_vocab_blocks", "fly_entropy_threshold", "fly_entropy_top_k"}
-# Wrapped, because the dispatcher rebinds every module's copy of what it replaces.
+# It is wrapped because the dispatcher rebinds every module's copy of what it replaces.
 stock_rejection_sample = functools.partial(rejection_sampler_utils.rejection_sample)
 
 
@@ -55,20 +55,20 @@ def _sample(
 ):
     """The draft, with the probability that the row gives it, or else one of the other tokens."""
     is_live = peaks > float("-inf")
-    count = tl.sum(tl.where(is_live, 1, 0), axis=0)
-    # Where each such segment starts. Floats, which the vector unit compares in one step.
-    live = tl.where(is_live, tl.arange(0, peaks.shape[0]).to(tl.float32) * SEGMENT, -1.0)
+    num_live = tl.sum(tl.where(is_live, 1, 0), axis=0)
+    # The starts of the live segments are floats, which the vector unit compares in one step.
+    live_starts = tl.where(is_live, tl.arange(0, peaks.shape[0]).to(tl.float32) * SEGMENT, -1.0)
     # One of the two loops in each pair below is empty.
-    segments = tl.where(count > _FEW_SEGMENTS, 0, count)
-    whole = tl.where(count > _FEW_SEGMENTS, vocab_size, 0)
+    num_segments = tl.where(num_live > _FEW_SEGMENTS, 0, num_live)
+    dense_end = tl.where(num_live > _FEW_SEGMENTS, vocab_size, 0)
 
     is_accepted = False
     if draft >= 0:
         mass, start = 0.0, -1.0
-        for _ in range(segments):
-            start = _next_live(live, start)
+        for _ in range(num_segments):
+            start = _next_live(live_starts, start)
             mass += _mass(row, start.to(tl.int32), vocab_size, peak, SEGMENT)
-        for piece in range(0, whole, PIECE):
+        for piece in range(0, dense_end, PIECE):
             mass += _mass(row, piece, vocab_size, peak, PIECE)
         log_p = tl.load(row + draft).to(tl.float32) - (peak + tl.log(mass))
         is_accepted = log_p > tl.log(tl_rand32(seed, position, includes_zero=False))
@@ -76,12 +76,12 @@ def _sample(
     token = tl.maximum(draft, 0)
     if not is_accepted:
         best, start = float("-inf"), -1.0
-        for _ in range(segments):
-            start = _next_live(live, start)
+        for _ in range(num_segments):
+            start = _next_live(live_starts, start)
             best, token = _race(
                 best, token, row, start.to(tl.int32), vocab_size, draft, seed, position, SEGMENT
             )
-        for piece in range(0, whole, PIECE):
+        for piece in range(0, dense_end, PIECE):
             best, token = _race(best, token, row, piece, vocab_size, draft, seed, position, PIECE)
     return token, is_accepted
 
@@ -107,11 +107,11 @@ def verification_kernel(
     SEGMENT: tl.constexpr,
     PIECE: tl.constexpr,
 ):
-    request = tl.program_id(0)
-    state = tl.load(idx_mapping + request)
-    is_greedy, seed = tl.load(temperatures + state) == 0.0, tl.load(seeds + state)
-    first = tl.load(cu_num_logits + request)
-    num_drafts = tl.load(cu_num_logits + (request + 1)) - first - 1
+    req_idx = tl.program_id(0)
+    req_state_idx = tl.load(idx_mapping + req_idx)
+    is_greedy, seed = tl.load(temperatures + req_state_idx) == 0.0, tl.load(seeds + req_state_idx)
+    first = tl.load(cu_num_logits + req_idx)
+    num_drafts = tl.load(cu_num_logits + (req_idx + 1)) - first - 1
 
     accepted = 0
     for step in range(num_drafts + 1):
@@ -131,9 +131,9 @@ def verification_kernel(
                 token, is_accepted = _sample(
                     row, vocab_size, row_peaks, peak, draft, seed, position, SEGMENT, PIECE
                 )
-            tl.store(sampled + (request * sampled_stride + step), token)
+            tl.store(sampled + (req_idx * sampled_stride + step), token)
             accepted += is_accepted.to(tl.int32)
-    tl.store(num_sampled + request, accepted + 1)
+    tl.store(num_sampled + req_idx, accepted + 1)
 
 
 def rejection_sample(
@@ -158,19 +158,44 @@ def rejection_sample(
     options += [draft_logits_cache, synthetic_conditional_rates]
     if any(torch.is_tensor(option) or option for option in options):
         return stock_rejection_sample(
-            target_logits, draft_logits_cache, draft_sampled, cu_num_logits, pos, idx_mapping,
-            expanded_idx_mapping, expanded_local_pos, temperature, seed, num_speculative_steps,
-            synthetic_conditional_rates, draft_temperature=draft_temperature, **method,
-        )  # fmt: skip
+            target_logits,
+            draft_logits_cache,
+            draft_sampled,
+            cu_num_logits,
+            pos,
+            idx_mapping,
+            expanded_idx_mapping,
+            expanded_local_pos,
+            temperature,
+            seed,
+            num_speculative_steps,
+            synthetic_conditional_rates,
+            draft_temperature=draft_temperature,
+            **method,
+        )
 
     assert target_logits.stride(1) == 1
-    requests, vocab_size = cu_num_logits.shape[0] - 1, target_logits.shape[1]
+    num_reqs = cu_num_logits.shape[0] - 1
     peaks, segment = segment_peaks(target_logits, expanded_idx_mapping, temperature)
-    sampled = draft_sampled.new_empty(requests, num_speculative_steps + 1, dtype=torch.int64)
-    num_sampled = draft_sampled.new_empty(requests, dtype=torch.int32)
-    verification_kernel[(requests,)](
-        sampled, sampled.stride(0), num_sampled, target_logits, target_logits.stride(0), vocab_size,
-        peaks, peaks.shape[1], draft_sampled, cu_num_logits, pos, idx_mapping, temperature, seed,
-        SEGMENTS=triton.next_power_of_2(peaks.shape[1]), SEGMENT=segment, PIECE=_PIECE,
-    )  # fmt: skip
+    sampled = draft_sampled.new_empty(num_reqs, num_speculative_steps + 1, dtype=torch.int64)
+    num_sampled = draft_sampled.new_empty(num_reqs, dtype=torch.int32)
+    verification_kernel[(num_reqs,)](
+        sampled=sampled,
+        sampled_stride=sampled.stride(0),
+        num_sampled=num_sampled,
+        logits=target_logits,
+        logits_stride=target_logits.stride(0),
+        vocab_size=target_logits.shape[1],
+        peaks=peaks,
+        num_segments=peaks.shape[1],
+        drafts=draft_sampled,
+        cu_num_logits=cu_num_logits,
+        positions=pos,
+        idx_mapping=idx_mapping,
+        temperatures=temperature,
+        seeds=seed,
+        SEGMENTS=triton.next_power_of_2(peaks.shape[1]),
+        SEGMENT=segment,
+        PIECE=_PIECE,
+    )
     return sampled, num_sampled
