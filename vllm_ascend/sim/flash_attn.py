@@ -1,6 +1,6 @@
 """`flash_attn_npu_3`, after the source of flash-attn-npu 0.4.2.post1: its paged, varlen form."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from vllm_ascend.sim.ops.attention import UNLIMITED, attend, attention_dtypes, c
 from vllm_ascend.sim.ops.registry import require
 
 
-def _digest(batch: int, offsets: Tensor, kv_lens: Tensor, options: tuple[Any, ...]) -> list[int]:
+def _digest(batch: int, offsets: Tensor, kv_lens: Tensor, options: Hashable) -> list[int]:
     lengths = (*offsets[: batch + 1].tolist(), *kv_lens[:batch].tolist())
     return [batch, hash((lengths, options))]
 
@@ -51,7 +51,7 @@ def get_scheduler_metadata(
 
 
 def _workspace_bytes(q: Tensor, max_seqlen_q: int, capacity: int, windowed: bool) -> int:
-    """flash_api.cpp: each cube core's tiles, and the results of every split that keys may have."""
+    """Each cube core's tiles, and the results of every split that keys may have (flash_api.cpp)."""
     tiles = cube_cores() * 128 * 512 * (4 + 2 + 4 + 4) * 3
     if windowed:
         return tiles
@@ -82,7 +82,8 @@ def flash_attn_with_kvcache(
     # A card assumes both without a check (mha_fwd_kvcache.cpp and qk_matmul.hpp).
     require(page_table.is_contiguous(), "the page table is contiguous")
     require(k_cache.numel() <= 2**32, "offsets into a cache fit 32 bits")
-    scale, capacity = softmax_scale or head_size**-0.5, page_size * page_table.shape[1]
+    scale = softmax_scale or head_size**-0.5
+    capacity = page_size * page_table.shape[1]
     options = (max_seqlen_q, capacity, page_size, causal, tuple(window_size), scale)
     shape = (q.shape[1], kv_heads, head_size)
     if scheduler_metadata is None:
@@ -90,13 +91,25 @@ def flash_attn_with_kvcache(
     elif getattr(scheduler_metadata, "_fa_scheduler_params", None) != options:
         raise ValueError("scheduler_metadata was made for other arguments than this call's.")
     before, after = (UNLIMITED if side < 0 else side for side in window_size)
-    reach = before, 0 if causal else after
+    if causal:
+        after = 0
+    reach = (before, after)
 
-    def compute(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> None:
-        kv_lens, offsets, pages, schedule, _workspace = rest
+    def compute(
+        output: Tensor,
+        query: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        kv_lens: Tensor,
+        offsets: Tensor,
+        page_table: Tensor,
+        schedule: Tensor | None,
+        _workspace: Tensor,
+    ) -> None:
         batch = len(kv_lens)
         if schedule is not None:
-            batch = (digest := schedule.view(torch.int64).tolist())[0]
+            digest = schedule.view(torch.int64).tolist()
+            batch = digest[0]
             fresh = digest == _digest(batch, offsets, kv_lens, options + shape)
             require(fresh, "the schedule was made for these lengths")
         output.fill_(torch.nan)
@@ -108,11 +121,21 @@ def flash_attn_with_kvcache(
             # the room for split keys, which no request of over 16 rows has (fa_metadata.aicpu).
             require(min(rows.stop - rows.start, 16) <= max_seqlen_q, "max_seqlen_q covers a split")
             require(0 < kv_len <= capacity, "KV lengths fit the page table")
-            output[rows] = attend(query[rows], (keys, values), pages[index], kv_len, scale, reach)
+            output[rows] = attend(
+                query[rows], (k_cache, v_cache), page_table[index], kv_len, scale, reach
+            )
 
     output = torch.empty_like(q)
     workspace = scratch(_workspace_bytes(q, max_seqlen_q, capacity, windowed=before < capacity))
     Operator("flash_attention", compute)(
-        output, q, k_cache, v_cache, *integers, scheduler_metadata, workspace
+        output,
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens,
+        cu_seqlens_q,
+        page_table,
+        scheduler_metadata,
+        workspace,
     )
     return output

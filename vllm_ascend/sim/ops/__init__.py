@@ -1,10 +1,8 @@
 """torch_npu's operators, with the limits that its documents and CANN's source give them."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
+from vllm_ascend.sim.launch import Function
 from vllm_ascend.sim.ops import (  # noqa: F401
     attention,
     gating,
@@ -19,7 +17,8 @@ from vllm_ascend.sim.ops import (  # noqa: F401
 )
 
 
-def define(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
+def define(library: torch.library.Library) -> dict[str, Function]:
+    """Registers every operator with PyTorch, and returns them by their names in torch_npu."""
     for schema, kernel in registry.KERNELS.items():
         library.define(schema)
         library.impl(schema.split("(")[0], kernel, "PrivateUse1")

@@ -5,6 +5,7 @@ this accepts only what all allow, or what the official plugin relies on.
 """
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +44,9 @@ _ARGUMENTS = (
 def attention_dtypes() -> tuple[torch.dtype, ...]:
     """The one relaxation of the hardware's rules: fp32, so that tests can compare exactly."""
     exact = os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
-    return (torch.float16, torch.bfloat16, *([torch.float32] if exact else []))
+    if exact:
+        return torch.float16, torch.bfloat16, torch.float32
+    return torch.float16, torch.bfloat16
 
 
 def cube_cores() -> int:
@@ -66,31 +69,42 @@ def attend(
     scale: float,
     reach: tuple[int, int],
 ) -> Tensor:
-    """One request. A row sees `reach` keys before and after its own; with none it is NaN."""
-    num_blocks, size = caches[0].shape[:2]
-    rows, _, head_size = query.shape
+    """Attention for one request.
+
+    A row sees `reach` keys before and after its own. A row that sees none is NaN.
+    """
+    num_blocks, block_size = caches[0].shape[:2]
+    query_len, _, head_size = query.shape
     before, after = reach
-    first = max(0, kv_len - rows - before)  # Earlier blocks may have been given away.
-    ids = blocks.tolist()[first // size : -(-kv_len // size)]
-    require(min(ids) >= 0 and max(ids) < num_blocks, "block ids are inside the cache")
-    seen = slice(first % size, first % size + kv_len - first)
-    pages = (cache[ids[0]] if len(ids) == 1 else cache[ids].flatten(0, 1) for cache in caches)
-    key, value = (page[seen].float().view(kv_len - first, -1, head_size) for page in pages)
-    grouped = query.float().view(rows, key.shape[1], -1, head_size).permute(1, 2, 0, 3)
-    scores = grouped @ key.permute(1, 2, 0)[:, None] * scale
-    if before < kv_len or after < rows - 1:
-        ahead = torch.arange(first, kv_len) - torch.arange(kv_len - rows, kv_len)[:, None]
+    first_key = max(0, kv_len - query_len - before)  # Earlier blocks may have been given away.
+    num_keys = kv_len - first_key
+    first_block, offset = divmod(first_key, block_size)
+    block_ids = blocks.tolist()[first_block : math.ceil(kv_len / block_size)]
+    require(min(block_ids) >= 0 and max(block_ids) < num_blocks, "block ids are inside the cache")
+
+    def gather(cache: Tensor) -> Tensor:
+        # A single block is read in place, which saves a copy.
+        entries = cache[block_ids[0]] if len(block_ids) == 1 else cache[block_ids].flatten(0, 1)
+        return entries[offset : offset + num_keys].float().view(num_keys, -1, head_size)
+
+    key, value = map(gather, caches)
+    num_kv_heads = key.shape[1]
+    grouped_query = query.float().view(query_len, num_kv_heads, -1, head_size).permute(1, 2, 0, 3)
+    scores = grouped_query @ key.permute(1, 2, 0)[:, None] * scale
+    if before < kv_len or after < query_len - 1:
+        query_positions = torch.arange(kv_len - query_len, kv_len)
+        ahead = torch.arange(first_key, kv_len) - query_positions[:, None]
         scores.masked_fill_((ahead > after) | (ahead < -before), -torch.inf)
-    mixed = scores.softmax(-1) @ value.transpose(0, 1)[:, None]
-    return mixed.permute(2, 0, 1, 3).flatten(1, 2)
+    attn_output = scores.softmax(-1) @ value.transpose(0, 1)[:, None]
+    return attn_output.permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def _requests(
-    key: Tensor, value: Tensor, table: Tensor | None, kv_lens: list[int]
+    key: Tensor, value: Tensor, block_table: Tensor | None, kv_lens: list[int]
 ) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor, int]]:
     """Each one's caches, blocks and length. Without a table, its own rows are its one block."""
-    if table is not None:
-        yield from zip(itertools.repeat((key, value)), table, kv_lens)
+    if block_table is not None:
+        yield from zip(itertools.repeat((key, value)), block_table, kv_lens)
         return
     for start, end in itertools.pairwise([0, *kv_lens]):
         only_block = torch.zeros(1, dtype=torch.int32, device="cpu")
@@ -136,57 +150,72 @@ class _Call:
         require(query.shape[2] <= 256, "the head size is at most 256")
         # The documents let 0 mean num_heads, but flash_attention_infer_tiling.h divides by it.
         require(self.num_key_value_heads > 0, "num_key_value_heads is given")
-        groups, rest = divmod(self.num_heads, self.num_key_value_heads)
+        group_size, remainder = divmod(self.num_heads, self.num_key_value_heads)
         require(self.num_heads <= 256, "there are at most 256 heads")
-        require(not rest and groups <= 64, "each KV head serves a whole number of heads, up to 64")
+        require(
+            remainder == 0 and group_size <= 64,
+            "each KV head serves a whole number of heads, up to 64",
+        )
 
     @property
-    def _rows(self) -> list[int]:
+    def _query_lens(self) -> list[int]:
         spans = itertools.pairwise([0, *(self.actual_seq_lengths or [])])
         return [end - start for start, end in spans]
 
     def _check_lengths(self) -> None:
-        ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
+        ends = self.actual_seq_lengths or []
+        kv_lens = self.actual_seq_lengths_kv or []
         require(0 < len(ends) <= 4096, "there are 1 to 4096 query lengths")
         require(ends[0] > 0 and ends == sorted(ends), "query lengths are cumulative, without a 0")
         require(ends[-1] == len(self.query), f"the last query length is T: {ends[-1]} is not")
         require(len(kv_lens) == len(ends), "each request has one KV length")
 
     def _check_without_pages(self) -> None:
-        key, ends, size = self.key, self.actual_seq_lengths_kv or [], self.query.shape[2]
-        require(size in (64, 128, 192), "without pages, the head size is 64, 128 or 192")
-        shape = (ends[-1], self.num_key_value_heads, size)
-        require(key.shape == self.value.shape == shape, "K and V are (the last KV length, N, D)")
+        ends = self.actual_seq_lengths_kv or []
+        head_size = self.query.shape[2]
+        require(head_size in (64, 128, 192), "without pages, the head size is 64, 128 or 192")
+        shape = (ends[-1], self.num_key_value_heads, head_size)
+        require(
+            self.key.shape == self.value.shape == shape, "K and V are (the last KV length, N, D)"
+        )
         require(ends[0] > 0 and ends == sorted(ends), "without pages, KV lengths are cumulative")
 
-    def _check_pages(self, table: Tensor) -> None:
-        key, value, kv_lens = self.key, self.value, self.actual_seq_lengths_kv or []
+    def _check_pages(self, block_table: Tensor) -> None:
+        key, value = self.key, self.value
+        kv_lens = self.actual_seq_lengths_kv or []
         require(self.block_size in (128, 256, 384, 512), "the block size is 128, 256, 384 or 512")
         page = (self.block_size, self.num_key_value_heads * self.query.shape[2])
         require(key.shape == value.shape and key.shape[1:] == page, "caches are (blocks, size, H)")
-        require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
-        require(len(table) == len(kv_lens), "each request has one row in the block table")
-        capacity = table.shape[1] * self.block_size
+        require(
+            block_table.dtype == torch.int32 and block_table.dim() == 2,
+            "the block table is 2-D int32",
+        )
+        require(len(block_table) == len(kv_lens), "each request has one row in the block table")
+        capacity = block_table.shape[1] * self.block_size
         require(min(kv_lens) >= 0 and max(kv_lens) <= capacity, "KV lengths fit the block table")
         # Beyond this a card reads other blocks, without a word (fused_block_mmad_qk.hpp).
         require(key.numel() <= 2**32, "offsets into a cache fit 32 bits")
         if self._splits_keys():
             # flash_attention_infer_tiling.h gives a tile an even number of heads. It counts a
             # last, smaller tile as a whole one, and so runs out of cores before it does of keys.
-            group = self.num_heads // self.num_key_value_heads
-            whole = all(TILE_ROWS // rows // 2 * 2 >= group for rows in self._rows)
-            require(whole, "when cores share a request's keys, one tile holds a KV head's queries")
+            group_size = self.num_heads // self.num_key_value_heads
+            fits = all(TILE_ROWS // length // 2 * 2 >= group_size for length in self._query_lens)
+            require(fits, "when cores share a request's keys, one tile holds a KV head's queries")
 
     def _splits_keys(self) -> bool:
         """Whether CANN picks flash decoding (fused_infer_attention_score_tiling.cpp)."""
         if self.block_table is None or self.sparse_mode == BAND:
             return False
-        cores, longest = cube_cores(), max(self.actual_seq_lengths_kv or [0])
-        tasks = len(self._rows) * self.num_key_value_heads
-        most_rows = min(16, TILE_ROWS // (self.num_heads // self.num_key_value_heads))
-        if min(self._rows) == 0 or max(self._rows) > most_rows or longest < 1024:
+        query_lens = self._query_lens
+        max_kv_len = max(self.actual_seq_lengths_kv or [0])
+        group_size = self.num_heads // self.num_key_value_heads
+        query_len_limit = min(16, TILE_ROWS // group_size)
+        if min(query_lens) == 0 or max(query_lens) > query_len_limit or max_kv_len < 1024:
             return False
-        return tasks <= (0.8 if longest >= 512 * cores else 0.4) * cores
+        num_cores = cube_cores()
+        num_tasks = len(query_lens) * self.num_key_value_heads
+        busy_share = 0.8 if max_kv_len >= 512 * num_cores else 0.4
+        return num_tasks <= busy_share * num_cores
 
     def _check_mask(self) -> None:
         mask = self.atten_mask
@@ -211,8 +240,10 @@ class _Call:
         if workspace is None:
             workspace = scratch(self.workspace_bytes())
         require(workspace.nbytes >= self.workspace_bytes(), "the workspace suits these lengths")
-        ends, kv_lens = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
-        scale = self.scale  # The task must not keep the device tensors in `self` alive.
+        # The task must not keep the device tensors in `self` alive, so it gets copies of these.
+        ends = self.actual_seq_lengths or []
+        kv_lens = self.actual_seq_lengths_kv or []
+        scale = self.scale
         reach = {
             NO_MASK: (UNLIMITED, UNLIMITED),
             CAUSAL: (UNLIMITED, 0),
@@ -220,21 +251,29 @@ class _Call:
         }[self.sparse_mode]
 
         def compute(
-            output: Tensor, query: Tensor, key: Tensor, value: Tensor, table: Tensor, *rest: Tensor
+            output: Tensor,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            block_table: Tensor | None,
+            mask: Tensor | None,
+            _workspace: Tensor,
         ) -> None:
-            if rest[0] is not None:
-                require(rest[0][1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
+            if mask is not None:
+                require(mask[1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
             spans = itertools.pairwise([0, *ends])
-            sources = _requests(key, value, table, kv_lens)
-            for (start, end), (caches, blocks, kv_len) in zip(spans, sources, strict=False):
-                rows = query[start:end]
+            requests = _requests(key, value, block_table, kv_lens)
+            for (start, end), (caches, blocks, kv_len) in zip(spans, requests, strict=False):
                 if kv_len == 0 or start == end:
                     output[start:end] = torch.nan  # No source says what such rows hold.
                 else:
-                    output[start:end] = attend(rows, caches, blocks, kv_len, scale, reach)
+                    output[start:end] = attend(
+                        query[start:end], caches, blocks, kv_len, scale, reach
+                    )
 
-        tensors = (self.query, self.key, self.value, self.block_table, self.atten_mask, workspace)
-        Operator("fused_infer_attention_score", compute)(output, *tensors)
+        Operator("fused_infer_attention_score", compute)(
+            output, self.query, self.key, self.value, self.block_table, self.atten_mask, workspace
+        )
 
 
 @vendor_op(f"npu_fused_infer_attention_score({_ARGUMENTS}) -> (Tensor, Tensor)")
@@ -295,11 +334,14 @@ def scatter_kv_cache(
     Operator("scatter_pa_kv_cache", _scatter)(*tensors, slot_mapping)
 
 
-def _scatter(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    kept = slots >= 0  # scatter_pa_kv_cache_normal.h skips negative slots.
-    slots = slots[kept].long()
-    listed = slots.tolist()
-    require(len(set(listed)) == len(listed), "slots are unique")
-    require(max(listed, default=0) < keys.shape[0] * keys.shape[1], "slots are inside the cache")
-    keys.flatten(0, 1)[slots] = key[kept]
-    values.flatten(0, 1)[slots] = value[kept]
+def _scatter(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
+) -> None:
+    kept = slot_mapping >= 0  # scatter_pa_kv_cache_normal.h skips negative slots.
+    slots = slot_mapping[kept].long()
+    slot_list = slots.tolist()
+    num_slots = key_cache.shape[0] * key_cache.shape[1]
+    require(len(set(slot_list)) == len(slot_list), "slots are unique")
+    require(max(slot_list, default=0) < num_slots, "slots are inside the cache")
+    key_cache.flatten(0, 1)[slots] = key[kept]
+    value_cache.flatten(0, 1)[slots] = value[kept]

@@ -1,5 +1,7 @@
 """Grouped and biased gating. Limits: op-plugin's page, and moe_gating_top_k_tiling.cpp."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -27,10 +29,11 @@ def gating_top_k(
 ) -> tuple[Tensor, ...]:
     require(x.dtype in FLOATS and x.dim() == 2 and len(x), "x is a float (tokens, experts)")
     require(1 <= k_group <= group_count, "k_group is 1 to group_count")
-    size, rest = divmod(x.shape[1], group_count)
-    require(not rest and size > 2, "groups are equal, of 3 experts or more")
-    require(group_count * -(-size // 32) * 32 <= 2048, "groups rounded up to 32 hold at most 2048")
-    require(1 <= k <= k_group * size, "the kept groups hold k experts")
+    group_size, remainder = divmod(x.shape[1], group_count)
+    require(remainder == 0 and group_size > 2, "groups are equal, of 3 experts or more")
+    padded_group_size = math.ceil(group_size / 32) * 32
+    require(group_count * padded_group_size <= 2048, "groups rounded up to 32 hold at most 2048")
+    require(1 <= k <= k_group * group_size, "the kept groups hold k experts")
     require(renorm == 0, "renorm is 0")
     require(norm_type in (0, 1) and group_select_mode in (0, 1), "both modes are 0 or 1")
     if bias is not None:
@@ -46,12 +49,16 @@ def gating_top_k(
 
     def compute(x: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
         scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
-        groups = (scores if bias is None else scores + bias).unflatten(1, (group_count, size))
-        merit = groups.topk(1 + group_select_mode).values.sum(-1)
-        dropped = torch.ones_like(merit, dtype=torch.bool).scatter(1, best(merit, k_group), False)
+        biased_scores = scores if bias is None else scores + bias
+        groups = biased_scores.unflatten(1, (group_count, group_size))
+        # A group scores its best expert in mode 0, and the sum of its best two in mode 1.
+        group_scores = groups.topk(2 if group_select_mode else 1).values.sum(-1)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool)
+        dropped.scatter_(1, best(group_scores, k_group), False)
         ids = best(groups.masked_fill(dropped[..., None], -torch.inf).flatten(1), k)
         weights = scores.gather(1, ids)
-        if norm_type:  # Always for sigmoid and never for softmax: moe_gating_top_k_generalized.h.
+        # moe_gating_top_k_generalized.h always renormalises a sigmoid, and never a softmax.
+        if norm_type:
             weights = weights / (weights.sum(-1, keepdim=True) + eps)
         unwritten = torch.full_like(scores, torch.nan)
         return (weights * routed_scaling_factor).to(x.dtype), ids.int(), unwritten

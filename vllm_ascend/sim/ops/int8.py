@@ -8,7 +8,8 @@ from vllm_ascend.sim.layout import NZ, layout_of, mark_tiled
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 HALVES = (torch.float16, torch.bfloat16)
-SCALAR_TYPES = {5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}  # As schemas carry them.
+# An operator's schema carries a dtype as the number of its ScalarType.
+SCALAR_TYPES = {5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
 
 
 def _rounded(x: Tensor) -> Tensor:
@@ -26,16 +27,19 @@ def swiglu_of(x: Tensor) -> Tensor:
 
 
 def product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """In int32, as the cube units accumulate."""
+    """Accumulates in int32, as the cube units do."""
     return torch._int_mm(rows.contiguous(), matrix)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def check_weight(weight: Tensor) -> None:
     require(weight.dtype == torch.int8, "the weight is int8")
     require(max(weight.shape[-2:]) < 65536, "K and N are below 65536")
     if layout_of(weight) == NZ:
-        whole = weight.is_contiguous() and weight.nbytes == weight.untyped_storage().nbytes()
-        require(whole, "an NZ weight is no view")
+        require(_fills_its_storage(weight), "an NZ weight is no view")
         require(min(weight.shape[-2:]) > 1, "neither K nor N of an NZ weight is 1")
 
 
@@ -50,8 +54,10 @@ def _has(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) ->
 def format_cast(self: Tensor, acl_format: int) -> Tensor:
     require(acl_format == NZ and self.dtype == torch.int8, "int8 is cast to NZ")
     # torch_npu's FormatCastKernelNpu.cpp gives a view to a legacy operator, which may not cast it.
-    whole = self.is_contiguous() and self.nbytes == self.untyped_storage().nbytes()
-    require(whole and self.dim() >= 2, "the input is a matrix or several, and no view")
+    require(
+        _fills_its_storage(self) and self.dim() >= 2,
+        "the input is a matrix or several, and no view",
+    )
     result = launch("format_cast", torch.clone, self)
     return mark_tiled(result) if torch.npu.config.allow_internal_format else result
 
@@ -83,21 +89,23 @@ def quantize(
     require(scales.shape in ((1,), self.shape[-1:]), "there is one scale, or one for each column")
     require(scales.dtype == self.dtype, "scales have the input's dtype")
     require(_has(zero_points, scales.shape, scales.dtype), "zero points are like the scales")
-    return launch(
-        "quantize", lambda x, s, z: _rounded(x.float() * s + z), self, scales, zero_points
-    )
+
+    def compute(x: Tensor, scales: Tensor, zero_points: Tensor) -> Tensor:
+        return _rounded(x.float() * scales + zero_points)
+
+    return launch("quantize", compute, self, scales, zero_points)
 
 
 def _check_add_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None) -> None:
     require(x1.dtype in HALVES and x1.dim() > 1 and x1.numel(), "x1 is rows of fp16 or bf16")
     require(_has(x2, x1.shape, x1.dtype), "x2 is like x1")
-    for vector in (gamma, gamma if beta is None else beta):
+    for vector in (gamma,) if beta is None else (gamma, beta):
         require(_has(vector, x1.shape[-1:], x1.dtype), "gamma and beta are like a row of x1")
 
 
 def _normed(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:
-    wide = x.float()
-    result = wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
+    x_fp32 = x.float()
+    result = x_fp32 * (x_fp32.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
     return result if beta is None else result + beta
 
 
@@ -112,9 +120,12 @@ def add_rms_norm_dynamic_quant(
 ) -> tuple[Tensor, ...]:
     _check_add_norm(x1, x2, gamma, beta)
 
-    def compute(a: Tensor, b: Tensor, gamma: Tensor, beta: Tensor | None) -> tuple[Tensor, ...]:
-        codes, scales = quantize_rows(_normed(total := a + b, gamma, beta, epsilon))
-        return codes, codes.new_full((), 127), total, scales, scales.new_full((), torch.nan)
+    def compute(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None) -> tuple[Tensor, ...]:
+        residual = x1 + x2
+        quantized, scales = quantize_rows(_normed(residual, gamma, beta, epsilon))
+        unwritten = quantized.new_full((), 127)
+        unwritten_scales = scales.new_full((), torch.nan)
+        return quantized, unwritten, residual, scales, unwritten_scales
 
     return launch("add_rms_norm_dynamic_quant", compute, x1, x2, gamma, beta)
 
@@ -136,14 +147,26 @@ def add_rms_norm_quant(
     epsilon: float = 1e-6,
 ) -> tuple[Tensor, ...]:
     _check_add_norm(x1, x2, gamma, beta)
-    wide = x1.dtype == torch.float16
+    if x1.dtype == torch.float16:
+        scale_dtype, zero_point_dtype = torch.float32, torch.int32
+    else:
+        scale_dtype = zero_point_dtype = x1.dtype
     rule = "scales and zero points are like gamma: bf16 with bf16, and fp32 and int32 with fp16"
-    require(_has(scales1, gamma.shape, torch.float32 if wide else x1.dtype), rule)
-    require(_has(zero_points1, gamma.shape, torch.int32 if wide else x1.dtype), rule)
+    require(_has(scales1, gamma.shape, scale_dtype), rule)
+    require(_has(zero_points1, gamma.shape, zero_point_dtype), rule)
 
-    def compute(a: Tensor, b: Tensor, gamma: Tensor, s: Tensor, z: Tensor, beta: Tensor) -> tuple:
-        codes = _rounded(_normed(total := a + b, gamma, beta, epsilon) / s + z)
-        return codes, torch.full_like(codes, 127), total
+    def compute(
+        x1: Tensor,
+        x2: Tensor,
+        gamma: Tensor,
+        scales: Tensor,
+        zero_points: Tensor,
+        beta: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        residual = x1 + x2
+        quantized = _rounded(_normed(residual, gamma, beta, epsilon) / scales + zero_points)
+        unwritten = torch.full_like(quantized, 127)
+        return quantized, unwritten, residual
 
     return launch("add_rms_norm_quant", compute, x1, x2, gamma, scales1, zero_points1, beta)
 
@@ -165,14 +188,14 @@ def dequant_swiglu_quant(
     quant_mode: int = 0,
 ) -> tuple[Tensor, Tensor]:
     require(x.dtype in HALVES and x.dim() == 2, "x is a matrix of fp16 or bf16")
-    require(x.shape[1] % 64 == 0, "x's width is a multiple of 64")  # ops-nn's page for its V2.
+    # This limit is from ops-nn's page for the operator's V2.
+    require(x.shape[1] % 64 == 0, "x's width is a multiple of 64")
     require(quant_mode in (0, 1), "quant_mode is 0 or 1")
     for vector in (quant_scale, quant_offset):
-        if quant_mode and vector is not None:
+        if quant_mode == 0:
+            require(_has(vector, (1,), torch.float32), "a static scale and offset in fp32")
+        elif vector is not None:
             raise NotImplementedError("The software NPU's dynamic SwiGLU does not smooth.")
-        require(
-            quant_mode or _has(vector, (1,), torch.float32), "a static scale and offset in fp32"
-        )
 
     def compute(x: Tensor, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
         activated = swiglu_of(x if activate_left else x.roll(x.shape[1] // 2, 1))
@@ -202,29 +225,45 @@ def quant_matmul(
     check_weight(x2)
     require(x1.dtype == torch.int8 and x1.numel(), "x1 is int8 and not empty")
     require(x1.dim() == x2.dim() == 2 and x1.shape[1] == len(x2), "x1 is (M, K), and x2 (K, N)")
-    require((dtype := SCALAR_TYPES.get(output_dtype)) in HALVES, "the output is fp16 or bf16")
-    # ops-nn's table for aclnnQuantMatmulWeightNz. torch_npu would convert an fp32 scale to int64
-    # with one more operator in every call.
-    scales, biases = (torch.float32, dtype), (torch.int32, torch.float32, dtype)
-    if dtype == torch.float16:
-        static = (torch.int64,), (torch.int32,)
-        scales, biases = static if pertoken_scale is None else (scales[:1], biases)  # type: ignore
-    require(_has(scale, x2.shape[1:], *scales), f"scale is (N,), of {scales}")
-    require(bias is None or _has(bias, x2.shape[1:], *biases), f"bias is (N,), of {biases}")
-    by_row = pertoken_scale is None or _has(pertoken_scale, x1.shape[:1], torch.float32)
-    require(by_row, "pertoken_scale is (M,), of fp32")
+    dtype = SCALAR_TYPES.get(output_dtype)
+    require(dtype in HALVES, "the output is fp16 or bf16")
+    # The dtypes are from ops-nn's table for aclnnQuantMatmulWeightNz. torch_npu would convert an
+    # fp32 scale to int64 with one more operator in every call.
+    scale_dtypes: tuple[torch.dtype, ...]
+    bias_dtypes: tuple[torch.dtype, ...]
+    if dtype == torch.bfloat16:
+        scale_dtypes = (torch.float32, dtype)
+        bias_dtypes = (torch.int32, torch.float32, dtype)
+    elif pertoken_scale is not None:
+        scale_dtypes = (torch.float32,)
+        bias_dtypes = (torch.int32, torch.float32, dtype)
+    else:
+        scale_dtypes = (torch.int64,)
+        bias_dtypes = (torch.int32,)
+    require(_has(scale, x2.shape[1:], *scale_dtypes), f"scale is (N,), of {scale_dtypes}")
+    if bias is not None:
+        require(_has(bias, x2.shape[1:], *bias_dtypes), f"bias is (N,), of {bias_dtypes}")
+    if pertoken_scale is not None:
+        require(
+            _has(pertoken_scale, x1.shape[:1], torch.float32), "pertoken_scale is (M,), of fp32"
+        )
 
-    def compute(x: Tensor, w: Tensor, scale: Tensor, rows: Tensor | None, bias: Tensor) -> Tensor:
+    def shapes(x: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
+        return x.new_empty(len(x), weight.shape[1], dtype=dtype)
+
+    def compute(
+        x: Tensor, weight: Tensor, scale: Tensor, pertoken_scale: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
         if scale.dtype == torch.int64:  # ops-nn's TransQuantParamV2 keeps 19 bits of an fp32.
             scale = (scale.int() & ~0x1FFF).view(torch.float32)
-        sums, early = product(x, w), bias is not None and bias.dtype == torch.int32
-        result = (sums + bias if early else sums).float() * scale
-        result = result if rows is None else result * rows[:, None]
-        return (result if bias is None or early else result + bias).to(dtype)
+        sums = product(x, weight)
+        if bias is not None and bias.dtype == torch.int32:
+            sums = sums + bias
+        result = sums.float() * scale
+        if pertoken_scale is not None:
+            result = result * pertoken_scale[:, None]
+        if bias is not None and bias.dtype != torch.int32:
+            result = result + bias
+        return result.to(dtype)
 
-    return launch(
-        "quant_matmul",
-        compute,
-        *(x1, x2, scale, pertoken_scale, bias),
-        shapes=lambda x, w, *_: x.new_empty(len(x), w.shape[1], dtype=dtype),
-    )
+    return launch("quant_matmul", compute, x1, x2, scale, pertoken_scale, bias, shapes=shapes)

@@ -5,6 +5,8 @@ only what both allow.
 """
 
 import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,21 +50,22 @@ _ARGUMENTS = (
 def paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     """A request's first `length` entries, of a cache with one head."""
     pages = cache.view(len(cache), -1, cache.shape[-1])
-    require(length <= len(blocks) * pages.shape[1], "KV lengths fit the block table")
-    ids = blocks.tolist()[: -(-length // pages.shape[1])]
-    require(all(0 <= block < len(cache) for block in ids), "block ids are inside the cache")
-    return pages[ids].flatten(0, 1)[:length].float()
+    block_size = pages.shape[1]
+    require(length <= len(blocks) * block_size, "KV lengths fit the block table")
+    block_ids = blocks.tolist()[: math.ceil(length / block_size)]
+    require(all(0 <= block < len(cache) for block in block_ids), "block ids are inside the cache")
+    return pages[block_ids].flatten(0, 1)[:length].float()
 
 
 def hidden_keys(rows: int, keys: int) -> Tensor:
-    """Causality, aligned on the last row and the last key."""
+    """The keys that a causal mask hides. It is aligned on the last row and the last key."""
     return torch.arange(keys) > torch.arange(keys - rows, keys)[:, None]
 
 
 def mix(
     query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    """One request, in (rows or keys, heads, size). Returns its output and log-sum-exp."""
+    """The output and log-sum-exp of one request, whose inputs are (tokens, heads, head size)."""
     scores = query.float().transpose(0, 1) @ key.float().permute(1, 2, 0) * scale
     if causal:
         scores.masked_fill_(hidden_keys(len(query), len(key)), -torch.inf)
@@ -92,110 +95,152 @@ class _Call:
     def __post_init__(self) -> None:
         if self.input_layout != "TND" or (self.block_table is None) != (self.query_rope is None):
             raise NotImplementedError("The software NPU's second attention is latent and TND only.")
-        query, mask = self.query, self.atten_mask
-        given = [
-            t
-            for t in (query, self.key, self.value, self.query_rope, self.key_rope)
-            if t is not None
-        ]
-        require({t.dtype for t in given} == {query.dtype}, "Q, K, V and their ropes have one dtype")
-        require(query.dtype in attention_dtypes(), "Q, K and V are fp16 or bf16")
-        require(all(t.is_contiguous() for t in given), "Q, K, V and their ropes are contiguous")
-        require(query.dim() == 3 and query.shape[1] == self.num_query_heads, "Q is (T, N, D)")
-        self.ends, self.kv_lens = self.actual_seq_qlen or [], self.actual_seq_kvlen or []
-        require(0 < len(self.ends) <= 4096, "there are 1 to 4096 query lengths")
-        require(len(self.kv_lens) == len(self.ends), "each request has one KV length")
-        self.rows = [end - start for start, end in itertools.pairwise([0, *self.ends])]
-        require(min(self.rows) > 0 and self.ends[-1] == len(query), "query lengths add up to T")
-        require(self.sparse_mode in (NO_MASK, CAUSAL), "sparse_mode is 0 or 3")
-        require((mask is None) == (self.sparse_mode == NO_MASK), "mode 3 alone takes a mask")
-        require(mask is None or mask.shape == (2048, 2048), "the mask is the (2048, 2048) template")
+        self.ends = self.actual_seq_qlen or []
+        self.kv_lens = self.actual_seq_kvlen or []
+        self.query_lens = [end - start for start, end in itertools.pairwise([0, *self.ends])]
+        self._check_tensors()
+        self._check_lengths()
+        self._check_mask()
         if self.block_table is None:
             self._check_expanded()
         else:
             self._check_absorbed(self.block_table)
 
-    def _check_absorbed(self, table: Tensor) -> None:
-        query, key, size = self.query, self.key, self.block_size
+    def _check_tensors(self) -> None:
+        query = self.query
+        inputs = (query, self.key, self.value, self.query_rope, self.key_rope)
+        given = [tensor for tensor in inputs if tensor is not None]
+        require({t.dtype for t in given} == {query.dtype}, "Q, K, V and their ropes have one dtype")
+        require(query.dtype in attention_dtypes(), "Q, K and V are fp16 or bf16")
+        require(all(t.is_contiguous() for t in given), "Q, K, V and their ropes are contiguous")
+        require(query.dim() == 3 and query.shape[1] == self.num_query_heads, "Q is (T, N, D)")
+
+    def _check_lengths(self) -> None:
+        require(0 < len(self.ends) <= 4096, "there are 1 to 4096 query lengths")
+        require(len(self.kv_lens) == len(self.ends), "each request has one KV length")
+        require(
+            min(self.query_lens) > 0 and self.ends[-1] == len(self.query),
+            "query lengths add up to T",
+        )
+
+    def _check_mask(self) -> None:
+        mask = self.atten_mask
+        require(self.sparse_mode in (NO_MASK, CAUSAL), "sparse_mode is 0 or 3")
+        require((mask is None) == (self.sparse_mode == NO_MASK), "mode 3 alone takes a mask")
+        require(mask is None or mask.shape == (2048, 2048), "the mask is the (2048, 2048) template")
+
+    def _check_absorbed(self, block_table: Tensor) -> None:
+        query, key = self.query, self.key
+        block_size = self.block_size
         require(query.shape[2] == LATENT, "with ropes and pages, the head size is 512")
         require(self.num_query_heads in HEAD_COUNTS, "the heads are a power of two, up to 128")
         require(self.num_key_value_heads == 1, "there is one KV head")
-        require(size % 16 == 0 and 0 < size <= 1024, "the block size is a multiple of 16, to 1024")
-        require(key.shape[1:] == (1, size, LATENT), "the cache is (blocks, 1, block size, 512)")
+        require(
+            block_size % 16 == 0 and 0 < block_size <= 1024,
+            "the block size is a multiple of 16, to 1024",
+        )
+        require(
+            key.shape[1:] == (1, block_size, LATENT), "the cache is (blocks, 1, block size, 512)"
+        )
         require(key.data_ptr() == self.value.data_ptr(), "the value is the key")
-        for rope, whole in ((self.query_rope, query), (self.key_rope, key)):
-            require(rope is not None and rope.shape == (*whole.shape[:-1], ROPE), "ropes are 64")
+        for rope, nope in ((self.query_rope, query), (self.key_rope, key)):
+            require(rope is not None and rope.shape == (*nope.shape[:-1], ROPE), "ropes are 64")
         # The API shrinks a cache's recorded storage to the cache, keeps its offset, and then checks
         # one against the other (aclnn_fused_infer_attention_score_inner.cpp, op_executor.cpp).
         caches = (cache for cache in (key, self.value, self.key_rope) if cache is not None)
         near = all(cache.storage_offset() <= cache.numel() for cache in caches)
         require(near, "a cache's storage offset is at most its own size")
-        require(max(self.rows) <= 16, "a request has 1 to 16 rows")
-        require(table.dtype == torch.int32 and table.dim() == 2, "the block table is 2-D int32")
-        require(len(table) == len(self.ends), "each request has one row in the block table")
-        require(max(self.kv_lens) <= table.shape[1] * size, "KV lengths fit the block table")
+        require(max(self.query_lens) <= 16, "a request has 1 to 16 rows")
+        require(
+            block_table.dtype == torch.int32 and block_table.dim() == 2,
+            "the block table is 2-D int32",
+        )
+        require(len(block_table) == len(self.ends), "each request has one row in the block table")
+        capacity = block_table.shape[1] * block_size
+        require(max(self.kv_lens) <= capacity, "KV lengths fit the block table")
 
     def _check_expanded(self) -> None:
-        heads, keys = self.num_query_heads, len(self.key)
+        num_heads = self.num_query_heads
+        num_keys = len(self.key)
         require(self.query.dtype != torch.float16, "without pages, TND takes bf16")
-        require(self.num_key_value_heads == heads, "each head has its own keys")
+        require(self.num_key_value_heads == num_heads, "each head has its own keys")
         require(
-            self.query.shape[2] == 192 and self.key.shape[1:] == (heads, 192), "Q and K are 192"
+            self.query.shape[2] == 192 and self.key.shape[1:] == (num_heads, 192), "Q and K are 192"
         )
-        require(self.value.shape == (keys, heads, 128), "V is 128")
-        spans = itertools.pairwise([0, *self.kv_lens])
-        require(all(a < b for a, b in spans) and self.kv_lens[-1] == keys, "KV lengths add up to T")
+        require(self.value.shape == (num_keys, num_heads, 128), "V is 128")
+        ascending = all(start < end for start, end in itertools.pairwise([0, *self.kv_lens]))
+        require(ascending and self.kv_lens[-1] == num_keys, "KV lengths add up to T")
 
     def workspace_bytes(self, any_lengths: bool = False) -> int:
         """Two tiles of the most rows for each core, and the results of split keys."""
-        size = self.query.shape[2]
-        if self.block_table is None:  # fia_tiling_nonquant.cpp
-            tile_rows, row_bytes = 512, 512 * 6 + size * 8
-        else:  # fia_tiling_nonquant_mla.cpp
-            tile_rows, row_bytes = 256, 512 * 6 + size * 8 + 8
+        head_size = self.query.shape[2]
+        if self.block_table is None:  # See fia_tiling_nonquant.cpp.
+            tile_rows = 512
+            row_bytes = 512 * 6 + head_size * 8
+        else:  # See fia_tiling_nonquant_mla.cpp.
+            tile_rows = 256
+            row_bytes = 512 * 6 + head_size * 8 + 8
         if any_lengths or max(self.kv_lens) >= 1024:
-            row_bytes += (size + 16) * 4
+            row_bytes += (head_size + 16) * 4
         return LIBRARY_WORKSPACE + cube_cores() * 2 * tile_rows * row_bytes
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        rows = self.query.shape[:2]
-        lse = self.query.new_empty(
-            (*rows, 1) if self.return_softmax_lse else 0, dtype=torch.float32
-        )
-        return self.query.new_empty(*rows, self.value.shape[-1]), lse
+        num_tokens, num_heads, _ = self.query.shape
+        lse_shape = (num_tokens, num_heads, 1) if self.return_softmax_lse else (0,)
+        lse = self.query.new_empty(lse_shape, dtype=torch.float32)
+        return self.query.new_empty(num_tokens, num_heads, self.value.shape[-1]), lse
 
     def launch(self, output: Tensor, lse: Tensor, workspace: Tensor | None) -> None:
-        workspace = scratch(self.workspace_bytes()) if workspace is None else workspace
+        if workspace is None:
+            workspace = scratch(self.workspace_bytes())
         require(workspace.nbytes >= self.workspace_bytes(), "the workspace suits these lengths")
-        # The task must not keep the device tensors in `self` alive.
-        ends, kv_lens, scale = self.ends, self.kv_lens, self.softmax_scale
+        # The task must not keep the device tensors in `self` alive, so it gets copies of these.
+        ends = self.ends
+        kv_lens = self.kv_lens
+        scale = self.softmax_scale
 
-        def compute(output: Tensor, lse: Tensor, query: Tensor, *rest: Any) -> None:
-            key, value, query_rope, key_rope, table, mask, _ = rest
+        def compute(
+            output: Tensor,
+            lse: Tensor,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            query_rope: Tensor | None,
+            key_rope: Tensor | None,
+            block_table: Tensor | None,
+            mask: Tensor | None,
+            _workspace: Tensor,
+        ) -> None:
+            causal = mask is not None
             if mask is not None:
                 require(mask[1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
-            if table is not None:
+            if block_table is not None:
                 query = torch.cat([query, query_rope], dim=-1)
             for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-                if table is None:
+                if block_table is None:  # Without pages, the KV lengths are cumulative.
                     span = slice(kv_lens[index - 1] if index else 0, kv_lens[index])
                     keys, values = key[span], value[span]
                 else:
-                    parts = [
-                        paged(t, table[index], kv_lens[index])[:, None] for t in (key, key_rope)
-                    ]
-                    keys, values = torch.cat(parts, dim=-1), parts[0]
-                output[start:end], sums = mix(
-                    query[start:end], keys, values, scale, mask is not None
-                )
-                if not len(keys):
-                    output[start:end] = torch.nan  # No source says what such rows hold.
+                    values = paged(key, block_table[index], kv_lens[index])[:, None]
+                    k_pe = paged(key_rope, block_table[index], kv_lens[index])[:, None]
+                    keys = torch.cat([values, k_pe], dim=-1)
+                attn_output, attn_lse = mix(query[start:end], keys, values, scale, causal)
+                # No source says what the rows of a request without keys hold.
+                output[start:end] = attn_output if len(keys) else torch.nan
                 if lse.numel():
-                    lse[start:end] = sums
+                    lse[start:end] = attn_lse
 
         Operator("fused_infer_attention_score_v2", compute)(
-            *(output, lse, self.query, self.key, self.value, self.query_rope, self.key_rope),
-            *(self.block_table, self.atten_mask, workspace),
+            output,
+            lse,
+            self.query,
+            self.key,
+            self.value,
+            self.query_rope,
+            self.key_rope,
+            self.block_table,
+            self.atten_mask,
+            workspace,
         )
 
 
@@ -204,8 +249,9 @@ def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
     call = _Call(query, key, value, **options)
-    call.launch(*(outputs := call.outputs()), None)
-    return outputs
+    output, lse = call.outputs()
+    call.launch(output, lse, None)
+    return output, lse
 
 
 @vendor_op(
@@ -239,7 +285,11 @@ def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> 
     " int? batch_split_factor=1) -> Tensor"
 )
 def transpose_batchmatmul(
-    input: Tensor, weight: Tensor, *, perm_x1: Any = (0, 1, 2), perm_y: Any = (1, 0, 2)
+    input: Tensor,
+    weight: Tensor,
+    *,
+    perm_x1: Sequence[int] = (0, 1, 2),
+    perm_y: Sequence[int] = (1, 0, 2),
 ) -> Tensor:
     require(input.dim() == weight.dim() == 3, "both operands are 3-D")
     require(input.dtype == weight.dtype and input.dtype in FLOATS, "both have one float dtype")
@@ -248,9 +298,8 @@ def transpose_batchmatmul(
     batch, depth, width = weight.shape
     require(input.permute(perm_x1).shape[::2] == (batch, depth), "B and K agree")
     require(depth % 16 == width % 16 == 0, "16 divides K and N")
-    require(
-        depth * (batch if perm_x1[0] else 1) < 65536, "K, times B if transposed, is below 65536"
-    )
+    row_stride = depth * batch if perm_x1[0] else depth
+    require(row_stride < 65536, "K, times B if transposed, is below 65536")
 
     def compute(input: Tensor, weight: Tensor) -> Tensor:
         product = input.permute(perm_x1).float() @ weight.float()

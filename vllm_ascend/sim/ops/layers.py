@@ -8,10 +8,10 @@ from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 
 def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    wide = x.float()
+    x_fp32 = x.float()
     dims = tuple(range(-gamma.dim(), 0))
-    rstd = (wide.square().mean(dims, keepdim=True) + epsilon).rsqrt()
-    return (wide * rstd * gamma).to(x.dtype), rstd
+    rstd = (x_fp32.square().mean(dims, keepdim=True) + epsilon).rsqrt()
+    return (x_fp32 * rstd * gamma).to(x.dtype), rstd
 
 
 def _norm_shapes(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -41,12 +41,17 @@ def add_rms_norm(
     _check_norm(x1, gamma)
     require(x1.shape == x2.shape and x1.numel(), "x1 and x2 have one shape, and are not empty")
     require(x1.dtype == x2.dtype == gamma.dtype, "x1, x2 and gamma have one dtype")
-    return launch(
-        "add_rms_norm",
-        lambda a, b, g: (*_rms_norm(total := a + b, g, epsilon), total),
-        *(x1, x2, gamma),
-        shapes=lambda a, b, g: (*_norm_shapes(a, g, epsilon), a.new_empty(a.shape)),
-    )
+
+    def shapes(x1: Tensor, x2: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        normed, rstd = _norm_shapes(x1, gamma, epsilon)
+        return normed, rstd, x1.new_empty(x1.shape)
+
+    def compute(x1: Tensor, x2: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        residual = x1 + x2
+        normed, rstd = _rms_norm(residual, gamma, epsilon)
+        return normed, rstd, residual
+
+    return launch("add_rms_norm", compute, x1, x2, gamma, shapes=shapes)
 
 
 @vendor_op("npu_swiglu(Tensor input, int dim=-1) -> Tensor")
@@ -79,7 +84,8 @@ def clipped_swiglu(
 
     def compute(x: Tensor) -> Tensor:
         gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-        gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+        gate = gate.float().clamp(max=limit)
+        up = up.float().clamp(-limit, limit)
         return (gate * (alpha * gate).sigmoid() * (up + bias)).to(x.dtype)
 
     return launch(

@@ -24,10 +24,13 @@ def gating_top_k_softmax(
         require(finished.shape == x.shape[:1], "finished has one entry for each row")
 
     def compute(x: Tensor, finished: Tensor | None) -> tuple[Tensor, ...]:
-        weights, ids = (x.float() if renorm else x.float().softmax(-1)).topk(k)
-        if finished is not None:  # ops-transformer's README for MoeGatingTopKSoftmaxV2.
+        if renorm:
+            logits, ids = x.float().topk(k)
+            weights = logits.softmax(-1)
+        else:
+            weights, ids = x.float().softmax(-1).topk(k)
+        if finished is not None:  # See ops-transformer's README for MoeGatingTopKSoftmaxV2.
             ids = ids.masked_fill(finished[:, None], x.shape[1])
-        weights = weights.softmax(-1) if renorm else weights
         return weights.to(x.dtype), ids.int(), weights.new_empty(0)
 
     return launch("moe_gating_top_k_softmax_v2", compute, x, finished)
@@ -52,7 +55,8 @@ def init_routing(
     active_expert_range: list[int] | None = None,
 ) -> tuple[Tensor, ...]:
     first, end = active_expert_range or (0, expert_num)
-    total, top_k = expert_idx.numel(), expert_idx.shape[-1]
+    total = expert_idx.numel()
+    top_k = expert_idx.shape[-1]
     require(x.dim() == expert_idx.dim() == 2 and len(x) == len(expert_idx), "one row of ids each")
     require(expert_idx.dtype == torch.int32, "expert ids are int32")
     require(active_num in (-1, 0, total), "no row is dropped")
@@ -72,15 +76,21 @@ def init_routing(
         require(((ids >= 0) & (ids < expert_num)).all(), "expert ids are below expert_num")
         active = ((ids >= first) & (ids < end)).nonzero().flatten()
         order = active[ids[active].argsort(stable=True)]
-        picked, valid = x[order // top_k], slice(len(order))
+        picked = x[order // top_k]
+        num_active = len(order)
+        # The operator writes only the active experts' rows, so the others hold poison here.
         scale.fill_(torch.nan)
         if quant_mode == 1:
-            rows.fill_(127)[valid], scale[valid] = int8.quantize_rows(picked)
+            rows.fill_(127)
+            rows[:num_active], scale[:num_active] = int8.quantize_rows(picked)
         else:
-            rows.fill_(torch.nan)[valid] = picked
-        destinations.fill_(-1)[order] = torch.arange(len(order), dtype=torch.int32)
+            rows.fill_(torch.nan)
+            rows[:num_active] = picked
+        destinations.fill_(-1)
+        destinations[order] = torch.arange(num_active, dtype=torch.int32)
         counts = (ids[active] - first).bincount(minlength=end - first)
-        counts = counts if expert_tokens_num_type else counts.cumsum(0)
+        if expert_tokens_num_type == 0:
+            counts = counts.cumsum(0)
         return rows, destinations, counts, scale
 
     return launch("moe_init_routing_v2", compute, x, expert_idx, shapes=shapes)
@@ -154,9 +164,12 @@ def grouped_matmul(
     dtype = int8.SCALAR_TYPES.get(output_dtype, rows.dtype)
     if scales:
         require(len(scales) == 2, "int8 has a scale and a per_token_scale")
-        _check_int8_groups(rows, scales[0], experts, scales[1])
+        row_scales, weight_scales = scales
+        _check_int8_groups(rows, row_scales, experts, weight_scales)
         wanted = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}.get(dtype)
-        require(scales[1].dtype == wanted, "bf16 output takes a bf16 scale, and fp16 an fp32 one")
+        require(
+            weight_scales.dtype == wanted, "bf16 output takes a bf16 scale, and fp16 an fp32 one"
+        )
     else:
         require(rows.dtype == experts.dtype == dtype in FLOATS, "x and weight are one float")
 
@@ -166,7 +179,8 @@ def grouped_matmul(
     def compute(rows: Tensor, experts: Tensor, groups: Tensor, *scales: Tensor) -> list[Tensor]:
         ends = _ends(groups, group_list_type)
         if scales:
-            return [_multiply_int8_groups(rows, scales[0], experts, scales[1], ends).to(dtype)]
+            row_scales, weight_scales = scales
+            return [_multiply_int8_groups(rows, row_scales, experts, weight_scales, ends).to(dtype)]
         return [multiply_groups(rows, experts, ends)]
 
     return launch("grouped_matmul", compute, rows, experts, group_list, *scales, shapes=shapes)
@@ -200,15 +214,29 @@ def grouped_matmul_swiglu_quant(
         return x.new_empty(len(x), width // 2), torch.empty_like(x_scale)
 
     def compute(
-        x: Tensor, x_scale: Tensor, w: Tensor, scales: Tensor, groups: Tensor, _workspace: Tensor
+        x: Tensor,
+        x_scale: Tensor,
+        experts: Tensor,
+        scales: Tensor,
+        groups: Tensor,
+        _workspace: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        gate_up = _multiply_int8_groups(x, x_scale, w, scales, _ends(groups, group_list_type))
+        gate_up = _multiply_int8_groups(x, x_scale, experts, scales, _ends(groups, group_list_type))
         return int8.quantize_rows(int8.swiglu_of(gate_up))
 
     # Every row's product waits in int32 (grouped_matmul_swiglu_quant_v2_fusion_tiling.cpp).
     workspace = scratch(len(x) * width * 4 + (20 << 20))
-    inputs = x, x_scale, experts, scales, group_list, workspace
-    return launch("grouped_matmul_swiglu_quant", compute, *inputs, shapes=shapes)
+    return launch(
+        "grouped_matmul_swiglu_quant",
+        compute,
+        x,
+        x_scale,
+        experts,
+        scales,
+        group_list,
+        workspace,
+        shapes=shapes,
+    )
 
 
 @vendor_op(
@@ -229,6 +257,8 @@ def token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tens
     return launch(
         "moe_token_unpermute",
         compute,
-        *(permuted_tokens, sorted_indices, probs),
+        permuted_tokens,
+        sorted_indices,
+        probs,
         shapes=lambda rows, indices, probs: rows.new_empty(len(probs), rows.shape[1]),
     )

@@ -14,7 +14,7 @@ KERNELS: dict[str, Function] = {}
 
 def require(condition: object, rule: str) -> None:
     if not condition:
-        # CANN's ACLNN_ERR_INNER_TILING_ERROR, with which operators reject their arguments.
+        # Operators reject their arguments with CANN's ACLNN_ERR_INNER_TILING_ERROR.
         raise RuntimeError(f"NPU operator failed: {rule} (error code is 561002)")
 
 
@@ -27,7 +27,8 @@ def vendor_op(schema: str) -> Callable[[Function], Function]:
         open_ended = any(p.kind is p.VAR_KEYWORD for p in modelled.values())
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            if not open_ended and (unknown := kwargs.keys() - modelled.keys()):
+            unknown = kwargs.keys() - modelled.keys()
+            if unknown and not open_ended:
                 raise NotImplementedError(f"The software NPU's {name} has no {sorted(unknown)}.")
             results = function(*args, **kwargs)
             save_call(name, args, kwargs, results)

@@ -27,10 +27,10 @@ def _survivors(row: np.ndarray, p: np.float32 | None, k: int) -> np.ndarray:
 def _filter(logits: Tensor, p: Tensor | None, k: Tensor | None, _workspace: Tensor) -> Tensor:
     rows = logits.float().numpy()
     result = np.full(rows.shape, -np.inf, np.float32)
-    shares = [None] * len(rows) if p is None else p.float().numpy()
-    counts = [0] * len(rows) if k is None else k.tolist()
-    for row, filtered, share, count in zip(rows, result, shares, counts, strict=True):
-        tokens = _survivors(row, share, count)
+    top_ps = [None] * len(rows) if p is None else p.float().numpy()
+    top_ks = [0] * len(rows) if k is None else k.tolist()
+    for row, filtered, top_p, top_k in zip(rows, result, top_ps, top_ks, strict=True):
+        tokens = _survivors(row, top_p, top_k)
         filtered[tokens] = row[tokens]
     return torch.from_numpy(result).to(logits.dtype)
 
@@ -41,7 +41,10 @@ def _workspace_bytes(logits: Tensor) -> int:
     The filter's own tiling asks for none, since it sums probabilities in the output. No source
     gives the scratch memory of the sort itself on these chips, so a card may need more.
     """
-    return logits.nbytes * (1 if logits.is_contiguous() else 2) + 4 * logits.numel()
+    size = logits.nbytes + 4 * logits.numel()
+    if not logits.is_contiguous():
+        size += logits.nbytes
+    return size
 
 
 @vendor_op("npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor")

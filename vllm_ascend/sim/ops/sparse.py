@@ -5,7 +5,6 @@ is from their arch22 kernels: they walk the query offsets, and touch nothing els
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,13 @@ _REACH = "int pre_tokens=9223372036854775807, int next_tokens=922337203685477580
 UNWRITTEN = 2**31 - 1
 
 
-def _check(floats: list[Tensor], cache: Tensor, table: Any, ends: Any, kv_lens: Any) -> None:
+def _check(
+    floats: list[Tensor],
+    cache: Tensor,
+    block_table: Tensor | None,
+    ends: Tensor | None,
+    kv_lens: Tensor | None,
+) -> None:
     require({t.dtype for t in floats} == {cache.dtype}, "queries and keys have one dtype")
     require(cache.dtype in attention_dtypes(), "queries and keys are fp16 or bf16")
     require(
@@ -27,17 +32,23 @@ def _check(floats: list[Tensor], cache: Tensor, table: Any, ends: Any, kv_lens: 
     )
     require(cache.dim() == 4 and cache.shape[2] == 1, "the cache is (blocks, block size, 1, D)")
     require(cache.shape[1] % 16 == 0 and cache.shape[1] <= 1024, "16 divides a block, up to 1024")
-    lengths = table, ends, kv_lens
+    lengths = block_table, ends, kv_lens
     require(all(t is not None and t.dtype == torch.int32 for t in lengths), "lengths are int32")
-    require(table.dim() == 2 and ends.shape == kv_lens.shape == table.shape[:1], "B agrees")
+    assert block_table is not None and ends is not None and kv_lens is not None
+    require(
+        block_table.dim() == 2 and ends.shape == kv_lens.shape == block_table.shape[:1], "B agrees"
+    )
 
 
-def _requests(rows: int, table: Tensor, ends: Tensor, kv_lens: Tensor) -> Iterator[Any]:
+def _requests(
+    num_tokens: int, block_table: Tensor, ends: Tensor, kv_lens: Tensor
+) -> Iterator[tuple[slice, Tensor, int]]:
+    """The rows, blocks and KV length of each request that has a row."""
     start = 0
-    for blocks, end, length in zip(table, ends.tolist(), kv_lens.tolist(), strict=True):
-        require(start <= end <= rows and length >= 0, "query offsets ascend, up to T")
+    for blocks, end, kv_len in zip(block_table, ends.tolist(), kv_lens.tolist(), strict=True):
+        require(start <= end <= num_tokens and kv_len >= 0, "query offsets ascend, up to T")
         if start < end:
-            yield slice(start, end), blocks, length
+            yield slice(start, end), blocks, kv_len
         start = end
 
 
@@ -67,45 +78,60 @@ def lightning_indexer(
 ) -> tuple[Tensor, Tensor]:
     if (layout_query, layout_key, sparse_mode) != ("TND", "PA_BSND", CAUSAL):
         raise NotImplementedError("The software NPU's indexer is causal, paged and TND only.")
-    lengths = block_table, actual_seq_lengths_query, actual_seq_lengths_key
-    _check([query, key, weights], key, *lengths)
+    ends, kv_lens = actual_seq_lengths_query, actual_seq_lengths_key
+    _check([query, key, weights], key, block_table, ends, kv_lens)
     require(query.dim() == 3 and query.shape[1] <= 64, "the query is (T, N, D), with N up to 64")
     require(query.shape[2] == key.shape[3] == 128, "the head size is 128")
     require(weights.shape == query.shape[:2], "the weights are (T, N)")
     require(1 <= sparse_count <= 2048, "sparse_count is 1 to 2048")
 
-    def compute(output: Tensor, query: Tensor, key: Tensor, weights: Tensor, *rest: Tensor) -> None:
+    def compute(
+        output: Tensor,
+        query: Tensor,
+        key: Tensor,
+        weights: Tensor,
+        block_table: Tensor,
+        ends: Tensor,
+        kv_lens: Tensor,
+        _workspace: Tensor,
+    ) -> None:
         output.fill_(UNWRITTEN)
-        for rows, blocks, length in _requests(len(query), *rest[:3]):
-            scored = scores(query[rows], weights[rows], paged(key, blocks, length))
-            hidden = hidden_keys(*scored.shape)
-            best = scored.masked_fill_(hidden, -torch.inf).topk(min(sparse_count, length)).indices
+        for rows, blocks, kv_len in _requests(len(query), block_table, ends, kv_lens):
+            logits = scores(query[rows], weights[rows], paged(key, blocks, kv_len))
+            hidden = hidden_keys(*logits.shape)
+            best = logits.masked_fill_(hidden, -torch.inf).topk(min(sparse_count, kv_len)).indices
             output[rows] = -1
             output[rows, 0, : best.shape[1]] = best.masked_fill(hidden.gather(1, best), -1).int()
 
     output = query.new_empty(len(query), 1, sparse_count, dtype=torch.int32)
-    # lightning_indexer_tiling.cpp: each cube core's scores, and its lists of the best keys so far.
+    # Each cube core holds its scores and the best keys so far (lightning_indexer_tiling.cpp).
     workspace = scratch(LIBRARY_WORKSPACE + cube_cores() * (512 * 512 * 8 + 32 * 2048 * 4 + 2048))
-    Operator("lightning_indexer", compute)(output, query, key, weights, *lengths, workspace)
+    Operator("lightning_indexer", compute)(
+        output, query, key, weights, block_table, ends, kv_lens, workspace
+    )
     return output, query.new_empty(0)
 
 
 def mix_selected(
     query: Tensor, keys: Tensor, selected: Tensor, scale: float, causal: bool = True
 ) -> Tensor:
-    """One request. A row reads only as many entries as it has keys to see."""
-    seen = torch.arange(len(keys) - len(query), len(keys))[:, None] + 1
-    seen, selected = seen if causal else torch.full_like(seen, len(keys)), selected[:, : len(keys)]
-    valid = (selected >= 0) & (torch.arange(selected.shape[1]) < seen)
+    """Attention for one request. A row reads only as many entries as it has keys to see."""
+    kv_len = len(keys)
+    num_visible = torch.arange(kv_len - len(query), kv_len)[:, None] + 1
+    if not causal:
+        num_visible = torch.full_like(num_visible, kv_len)
+    selected = selected[:, :kv_len]
+    valid = (selected >= 0) & (torch.arange(selected.shape[1]) < num_visible)
     require((valid[:, 1:] <= valid[:, :-1]).all(), "a row's valid indices come first")
-    require((selected[valid] < len(keys)).all(), "indices are inside the request")
-    valid &= selected < seen
-    picked = (
-        keys[selected.long() * valid] if len(keys) else keys.new_zeros(*valid.shape, keys.shape[1])
-    )
-    scored = (query.float() @ picked.mT * scale).masked_fill_(~valid[:, None], -torch.inf)
-    mixed = scored.softmax(-1) @ picked[..., :LATENT]
-    return mixed.masked_fill_(seen[..., None] <= 0, 0)
+    require((selected[valid] < kv_len).all(), "indices are inside the request")
+    valid &= selected < num_visible
+    if kv_len:
+        selected_keys = keys[selected.long().masked_fill(~valid, 0)]
+    else:
+        selected_keys = keys.new_zeros(*valid.shape, keys.shape[1])
+    logits = (query.float() @ selected_keys.mT * scale).masked_fill_(~valid[:, None], -torch.inf)
+    attn_output = logits.softmax(-1) @ selected_keys[..., :LATENT]
+    return attn_output.masked_fill_(num_visible[..., None] <= 0, 0)
 
 
 def _attention_workspace_bytes() -> int:
@@ -147,33 +173,45 @@ def sparse_attention(
     if (layout_query, layout_kv) != ("TND", "PA_BSND"):
         raise NotImplementedError("The software NPU's sparse attention is paged and TND only.")
     require(sparse_mode in (0, CAUSAL), "sparse_mode is 0 or 3")
-    # sparse_flash_attention_tiling.cpp.
+    # This limit is from sparse_flash_attention_tiling.cpp.
     require(not return_softmax_lse, "a paged cache gives no LSE")
-    lengths = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
-    _check([query, key, query_rope, key_rope], key, *lengths)
+    ends, kv_lens = actual_seq_lengths_query, actual_seq_lengths_kv
+    _check([query, key, query_rope, key_rope], key, block_table, ends, kv_lens)
     require(attention_mode == 2, "attention_mode is 2")
     require(key.data_ptr() == value.data_ptr() and key.shape == value.shape, "the value is the key")
     require(query.dim() == 3 and query.shape[1] in HEAD_COUNTS, "N is a power of two, up to 128")
     require(query.shape[2] == key.shape[3] == LATENT, "the head size is 512")
-    for rope, whole in ((query_rope, query), (key_rope, key)):
-        require(rope.shape == (*whole.shape[:-1], ROPE), "ropes are 64")
+    for rope, nope in ((query_rope, query), (key_rope, key)):
+        require(rope.shape == (*nope.shape[:-1], ROPE), "ropes are 64")
     indices = sparse_indices
     require(indices.dtype == torch.int32 and indices.is_contiguous(), "indices are dense int32")
     require(indices.dim() == 3 and indices.shape[:2] == (len(query), 1), "indices are (T, 1, K)")
 
     def compute(
-        output: Tensor, query: Tensor, rope: Tensor, indices: Tensor, *rest: Tensor
+        output: Tensor,
+        q_nope: Tensor,
+        q_pe: Tensor,
+        indices: Tensor,
+        kv_c_cache: Tensor,
+        k_pe_cache: Tensor,
+        block_table: Tensor,
+        ends: Tensor,
+        kv_lens: Tensor,
+        _workspace: Tensor,
     ) -> None:
-        output.fill_(torch.nan)  # Unwritten.
-        query = torch.cat([query, rope], dim=-1)
-        for rows, blocks, length in _requests(len(query), *rest[2:5]):
-            keys = torch.cat([paged(cache, blocks, length) for cache in rest[:2]], dim=-1)
-            chosen, causal = indices[rows, 0], sparse_mode == CAUSAL
-            output[rows] = mix_selected(query[rows], keys, chosen, scale_value, causal)
+        output.fill_(torch.nan)  # The operator does not write rows of no request.
+        query = torch.cat([q_nope, q_pe], dim=-1)
+        causal = sparse_mode == CAUSAL
+        for rows, blocks, kv_len in _requests(len(query), block_table, ends, kv_lens):
+            kv_c = paged(kv_c_cache, blocks, kv_len)
+            k_pe = paged(k_pe_cache, blocks, kv_len)
+            keys = torch.cat([kv_c, k_pe], dim=-1)
+            output[rows] = mix_selected(query[rows], keys, indices[rows, 0], scale_value, causal)
 
-    output, unused = torch.empty_like(query), query.new_empty(0, dtype=torch.float32)
+    output = torch.empty_like(query)
+    unused = query.new_empty(0, dtype=torch.float32)
     workspace = scratch(_attention_workspace_bytes())
     Operator("sparse_flash_attention", compute)(
-        output, query, query_rope, indices, key, key_rope, *lengths, workspace
+        output, query, query_rope, indices, key, key_rope, block_table, ends, kv_lens, workspace
     )
     return output, unused, unused.clone()

@@ -13,10 +13,10 @@ from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     require(x.dtype in FLOATS and x.dtype == cos.dtype == sin.dtype, "all floats have one dtype")
     require(x.dim() == 4 and x.numel(), "the input is (B, S, N, D), and not empty")
-    batch, rows, heads, size = x.shape
-    require(cos.shape == sin.shape == (1, rows, 1, size), "r1 and r2 are (1, S, 1, D)")
-    require(batch < 1000 and heads < 1000, "B and N are below 1,000")
-    require(size < 896 and size % 2 == 0, "D is even, and below 896")
+    batch, seq_len, num_heads, head_size = x.shape
+    require(cos.shape == sin.shape == (1, seq_len, 1, head_size), "r1 and r2 are (1, S, 1, D)")
+    require(batch < 1000 and num_heads < 1000, "B and N are below 1,000")
+    require(head_size < 896 and head_size % 2 == 0, "D is even, and below 896")
 
     def compute(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = x.float().chunk(2, dim=-1)
