@@ -19,7 +19,7 @@ def bind(library: torch.library.Library) -> None:
     library.impl("_to_copy", copies.convert, "PrivateUse1")
     library.impl("_local_scalar_dense", copies.read_scalar, "PrivateUse1")
     library.impl("record_stream", streams.record_stream, "PrivateUse1")
-    # One by one, because a composite kernel would outrank a backend fallback.
+    # Operators are bound one by one, because a composite kernel would outrank a backend fallback.
     taken = set(torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"))
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         if name.startswith("aten::") and name not in taken:
@@ -86,7 +86,9 @@ class _Kernel:
             return results
         return written[0] if self.num_returns == 1 else tuple(written)
 
-    def _size_outputs(self, args: Any, kwargs: Any, written: list[Any]) -> None:
+    def _size_outputs(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
+    ) -> None:
         """An empty `out=` tensor takes its shape from the operator."""
         device = "cpu" if self.waits else "meta"
         stand_ins = {
@@ -110,7 +112,8 @@ def _accumulating_in_fp32(matmul: Function) -> Function:
 
     def compute(*args: torch.Tensor, **kwargs: Any) -> torch.Tensor:
         dtype = args[0].dtype
-        if args[-2].shape[-2] <= 5 or "out" in kwargs or any(a.dtype != dtype for a in args):
+        num_rows = args[-2].shape[-2]
+        if num_rows <= 5 or "out" in kwargs or any(a.dtype != dtype for a in args):
             return matmul(*args, **kwargs)
         return matmul(*(a.float() for a in args), **kwargs).to(dtype)
 

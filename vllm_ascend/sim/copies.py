@@ -24,8 +24,10 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
 
 
 def _submit(name: str, target: torch.Tensor, source: torch.Tensor) -> None:
-    to, of = host_alias(target), host_alias(source)
-    streams.current().submit(streams.Task(name, lambda: to.copy_(of), tensors=[target, source]))
+    host_target = host_alias(target)
+    host_source = host_alias(source)
+    task = streams.Task(name, lambda: host_target.copy_(host_source), tensors=[target, source])
+    streams.current().submit(task)
 
 
 def _upload(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
@@ -54,7 +56,9 @@ def _download(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) ->
 def _poison(dtype: torch.dtype) -> float:
     if dtype.is_floating_point:
         return float("nan")
-    return True if dtype == torch.bool else torch.iinfo(dtype).max // 2
+    if dtype == torch.bool:
+        return True
+    return torch.iinfo(dtype).max // 2
 
 
 def read_scalar(tensor: torch.Tensor) -> float:

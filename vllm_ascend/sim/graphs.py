@@ -82,7 +82,7 @@ class NPUGraph:
         self._inputs: set[StorageWeakRef] = set()
         self._group: TaskGroup | None = None
         self._release: weakref.finalize | None = None
-        self._replays: list[Clock] = []  # When the last two end.
+        self._replays: list[Clock] = []  # The clocks at which the last two replays end.
         self._num_replays = 0
 
     def capture_begin(
@@ -99,7 +99,8 @@ class NPUGraph:
         self._pool = pool or graph_pool_handle()
         torch.ops.npu_sim.use_pool(self._pool[1])
         streams.capturing.add(stream)
-        stream.recorder, _graph_of[stream] = self._record, self
+        stream.recorder = self._record
+        _graph_of[stream] = self
 
     def _record(self, task: Task) -> None:
         # A graph knows only addresses. It keeps nothing alive but its pool.
@@ -119,10 +120,11 @@ class NPUGraph:
         stream.recorder = None
         streams.capturing.remove(stream)
         torch.ops.npu_sim.use_pool(0)
-        # One stream, and more for each communicator: vllm-ascend 0.11's budget in utils.py.
+        # A graph takes one stream, and more for each communicator. The counts are those of the
+        # budget in vllm-ascend 0.11's utils.py.
         groups = {task.name.split()[1] for task in self._tasks if task.name.startswith("hccl")}
-        each = 1 if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV" else 2
-        stream_count = 1 + each * len(groups)
+        streams_per_group = 1 if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV" else 2
+        stream_count = 1 + streams_per_group * len(groups)
         _take("streams", stream_count, STREAM_LIMIT, 207008)
         _pool_users[self._pool[1]] += 1
         self._release = weakref.finalize(self, _release, self._pool[1], stream_count)
@@ -182,7 +184,8 @@ def graph_task_group_end(stream: torch.Stream) -> TaskGroup:
     owner = _graph_of.get(_stream(stream))
     if owner is None or owner._group is None:
         raise device_error(107033, "No task group is open on this stream")
-    group, owner._group = owner._group, None
+    group = owner._group
+    owner._group = None
     return group
 
 
@@ -191,7 +194,8 @@ _update: tuple[TaskGroup, list[Task]] | None = None
 
 def graph_task_update_begin(stream: torch.Stream, handle: TaskGroup) -> None:
     global _update
-    updater, owner = _stream(stream), handle.graph()
+    updater = _stream(stream)
+    owner = handle.graph()
     if _update is not None or owner is None:
         raise device_error(107033, "Another update is open, or this task's graph is gone")
     if updater is handle.stream:
@@ -204,15 +208,17 @@ def graph_task_update_begin(stream: torch.Stream, handle: TaskGroup) -> None:
             "This update could overtake the graph's previous replay: "
             "its stream must first wait for the stream that replayed it."
         )
-    _update = (handle, [])
-    updater.recorder = _update[1].append
+    replacements: list[Task] = []
+    _update = (handle, replacements)
+    updater.recorder = replacements.append
 
 
 def graph_task_update_end(stream: torch.Stream) -> None:
     global _update
     if _update is None:
         raise device_error(107033, "No task update is open")
-    (group, replacements), _update = _update, None
+    group, replacements = _update
+    _update = None
     updater = _stream(stream)
     updater.recorder = None
     if [task.name for task in replacements] != [task.name for task in group.tasks]:

@@ -27,8 +27,8 @@ class _Use:
     recorded: set["Stream"] = field(default_factory=set)
     filled: Launches = field(default_factory=dict)  # By collectives.
     sent: Launches = field(default_factory=dict)
-    is_unchanged: Callable[[], bool] = bool  # Since it was sent.
-    spoil_download: Callable[[], object] = bool
+    is_unchanged: Callable[[], bool] = lambda: False  # Since it was sent.
+    spoil_download: Callable[[], object] = lambda: None
 
 
 watching = False
@@ -56,15 +56,20 @@ def storages(tensors: Iterable[torch.Tensor]) -> Iterable[StorageWeakRef]:
 
 
 def record_stream(tensor: torch.Tensor, stream: "Stream", current: "Stream") -> None:
-    for storage in storages([tensor] * watching):
+    if not watching:
+        return
+    for storage in storages([tensor]):
         use = _use_of(storage, current)
         use.recorded.add(stream)
         use.borrowed.pop(stream, None)
 
 
 def on_early_reuse(source: torch.Tensor, stream: "Stream", spoil: Callable[[], object]) -> None:
-    for storage in storages([source] * watching):
-        if (use := _use_of(storage, stream)).home is not stream:
+    if not watching:
+        return
+    for storage in storages([source]):
+        use = _use_of(storage, stream)
+        if use.home is not stream:
             use.spoil_download = spoil
 
 
@@ -82,7 +87,8 @@ def launched(stream: "Stream", name: str, touched: Iterable[StorageWeakRef]) -> 
                     f"{name} may get the memory of a tensor that another stream still uses. "
                     "It was freed without record_stream"
                 )
-            use.spoil_download()  # No error: vLLM drops copies that it will never read.
+            # This is not an error, because vLLM drops copies that it will never read.
+            use.spoil_download()
     count = stream.clock[stream.index]
     for storage in touched:
         use = _use_of(storage, stream)
@@ -126,5 +132,6 @@ def after_collective(
         use = _use_of(StorageWeakRef(sent.untyped_storage()), stream)
         live = torch.ops.npu_sim.host_alias.default(sent).view(-1).view(torch.uint8)
         before = live.clone()
-        use.sent, use.is_unchanged = now, lambda: torch.equal(live, before)
+        use.sent = now
+        use.is_unchanged = lambda: torch.equal(live, before)
         use.launches.pop(stream, None)  # It only reads.

@@ -10,17 +10,24 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from vllm_ascend.sim import hazards, streams
 from vllm_ascend.sim.launch import Operator
 
-# torch_npu's ProcessGroupHCCL.cpp
-REDUCIBLE = {torch.int8, torch.int16, torch.int32, torch.int64}
-REDUCIBLE |= {torch.float16, torch.bfloat16, torch.float32}
+# These are the dtypes that torch_npu's ProcessGroupHCCL.cpp reduces.
+REDUCIBLE = {
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+}
 TAGS = {"send": 0, "broadcast": 1}
 
 
@@ -28,9 +35,10 @@ class Work(dist.Work):
     def __init__(self, end: streams.Clock | None, sent: Future[object] | None = None) -> None:
         """Without `end` it is part of a capture."""
         super().__init__()
-        self._end, self._sent = end, sent
+        self._end = end
+        self._sent = sent
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: timedelta | None = None) -> bool:
         if self._end is None:
             streams.unjoined.discard(self)
         else:
@@ -44,13 +52,14 @@ class Work(dist.Work):
 class ProcessGroupHCCL(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._name = ""
-        # By peer: each pair that sends has a communicator of its own. Collectives share one.
+        # Each pair that sends has a communicator of its own, under the peer. Collectives share one.
         self._streams: dict[int | None, torch.Stream] = defaultdict(torch.Stream)
         self._courier = ThreadPoolExecutor(1)
         self._connected = False
-        hazards.watching |= size > 1
+        if size > 1:
+            hazards.watching = True
 
     def getBackendName(self) -> str:
         return "hccl"
@@ -59,7 +68,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         self._name = name
 
     @property
-    def group_name(self) -> Any:
+    def group_name(self) -> str:
         return self._name
 
     def _launch(
@@ -77,27 +86,29 @@ class ProcessGroupHCCL(dist.ProcessGroup):
                 raise RuntimeError(f"HCCL {name} takes only contiguous NPU tensors.")
             if "reduce" in name and tensor.dtype not in REDUCIBLE:
                 raise RuntimeError(f"HCCL cannot reduce {tensor.dtype}.")
-        caller, own = streams.current(), streams.get(self._streams[peer].stream_id)
+        caller = streams.current()
+        hccl_stream = streams.get(self._streams[peer].stream_id)
         name = f"hccl {self._name} {name}"
         sends: list[Future[object]] = []
 
         def compute(*on_host: torch.Tensor) -> None:
             if sent := run(*on_host):
-                streams.end_with(own, sent)
+                streams.end_with(hccl_stream, sent)
                 sends[:] = [sent]
 
         if caller in streams.capturing:
             Operator(name, compute)(*tensors)
-            streams.unjoined.add(work := Work(None))
+            work = Work(None)
+            streams.unjoined.add(work)
             return work
-        streams.follow(own.index, streams.mark(caller.index))
-        hazards.before_collective(name, own, caller, tensors)
+        streams.follow(hccl_stream.index, streams.mark(caller.index))
+        hazards.before_collective(name, hccl_stream, caller, tensors)
         with self._streams[peer]:
             Operator(name, compute)(*tensors)
-        hazards.after_collective(own, input, output)
-        return Work(streams.mark(own.index), *sends)
+        hazards.after_collective(hccl_stream, input, output)
+        return Work(streams.mark(hccl_stream.index), *sends)
 
-    def _together(self, name: str, run: Callable[..., Any], *tensors: torch.Tensor) -> Work:
+    def _together(self, name: str, run: Callable[..., dist.Work], *tensors: torch.Tensor) -> Work:
         def meet_and_run(*on_host: torch.Tensor) -> None:
             self._connect(name)
             mine = _header(name, on_host[-1])
@@ -119,7 +130,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         arrivals = torch.empty(self.size(), 1, dtype=torch.float64, device="cpu")
         self._gloo.allgather([list(arrivals)], [arrivals.new_full([1], time.time())]).wait()
         timeout = int(os.environ.get("HCCL_CONNECT_TIMEOUT") or 120)
-        if (wait := float(arrivals.max() - arrivals.min())) > timeout:
+        wait = float(arrivals.max() - arrivals.min())
+        if wait > timeout:
             raise RuntimeError(
                 f"HCCL timed out: ranks came {wait:.0f} s apart to their first collective, {name}, "
                 f"and HCCL_CONNECT_TIMEOUT is {timeout} s."
@@ -139,35 +151,56 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         return self._courier.submit(lambda: [work.wait() for work in works])
 
     def _collect(self, name: str, tensor: torch.Tensor, peer: int) -> None:
-        theirs = torch.empty_like(mine := _header(name, tensor))
+        mine = _header(name, tensor)
+        theirs = torch.empty_like(mine)
         self._gloo.recv([theirs], peer, TAGS[name]).wait()
         self._compare(name, mine, theirs)
         self._gloo.recv([tensor], peer, TAGS[name]).wait()
 
-    def send(self, tensors: Any, peer: int, tag: int) -> Any:
-        return self._launch("send", lambda t: self._post("send", t, [peer]), None, tensors[0], peer)
+    def send(self, tensors: list[torch.Tensor], peer: int, tag: int) -> Work:
+        def post(tensor: torch.Tensor) -> Future[object]:
+            return self._post("send", tensor, [peer])
 
-    def recv(self, tensors: Any, peer: int, tag: int) -> Any:
-        return self._launch("recv", lambda t: self._collect("send", t, peer), tensors[0], peer=peer)
+        return self._launch("send", post, output=None, input=tensors[0], peer=peer)
 
-    def broadcast(self, tensors: Any, opts: Any) -> Any:
-        name, root = "broadcast", opts.rootRank
-        if self.rank() != root:
-            return self._launch(name, lambda t: self._collect(name, t, root), tensors[0])
+    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int) -> Work:
+        def collect(tensor: torch.Tensor) -> None:
+            self._collect("send", tensor, peer)
+
+        return self._launch("recv", collect, output=tensors[0], peer=peer)
+
+    def broadcast(self, tensors: list[torch.Tensor], opts: dist.BroadcastOptions) -> Work:
+        root = opts.rootRank
         others = [rank for rank in range(self.size()) if rank != root]
-        return self._launch(name, lambda t: self._post(name, t, others), None, tensors[0])
 
-    def allreduce(self, tensors: Any, opts: Any) -> Any:
-        return self._together("all_reduce", lambda t: self._gloo.allreduce([t], opts), *tensors)
+        def post(tensor: torch.Tensor) -> Future[object]:
+            return self._post("broadcast", tensor, others)
 
-    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        def run(output: torch.Tensor, input: torch.Tensor) -> Any:
+        def collect(tensor: torch.Tensor) -> None:
+            self._collect("broadcast", tensor, root)
+
+        if self.rank() == root:
+            return self._launch("broadcast", post, output=None, input=tensors[0])
+        return self._launch("broadcast", collect, output=tensors[0])
+
+    def allreduce(self, tensors: list[torch.Tensor], opts: dist.AllreduceOptions) -> Work:
+        def run(tensor: torch.Tensor) -> dist.Work:
+            return self._gloo.allreduce([tensor], opts)
+
+        return self._together("all_reduce", run, *tensors)
+
+    def all_gather_single(
+        self, output: torch.Tensor, input: torch.Tensor, opts: AllgatherOptions
+    ) -> Work:
+        def run(output: torch.Tensor, input: torch.Tensor) -> dist.Work:
             return self._gloo.allgather([list(output.view(self.size(), -1))], [input.view(-1)])
 
         return self._together("all_gather", run, output, input)
 
-    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        def run(output: torch.Tensor, input: torch.Tensor) -> Any:
+    def reduce_scatter_single(
+        self, output: torch.Tensor, input: torch.Tensor, opts: dist.ReduceScatterOptions
+    ) -> Work:
+        def run(output: torch.Tensor, input: torch.Tensor) -> dist.Work:
             total = input.clone()
             work = self._gloo.allreduce([total], opts.reduceOp)
             work.wait()
@@ -182,18 +215,19 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         input: torch.Tensor,
         output_sizes: list[int],
         input_sizes: list[int],
-        opts: Any,
-    ) -> Any:
-        def run(output: torch.Tensor, input: torch.Tensor) -> Any:
+        opts: dist.AllToAllOptions,
+    ) -> Work:
+        def run(output: torch.Tensor, input: torch.Tensor) -> dist.Work:
             return self._gloo.alltoall_base(output, input, output_sizes, input_sizes, opts)
 
         return self._together("all_to_all", run, output, input)
 
-    def barrier(self, opts: Any = None) -> Any:
+    def barrier(self, opts: dist.BarrierOptions | None = None) -> dist.Work:
         return self._gloo.barrier()
 
 
 def _header(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """What ranks compare to learn that they are in the same collective, with the same size."""
     return torch.tensor([sum(name.encode()), tensor.nbytes], device="cpu")
 
 

@@ -33,11 +33,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        for item in value.values():
             yield from tensors_in(item)
 
 
@@ -108,17 +111,20 @@ class Operator:
                 raise RuntimeError(f"{self.name}: the NPU does not compute in {tensor.dtype}.")
 
 
-def save_call(name: str, args: Any, kwargs: Any, results: Any) -> None:
+def save_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: object) -> None:
     """Describes a call, so that the real torch_npu can be asked about it later."""
     if trace.FOLDER:
         call = {"op": name, "args": args, "kwargs": kwargs, "results": results}
         trace.save("calls", map_tensors(_describe, call))
 
 
-def _describe(tensor: torch.Tensor) -> dict[str, Any]:
-    return {
+def _describe(tensor: torch.Tensor) -> dict[str, object]:
+    description = {
         "shape": list(tensor.shape),
         "stride": tensor.stride(),
         "dtype": str(tensor.dtype),
         "device": tensor.device.type,
-    } | ({"format": NZ} if layout_of(tensor) == NZ else {})
+    }
+    if layout_of(tensor) == NZ:
+        description["format"] = NZ
+    return description

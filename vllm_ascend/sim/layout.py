@@ -2,7 +2,9 @@
 
 import torch
 
-ND, NZ = 2, 29  # aclFormat
+# These are values of CANN's aclFormat.
+ND = 2
+NZ = 29
 
 
 def layout_of(tensor: torch.Tensor) -> int:

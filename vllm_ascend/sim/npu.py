@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -48,13 +47,14 @@ set_stream = torch.accelerator.set_stream
 synchronize = torch.accelerator.synchronize
 
 
-def current_stream(device: Any = None) -> torch.Stream:
-    # No alias, as in torch_npu: Dynamo registers this and torch.accelerator's, each only once.
+def current_stream(device: torch.types.Device = None) -> torch.Stream:
+    # As in torch_npu, this is not an alias of torch.accelerator's function. Dynamo registers both,
+    # and takes each only once.
     return torch.accelerator.current_stream(device)
 
 
 def stream(stream: torch.Stream) -> torch.Stream:
-    # A fresh object, because torch.Stream keeps the stream to restore on itself.
+    # The object is a fresh one, because torch.Stream keeps the stream to restore on itself.
     return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)
 
 
@@ -75,12 +75,14 @@ def device_count() -> int:
     return len(ids) if ids == sorted(set(ids)) else 0
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: torch.types.Device = None) -> str:
     return _model.name
 
 
 def is_initialized() -> bool:
-    return _initialized_in == os.getpid() or (not _initialized_in and max_memory_allocated() > 0)
+    if _initialized_in:
+        return _initialized_in == os.getpid()
+    return max_memory_allocated() > 0
 
 
 def _is_in_bad_fork() -> bool:
@@ -108,7 +110,7 @@ class _Properties:
     total_memory: int
 
 
-def get_device_properties(device: Any = None) -> _Properties:
+def get_device_properties(device: torch.types.Device = None) -> _Properties:
     return _Properties(_model.name, _model.vector_core_num, mem_get_info()[1])
 
 

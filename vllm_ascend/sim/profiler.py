@@ -27,7 +27,9 @@ class ProfilerActivity(enum.Enum):
 
 
 class ProfilerLevel:
-    Level0, Level1, Level2 = "Level0", "Level1", "Level2"
+    Level0 = "Level0"
+    Level1 = "Level1"
+    Level2 = "Level2"
 
 
 @dataclass
@@ -72,7 +74,7 @@ class profile(torch.profiler.profile):
         content["traceEvents"] += self._device_track(content["baseTimeNanoseconds"])
         file.write_text(json.dumps(content))
 
-    def _device_track(self, origin_ns: int) -> Iterator[dict[str, Any]]:
+    def _device_track(self, origin_ns: int) -> Iterator[dict[str, object]]:
         for event in self._device_events:
             yield {
                 "ph": "i",

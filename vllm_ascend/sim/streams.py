@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -82,7 +81,10 @@ class Stream:
         return _covers(_merge(self.clock, _host), clock)
 
     def is_after(self, launches: hazards.Launches) -> bool:
-        return all(max(self.clock[s.index], _host[s.index]) >= n for s, n in launches.items())
+        return all(
+            max(self.clock[stream.index], _host[stream.index]) >= count
+            for stream, count in launches.items()
+        )
 
 
 _streams = [Stream(index) for index in range(NUM_STREAMS)]
@@ -204,7 +206,8 @@ def _observe(clock: Clock) -> None:
         for stream in _streams:
             while stream.sends and stream.sends[0][0] <= _host[stream.index]:
                 stream.sends.popleft()[1].result()
-        pending, _deliveries[:] = _deliveries[:], []
+        pending = _deliveries.copy()
+        _deliveries.clear()
         for index, count, deliver in pending:
             if count <= _host[index]:
                 deliver()
@@ -216,15 +219,20 @@ def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
     hazards.record_stream(tensor, _streams[stream.stream_id], current())
 
 
+def _elapsed_ms(start: Clock, end: Clock) -> float:
+    """The time between two results of `mark`."""
+    return (end[-1] - start[-1]) / 1e6
+
+
 def serve_device_guard(library: torch.library.Library) -> None:
     """Defines the operators that device.cpp calls for torch.Stream and torch.Event."""
-    functions: dict[str, Callable[..., Any]] = {
+    functions: dict[str, Callable[..., object]] = {
         "mark(int stream) -> int[]": mark,
         "follow(int stream, int[] clock) -> ()": follow,
         "poll(int[] clock) -> bool": poll,
         "wait(int[] clock) -> ()": wait,
         "wait_for_all() -> ()": wait_for_all,
-        "elapsed_ms(int[] start, int[] end) -> float": lambda a, b: (b[-1] - a[-1]) / 1e6,
+        "elapsed_ms(int[] start, int[] end) -> float": _elapsed_ms,
     }
     for schema, function in functions.items():
         library.impl(library.define(schema), function, "CompositeExplicitAutograd")

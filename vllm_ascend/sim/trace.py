@@ -41,7 +41,10 @@ def note(kind: str, name: str = "", **details: Any) -> None:
 
 def save(topic: str, entry: dict[str, Any]) -> None:
     """Appends each distinct entry to a file under VLLM_ASCEND_SIM_TRACE."""
-    if FOLDER and (line := json.dumps(entry, default=str)) not in _saved:
+    if not FOLDER:
+        return
+    line = json.dumps(entry, default=str)
+    if line not in _saved:
         _saved.add(line)
         Path(FOLDER).mkdir(parents=True, exist_ok=True)
         with Path(FOLDER, f"{topic}-{os.getpid()}.jsonl").open("a") as file:
