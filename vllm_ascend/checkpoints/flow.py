@@ -4,7 +4,7 @@ A model's own report cannot say: it names a fused layer for any one shard, and i
 what it drops. So this follows the memory, through whatever the loaders do to it.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,12 +12,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Region = tuple[int, torch.Size, tuple[int, ...]]  # A storage offset, a shape and strides.
+
 
 @dataclass
 class Contents:
     sources: set[str] = field(default_factory=set)  # Names in the checkpoint.
-    # By region, so that one written twice counts once: its elements, and their sources.
-    writes: dict[tuple[Any, ...], tuple[int, set[str]]] = field(default_factory=dict)
+    # Each region has its number of elements and their sources. One written twice counts once.
+    writes: dict[Region, tuple[int, set[str]]] = field(default_factory=dict)
 
 
 class Flow(TorchDispatchMode):
@@ -31,20 +33,27 @@ class Flow(TorchDispatchMode):
         return self._storages.setdefault(tensor.untyped_storage(), Contents())
 
     def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self,
+        func: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **kwargs or {})
-        operator: Any = func
+        result = func(*args, **(kwargs or {}))
         if not isinstance(result, torch.Tensor):
             return result
         # In inference mode, a `reshape` that copies arrives whole and calls itself a view.
-        if operator.is_view and result.untyped_storage() is args[0].untyped_storage():
+        if func.is_view and result.untyped_storage() is args[0].untyped_storage():
             return result
-        in_place = operator._schema.is_mutable
-        operands = (t for arg in args[in_place:] for t in (arg if isinstance(arg, list) else [arg]))
-        sources = {
-            name for t in operands if torch.is_tensor(t) for name in self.contents(t).sources
-        }
+
+        in_place = func._schema.is_mutable
+        inputs = args[1:] if in_place else args
+        sources: set[str] = set()
+        for arg in inputs:
+            for operand in arg if isinstance(arg, list) else [arg]:
+                if torch.is_tensor(operand):
+                    sources |= self.contents(operand).sources
+
         contents = self.contents(result)
         contents.sources |= sources
         if in_place:

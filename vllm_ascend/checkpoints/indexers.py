@@ -11,7 +11,8 @@ IS_SHARED = {"F": False, "S": True, "full": False, "shared": True}
 
 
 def sharing_layers(model: ModelConfig) -> set[int]:
-    config, overrides = model.hf_text_config, model.hf_overrides
+    config = model.hf_text_config
+    overrides = model.hf_overrides
     layers = _listed(model, "indexer_types")
     is_overridden = isinstance(overrides, dict) and any(key in overrides for key in SCHEDULE_KEYS)
     # An override can only add to the listed layers, since no indexer is saved for those.
@@ -33,7 +34,8 @@ def _scheduled(model: ModelConfig) -> set[int]:
     if not isinstance(frequency, int) or frequency < 1:
         raise ValueError(f"index_topk_freq is {frequency!r}. Make it a whole number of at least 1.")
     start = getattr(config, "index_skip_topk_offset", 2) - 1
-    return {layer for layer in range(config.num_hidden_layers) if max(layer - start, 0) % frequency}
+    layers = range(config.num_hidden_layers)
+    return {layer for layer in layers if layer > start and (layer - start) % frequency != 0}
 
 
 def _listed(model: ModelConfig, key: str) -> set[int]:

@@ -7,7 +7,6 @@ import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,18 +22,18 @@ from vllm_ascend.checkpoints.description import needed_tensors
 from vllm_ascend.checkpoints.flow import Flow
 from vllm_ascend.distributed.pipeline import in_every_stage
 
-# Tensors that nothing need take: tables and masks that a model computes for itself.
+# Nothing need take these. They are tables and masks that a model computes for itself.
 LEFTOVERS = (
     r"rotary\w*\.(original_)?(inv_freq|cos_cached|sin_cached)$",
     r"\.(attn|attention)\.(masked_)?bias$",
 )
 DRAFT_LEFTOVERS = (r"(^|\.)confidence_head\.",)  # Only adaptive verification reads it.
-# Whole parts that a target may not have built. vLLM would stop at some, so it never sees them.
+# A target may not have built these parts. vLLM would stop at some, so it never sees them.
 SPARE_PARTS = (
     r"(^|\.)mtp(_layers)?\.",
     r"(^|\.)(visual|(vision|audio)_(tower|model|encoder)|multi_modal_projector)\.",
 )
-MOST_NAMES = 8
+MAX_LISTED_NAMES = 8
 
 
 def check_files(paths: Iterable[str]) -> None:
@@ -48,18 +47,24 @@ def check_files(paths: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def accounted(
-    model: Any, config: ModelConfig, whole: bool = True, advice: str = ""
+    model: torch.nn.Module, config: ModelConfig, whole: bool = True, advice: str = ""
 ) -> Iterator[None]:
     """Judges a `model.load_weights` made inside. Unless `whole`, it may leave parameters out.
 
     The error waits for the end, so that vLLM finishes a reload and another can follow it.
     """
-    account, load = _Account(model, config, whole), model.load_weights
-    model.load_weights = functools.wraps(load)(lambda weights: account.load(load, weights))
+    account = _Account(model, config, whole)
+    load_weights = model.load_weights
+
+    @functools.wraps(load_weights)
+    def load_and_account(weights: Weights) -> set[str] | None:
+        return account.load(load_weights, weights)
+
+    model.load_weights = load_and_account
     try:
         yield
     finally:
-        model.load_weights = load
+        model.load_weights = load_weights
         if account.causes:
             subject = f"The checkpoint {config.model}" if whole else "The update"
             raise ValueError(
@@ -68,20 +73,29 @@ def accounted(
 
 
 class _Account:
+    """Follows one load, and collects the ways in which the checkpoint does not fit the model."""
+
     def __init__(self, model: torch.nn.Module, config: ModelConfig, whole: bool) -> None:
         self.causes: list[str] = []
-        self._model, self._config, self._whole = model, config, whole
+        self._model = model
+        self._config = config
+        self._whole = whole
         self._is_draft = config.runner_type == "draft"
         self._flow = Flow()
-        self._sizes: dict[str, int] = {}  # Of the tensors that must be taken.
-        self._current: str | None = None
+        self._sizes: dict[str, int] = {}  # It holds only the tensors that must be taken.
+        self._current_name: str | None = None
         # A layerwise reload unties the parameters, so ties are read before it begins.
-        first = {parameter: name for name, parameter in model.named_parameters()}
-        every = model.named_parameters(remove_duplicate=False)
-        self._ties = {name: first[p] for name, p in every if first[p] != name}
-        self._tied: dict[str, Tensor] = {}
+        first_names = {param: name for name, param in model.named_parameters()}
+        self._ties = {
+            name: first_names[param]
+            for name, param in model.named_parameters(remove_duplicate=False)
+            if first_names[param] != name
+        }
+        self._tied_weights: dict[str, Tensor] = {}
 
-    def load(self, load: Callable[[Weights], Any], weights: Weights) -> Any:
+    def load(
+        self, load_weights: Callable[[Weights], set[str] | None], weights: Weights
+    ) -> set[str] | None:
         # A layerwise reload fills stand-ins, and has replaced them by the time it returns.
         before = self._model.state_dict(keep_vars=True)
         names = [name for name, _ in self._model.named_parameters() if name not in self._ties]
@@ -90,7 +104,7 @@ class _Account:
         stream = self._labelled(weights, self._spare_parts(names), self._leftovers())
         try:
             with self._flow:
-                report = load(stream)
+                loaded = load_weights(stream)
         except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
             if culprit := self._culprit(error):
                 self.causes.append(f"Loading {culprit} failed: {error!r:.300}.")
@@ -101,44 +115,54 @@ class _Account:
             "The model has no place for {}.": in_every_stage(self._untaken(places)),
             "config.json gives a smaller shape to {}.": self._oversized(places),
         }
-        self.causes += [form.format(listed(names)) for form, names in found.items() if names]
-        return report
+        for sentence, tensor_names in found.items():
+            if tensor_names:
+                self.causes.append(sentence.format(listed(tensor_names)))
+        return loaded
 
     def _labelled(self, weights: Weights, spare: list[str], leftovers: list[str]) -> Weights:
         for name, tensor in weights:
             if _matches(name, spare):
                 continue
             # Exporters write a bias of zeros for a layer that has none.
-            if not (_matches(name, leftovers) or (name.endswith("bias") and not tensor.any())):
+            is_unneeded = _matches(name, leftovers) or (name.endswith("bias") and not tensor.any())
+            if not is_unneeded:
                 self._sizes[name] = tensor.numel()
             if name in self._ties or name in self._ties.values():
-                self._tied[name] = tensor
+                self._tied_weights[name] = tensor
             self._flow.contents(tensor).sources.add(name)
-            self._current = name
+            self._current_name = name
             yield name, tensor
-            self._current = None
+            self._current_name = None
 
     def _spare_parts(self, parameters: list[str]) -> list[str]:
         if self._is_draft:
             return []
-        text = self._config.hf_text_config
-        extra = range(getattr(text, "num_nextn_predict_layers", None) or 0)
-        mtp = [rf"(^|\.)layers\.{text.num_hidden_layers + index}\." for index in extra]
-        parts = (*SPARE_PARTS, *mtp)
+        text_config = self._config.hf_text_config
+        parts = list(SPARE_PARTS)
+        for index in range(getattr(text_config, "num_nextn_predict_layers", None) or 0):
+            parts.append(rf"(^|\.)layers\.{text_config.num_hidden_layers + index}\.")
         return [part for part in parts if not any(re.search(part, name) for name in parameters)]
 
     def _leftovers(self) -> list[str]:
-        modules = self._model.modules()  # Those of transformers list their own.
-        own = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) or () for m in modules)
-        return [*LEFTOVERS, *DRAFT_LEFTOVERS * self._is_draft, *set().union(*own)]
+        patterns = set(LEFTOVERS)
+        if self._is_draft:
+            patterns.update(DRAFT_LEFTOVERS)
+        for module in self._model.modules():
+            # transformers' modules list their own, and so do ours.
+            patterns.update(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+        return list(patterns)
 
     def _culprit(self, error: Exception) -> str | None:
         """Drafts read every tensor before they load one, so ask the loader that raised."""
-        frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
-        held = [frame.get("loaded_weight") for frame in frames]
-        if self._current is None and (tensors := list(filter(torch.is_tensor, held))):
-            return listed(self._flow.contents(tensors[-1]).sources)
-        return self._current
+        if self._current_name is not None:
+            return self._current_name
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for frame in reversed(frames):
+            loaded_weight = frame.f_locals.get("loaded_weight")
+            if torch.is_tensor(loaded_weight):
+                return listed(self._flow.contents(loaded_weight).sources)
+        return None
 
     def _layer_of(self, name: str) -> torch.nn.Module:
         return self._model.get_submodule(name.rpartition(".")[0])
@@ -148,13 +172,14 @@ class _Account:
             return True  # An attention layer's own parameters are cache scales, with defaults.
         # A draft takes these from its target, the head only if their vocabularies are the same.
         shared = ["embed_tokens", "mask_embedding"]
-        reduced = getattr(self._model, "draft_id_to_target_id", None) is not None
-        if not (reduced or getattr(self._config.hf_config, "has_own_lm_head", False)):
+        has_reduced_vocab = getattr(self._model, "draft_id_to_target_id", None) is not None
+        if not (has_reduced_vocab or getattr(self._config.hf_config, "has_own_lm_head", False)):
             shared += ["lm_head", "head"]  # MTP's is `shared_head.head`.
         return self._is_draft and any(part in shared for part in name.split("."))
 
     def _missing(self, parameters: dict[str, Tensor]) -> set[str]:
-        full, short = {}, {}
+        full: dict[str, set[str]] = {}
+        short: dict[str, set[str]] = {}
         for name, parameter in parameters.items():
             contents = self._flow.contents(parameter)
             written = sum(count for count, _ in contents.writes.values())
@@ -165,26 +190,36 @@ class _Account:
         return {tensor for name in short for tensor in _absent(name, short[name], full)}
 
     def _untaken(self, places: dict[str, Tensor]) -> set[str]:
-        taken = set().union(*(self._flow.contents(place).sources for place in places.values()))
-        for name in self._ties.keys() & self._tied.keys():
-            if torch.equal(self._tied[name], self._tied.get(self._ties[name], self._tied[name])):
+        taken: set[str] = set()
+        for place in places.values():
+            taken |= self._flow.contents(place).sources
+        # A tied parameter may be saved under both of its names, so long as the two agree.
+        for name in self._ties.keys() & self._tied_weights.keys():
+            weight = self._tied_weights[name]
+            if torch.equal(weight, self._tied_weights.get(self._ties[name], weight)):
                 taken.add(name)
-        maps = (getattr(layer, "expert_map", None) for layer in self._model.modules())
-        elsewhere = {
-            expert
-            for local_ids in filter(torch.is_tensor, maps)
-            for expert, local_id in enumerate(local_ids.tolist())
-            if local_id < 0
-        }
-        return {
-            name for name in self._sizes.keys() - taken if parse_expert_id(name) not in elsewhere
-        }
+
+        remote_experts = self._remote_experts()
+        untaken = self._sizes.keys() - taken
+        return {name for name in untaken if parse_expert_id(name) not in remote_experts}
+
+    def _remote_experts(self) -> set[int]:
+        """The experts that only other ranks hold."""
+        experts = set()
+        for module in self._model.modules():
+            expert_map = getattr(module, "expert_map", None)
+            if isinstance(expert_map, Tensor):
+                for expert_id, local_id in enumerate(expert_map.tolist()):
+                    if local_id < 0:
+                        experts.add(expert_id)
+        return experts
 
     def _oversized(self, places: dict[str, Tensor]) -> set[str]:
         """A linear layer cuts its rank's share out of a tensor, however large that is."""
         used: Counter[str] = Counter()
         for name, place in places.items():
-            if isinstance(layer := self._layer_of(name), LinearBase):
+            layer = self._layer_of(name)
+            if isinstance(layer, LinearBase):
                 for count, sources in self._flow.contents(place).writes.values():
                     used.update(dict.fromkeys(sources, count * layer.tp_size))
         return {name for name, size in self._sizes.items() if used.get(name, math.inf) < size}
@@ -194,10 +229,14 @@ def _absent(parameter: str, sources: set[str], full: dict[str, set[str]]) -> set
     """What would fill a parameter, by the checkpoint's names where another layer shows them."""
     if layer := re.search(r"\.\d+\.", parameter):
         renumber = functools.partial(re.sub, r"\.\d+\.", layer[0], count=1)
-        for other, theirs in full.items():
-            if renumber(other) == parameter and (absent := set(map(renumber, theirs)) - sources):
-                return absent
-    return {f"part of {parameter} (it has {listed(sources)})" if sources else parameter}
+        for other, other_sources in full.items():
+            if renumber(other) == parameter:
+                absent = {renumber(name) for name in other_sources} - sources
+                if absent:
+                    return absent
+    if sources:
+        return {f"part of {parameter} (it has {listed(sources)})"}
+    return {parameter}
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -205,5 +244,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 
 def listed(names: set[str]) -> str:
-    more = len(names) - MOST_NAMES
-    return ", ".join(sorted(names)[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    text = ", ".join(sorted(names)[:MAX_LISTED_NAMES])
+    if len(names) > MAX_LISTED_NAMES:
+        text += f" and {len(names) - MAX_LISTED_NAMES} more"
+    return text

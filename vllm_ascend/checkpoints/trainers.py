@@ -21,8 +21,11 @@ from vllm_ascend.checkpoints import Weights
 
 Settings = dict[str, Any]
 
-DFLASH, DFLASH2, DSPARK = "DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel"
-LLAMA_EAGLE3, QWEN3_EAGLE3 = "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"
+DFLASH = "DFlashDraftModel"
+DFLASH2 = "DFlash2DraftModel"
+DSPARK = "Qwen3DSparkModel"
+LLAMA_EAGLE3 = "Eagle3LlamaForCausalLM"
+QWEN3_EAGLE3 = "Eagle3Qwen3ForCausalLM"
 DEEPSPEC_EAGLE3 = "Qwen3Eagle3Model"
 # Domino is read only so that it can be refused by its head.
 BLOCK_DRAFTS = (DFLASH, DFLASH2, DSPARK, "DominoDraftModel")
@@ -35,9 +38,15 @@ EAGLE3_DRAFTS = {
 # EAGLE's authors keep the name of a plain model.
 PLAIN_MODELS = {"LlamaForCausalLM": LLAMA_EAGLE3, "Qwen3ForCausalLM": QWEN3_EAGLE3}
 # z-lab reads these at either level, and vLLM only inside `dflash_config`.
-NESTED = (
-    *("mask_token_id", "input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
-    *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+DFLASH_CONFIG_KEYS = (
+    "mask_token_id",
+    "input_embedding_scale",
+    "output_multiplier",
+    "final_logit_softcapping",
+    "conv_kernel_size",
+    "conv_group_size",
+    "selector_rank",
+    "selector_top_k",
 )
 RENAMED = {
     r"^logit_head\.": "",  # SpecForge's early checkpoints.
@@ -50,30 +59,42 @@ RENAMED = {
 
 def convert_config(config: PreTrainedConfig, method: str | None, target_layers: int) -> None:
     """Leaves alone what no trainer that we know has saved."""
-    name, saved = config.architectures[0], _settings(config)
-    if (name, method) == ("DeepSeekV4MTPModel", "dspark"):
-        return _own_dspark(config)
-    if name in BLOCK_DRAFTS:
-        form = _block_draft(name, saved, target_layers)
-    elif name in EAGLE3_DRAFTS or (
-        name in PLAIN_MODELS and (method == "eagle3" or "draft_vocab_size" in saved)
-    ):
-        form = _eagle3_draft(name, saved, target_layers)
+    architecture = config.architectures[0]
+    saved = _settings(config)
+    if architecture == "DeepSeekV4MTPModel" and method == "dspark":
+        _own_dspark(config)
+        return
+
+    may_be_eagle3 = method == "eagle3" or "draft_vocab_size" in saved
+    if architecture in BLOCK_DRAFTS:
+        settings = _block_draft(architecture, saved, target_layers)
+    elif architecture in EAGLE3_DRAFTS or (architecture in PLAIN_MODELS and may_be_eagle3):
+        settings = _eagle3_draft(architecture, saved, target_layers)
     else:
         return
-    dtype = saved.get("dtype", saved.get("torch_dtype"))
-    form |= {"saved": saved, "first_layer": target_layers}
-    config.update(form | {"dtype": dtype and getattr(torch, dtype)})
+
+    dtype_name = saved.get("dtype", saved.get("torch_dtype"))
+    settings["saved"] = saved
+    settings["first_layer"] = target_layers
+    settings["dtype"] = getattr(torch, dtype_name) if dtype_name else None
+    config.update(settings)
 
 
 def _own_dspark(config: PreTrainedConfig) -> None:
     """vLLM takes whatever DeepSeek-V4 holds under `mtp.` for an MTP layer at first."""
-    if not (layers := getattr(config, "dspark_target_layer_ids", None)):
+    layer_ids = getattr(config, "dspark_target_layer_ids", None)
+    if not layer_ids:
         raise ValueError(
             f"The model {config.name_or_path} has no DSpark draft. Use the method mtp."
         )
-    states = dict(eagle_aux_hidden_state_layer_ids=[n + 1 for n in layers], reads_final_norm=False)
-    config.update(states | dict(model_type="deepseek_v4", architectures=["DSparkDraftModel"]))
+    config.update(
+        {
+            "eagle_aux_hidden_state_layer_ids": [layer_id + 1 for layer_id in layer_ids],
+            "reads_final_norm": False,
+            "model_type": "deepseek_v4",
+            "architectures": ["DSparkDraftModel"],
+        }
+    )
 
 
 def unused_tensors(config: PreTrainedConfig) -> list[str]:
@@ -90,85 +111,116 @@ def convert_tensors(tensors: Weights, config: PreTrainedConfig) -> Weights:
     unused = re.compile("|".join(unused_tensors(config)))
     for name, tensor in tensors:
         if not unused.search(name):
-            for theirs, ours in RENAMED.items():
-                name = re.sub(theirs, ours, name)
+            for pattern, replacement in RENAMED.items():
+                name = re.sub(pattern, replacement, name)
             yield name, tensor
 
 
 def _settings(config: PreTrainedConfig) -> Settings:
-    top = config.to_dict()
-    eagle = dict(top.get("eagle_config") or {})
-    # The same key as vLLM's, but SpecForge and NVIDIA count it as z-lab counts its own.
-    eagle["eagle_layer_ids"] = eagle.pop("eagle_aux_hidden_state_layer_ids", None)
-    tables = top, eagle, top.get("dflash_config") or {}, top.get("speculators") or {}
-    return {key: value for table in tables for key, value in table.items() if value is not None}
+    """Every setting that has a value, whichever section of config.json holds it."""
+    top_level = config.to_dict()
+    eagle_config = dict(top_level.get("eagle_config") or {})
+    # This key is vLLM's too, but SpecForge and NVIDIA count it as z-lab counts its own.
+    eagle_config["eagle_layer_ids"] = eagle_config.pop("eagle_aux_hidden_state_layer_ids", None)
+    sections = (
+        top_level,
+        eagle_config,
+        top_level.get("dflash_config") or {},
+        top_level.get("speculators") or {},
+    )
+    return {
+        key: value for section in sections for key, value in section.items() if value is not None
+    }
 
 
 def _states(saved: Settings, default: list[int]) -> Settings:
     """Trainers that ask an engine for the target's states get them in ascending order."""
-    for key, first, order in (
+    for key, offset, order in (
         ("eagle_aux_hidden_state_layer_ids", 0, sorted),  # vLLM and speculators.
         ("target_layer_ids", 1, list),  # Every other block draft, and DeepSpec's EAGLE3.
         ("eagle_layer_ids", 1, sorted),
         ("layer_ids", 0, sorted),
     ):
-        if ids := saved.get(key):
-            if not isinstance(ids, list) or any(type(layer) is not int for layer in ids):
-                raise ValueError(f"The draft's target layers are {ids!r}. List their numbers.")
-            states = [layer + first for layer in order(ids)]
-            return {"eagle_aux_hidden_state_layer_ids": states, "saved_layer_ids": ids}
+        if layer_ids := saved.get(key):
+            if not isinstance(layer_ids, list) or any(type(i) is not int for i in layer_ids):
+                raise ValueError(
+                    f"The draft's target layers are {layer_ids!r}. List their numbers."
+                )
+            states = [layer_id + offset for layer_id in order(layer_ids)]
+            return {"eagle_aux_hidden_state_layer_ids": states, "saved_layer_ids": layer_ids}
     return {"eagle_aux_hidden_state_layer_ids": default, "saved_layer_ids": default}
 
 
-def _block_draft(name: str, saved: Settings, target_layers: int) -> Settings:
-    from_speculators, from_deepspec = "speculators" in saved, "num_anchors" in saved
-    rank = saved.get("markov_rank", 0)
+def _block_draft(saved_architecture: str, saved: Settings, target_layers: int) -> Settings:
+    from_speculators = "speculators" in saved
+    from_deepspec = "num_anchors" in saved
+    markov_rank = saved.get("markov_rank", 0)
     # NVIDIA's DSpark has DFlash's name.
-    is_dspark = name == DSPARK or rank > 0 or saved.get("projector_type") == "dspark"
-    anchored = bool(saved.get("sample_from_anchor", is_dspark))
-    options = saved.get("dflash_config", {}) | {key: saved[key] for key in NESTED if key in saved}
-    options["sample_from_anchor"] = anchored
+    is_dspark = (
+        saved_architecture == DSPARK or markov_rank > 0 or saved.get("projector_type") == "dspark"
+    )
+    sample_from_anchor = bool(saved.get("sample_from_anchor", is_dspark))
+
+    if markov_rank:
+        architecture = DSPARK
+    elif saved_architecture == DFLASH2:
+        architecture = DFLASH2
+    else:
+        architecture = DFLASH  # DeepSpec's DFlash is its DSpark without a Markov head.
+
+    dflash_config = dict(saved.get("dflash_config", {}))
+    dflash_config |= {key: saved[key] for key in DFLASH_CONFIG_KEYS if key in saved}
+    dflash_config["sample_from_anchor"] = sample_from_anchor
     if from_speculators:
         # Its flag concerns windowed layers only. Unset, vLLM makes just those causal.
-        options["causal"] = False if saved.get("sliding_window_non_causal", True) else None
-    form = _states(saved, _spread(saved["num_hidden_layers"], target_layers)) | {
-        # DeepSpec's DFlash is its DSpark without a Markov head.
-        "architectures": [DSPARK if rank else DFLASH2 if name == DFLASH2 else DFLASH],
-        "is_headless_dspark": is_dspark and not rank,
-        "dflash_config": options,
-        "sample_from_anchor": anchored,
+        dflash_config["causal"] = False if saved.get("sliding_window_non_causal", True) else None
+
+    trained_tokens = saved.get("block_size")
+    if trained_tokens is not None and not sample_from_anchor:
+        trained_tokens -= 1  # The anchor takes a row of the block, and gives no token.
+
+    settings = _states(saved, default=_spread(saved["num_hidden_layers"], target_layers))
+    settings |= {
+        "architectures": [architecture],
+        "is_headless_dspark": is_dspark and not markov_rank,
+        "dflash_config": dflash_config,
+        "sample_from_anchor": sample_from_anchor,
         # The others index transformers' `hidden_states`, whose last entry is normed.
         "reads_final_norm": not (from_speculators or from_deepspec),
-        "trained_tokens": saved["block_size"] - (not anchored) if "block_size" in saved else None,
+        "trained_tokens": trained_tokens,
     }
-    return form | _heads(saved) if rank else form
+    if markov_rank:
+        settings |= _heads(saved)
+    return settings
 
 
 def _spread(draft_layers: int, target_layers: int) -> list[int]:
     """The states that z-lab and SpecForge read when none are named."""
     if draft_layers == 1:
         return [target_layers // 2 + 1]
-    span, gaps = target_layers - 4, draft_layers - 1
+    span = target_layers - 4
+    gaps = draft_layers - 1
     return [round(1 + i * span / gaps) + 1 for i in range(draft_layers)]
 
 
 def _heads(saved: Settings) -> Settings:
-    nvidias = saved.get("use_confidence_head", False)  # It always sees the Markov embedding.
-    trained = nvidias or saved.get("confidence_head_alpha", 0) > 0
+    # NVIDIA's confidence head always sees the Markov embedding.
+    has_nvidia_head = saved.get("use_confidence_head", False)
+    is_head_trained = has_nvidia_head or saved.get("confidence_head_alpha", 0) > 0
     return {
         "markov_rank": saved["markov_rank"],
         "markov_head_type": saved.get("markov_head_type", "vanilla").lower(),
-        "enable_confidence_head": saved.get("enable_confidence_head", trained),
-        "confidence_head_with_markov": saved.get("confidence_head_with_markov", nvidias),
+        "enable_confidence_head": saved.get("enable_confidence_head", is_head_trained),
+        "confidence_head_with_markov": saved.get("confidence_head_with_markov", has_nvidia_head),
     }
 
 
-def _eagle3_draft(name: str, saved: Settings, target_layers: int) -> Settings:
-    layers = _states(saved, sorted([2, target_layers // 2, target_layers - 3]))
+def _eagle3_draft(saved_architecture: str, saved: Settings, target_layers: int) -> Settings:
+    states = _states(saved, default=sorted([2, target_layers // 2, target_layers - 3]))
     proposals = saved.get("speculators_config", {}).get("proposal_methods") or [{}]
-    return layers | {
-        "architectures": [(EAGLE3_DRAFTS | PLAIN_MODELS)[name]],
-        "num_aux_hidden_states": len(layers["saved_layer_ids"]),
+    return states | {
+        "architectures": [(EAGLE3_DRAFTS | PLAIN_MODELS)[saved_architecture]],
+        "num_aux_hidden_states": len(states["saved_layer_ids"]),
         "reads_final_norm": False,
         "trained_tokens": saved.get("ttt_length", proposals[0].get("speculative_tokens")),
     }
