@@ -23,9 +23,9 @@ from vllm_ascend.ops import hyper_connections  # noqa: F401
 from vllm_ascend.spec_decode.configs import AscendDSparkConfig
 
 logger = init_logger(f"vllm.{__name__}")
-# They follow the compressor's two matrices in one product.
+# The indexer's matrices follow the compressor's two, in one fused projection.
 INDEXER_PARTS = ("compressor.wkv.weight", "compressor.wgate.weight", "weights_proj.weight")
-# From a description's names to those by which vLLM's layers ask for their quantisation.
+# These turn a description's names into those by which vLLM's layers ask for their quantisation.
 RENAMED = {
     r"(?<=\.experts\.0\.)w1\b": "gate_proj",
     r"(?<=\.experts\.0\.)w3\b": "up_proj",
@@ -36,21 +36,29 @@ RENAMED = {
 }
 
 
+def _description_mapper(num_layers: int) -> WeightsMapper:
+    def draft_layer(match: re.Match[str]) -> str:
+        """vLLM numbers a draft's layers after the target's."""
+        return f"model.layers.{num_layers + int(match[1])}"
+
+    # vLLM declares strings, but hands each to `re.sub`, which also takes a function.
+    renamed: dict[str, Any] = RENAMED | {r"^mtp\.(\d+)": draft_layer}
+    return WeightsMapper(orig_to_new_regex={re.compile(old): new for old, new in renamed.items()})
+
+
 class _AscendV4(torch.nn.Module):
-    """Goes before the target and each draft."""
+    """A mixin that goes before vLLM's class, for the target and for each draft."""
 
     packed_modules_mapping = DeepseekV4ForCausalLM.packed_modules_mapping
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         # vLLM's decoder layer names its attention class, and no registry stands between.
-        portable_model.DeepseekV4XPUAttention = CompressedAttention
+        portable_model.DeepseekV4XPUAttention = CompressedAttention  # type: ignore[misc]
         if getattr(vllm_config.model_config.hf_config, "use_index_cache", False):
             logger.warning_once("use_index_cache is ignored: each layer runs its own indexer.")
         if vllm_config.quant_config is not None:
-            layers = vllm_config.model_config.get_total_num_hidden_layers()
-            drafts = {r"^mtp\.(\d+)": lambda found: f"model.layers.{layers + int(found[1])}"}
-            renamed = {re.compile(old): new for old, new in (RENAMED | drafts).items()}
-            vllm_config.quant_config.apply_vllm_mapper(WeightsMapper(orig_to_new_regex=renamed))
+            num_layers = vllm_config.model_config.get_total_num_hidden_layers()
+            vllm_config.quant_config.apply_vllm_mapper(_description_mapper(num_layers))
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.model.topk_indices_buffer = None
         for layer in self.modules():
@@ -61,16 +69,17 @@ class _AscendV4(torch.nn.Module):
 class AscendDeepSeekV4(_AscendV4, DeepseekV4ForCausalLM, ShardedLogits):
     @override
     def load_weights(self, weights: Weights) -> set[str]:
-        def others() -> Weights:
+        def other_weights() -> Weights:
             for name, weight in weights:
-                attention, _, part = name.removeprefix("model.").partition(".indexer.")
+                attn_name, _, part = name.removeprefix("model.").partition(".indexer.")
                 if part in INDEXER_PARTS:
-                    joint = self.model.get_submodule(attention).compressor.fused_wkv_wgate.weight
-                    joint.weight_loader(joint, weight, 2 + INDEXER_PARTS.index(part))
+                    param = self.model.get_submodule(attn_name).compressor.fused_wkv_wgate.weight
+                    shard_id = 2 + INDEXER_PARTS.index(part)
+                    param.weight_loader(param, weight, shard_id)
                 else:
                     yield name, weight
 
-        return super().load_weights(others())
+        return super().load_weights(other_weights())
 
 
 class AscendDeepSeekV4Mtp(AscendMtp, _AscendV4, DeepSeekV4MTP):
@@ -85,25 +94,39 @@ class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, Speculative
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._keys_to_ignore_on_load_unexpected = [r"^(?!mtp\.)"]
+        spec = vllm_config.speculative_config
+        assert spec is not None
         for layer in self.model.layers:
-            layer.attn.block = vllm_config.speculative_config.num_speculative_tokens
-        head = f"mtp.{len(self.model.layers) - 1}.head.weight"
-        self._own = {"mtp.0.embed.weight": "model.embed_tokens.weight", head: "lm_head.weight"}
-        # So that a plan counts them. Without weights, vLLM takes both for the target's.
-        own = self._own.keys() & description.of(self.draft_model_config)
-        self.kept = torch.nn.ParameterList(self.get_parameter(self._own[name]) for name in own)
+            layer.attn.block = spec.num_speculative_tokens
+
+        last_layer = len(self.model.layers) - 1
+        self._own_params = {
+            "mtp.0.embed.weight": "model.embed_tokens.weight",
+            f"mtp.{last_layer}.head.weight": "lm_head.weight",
+        }
+        # A plan loads no weights, so vLLM would replace both parameters with the target's.
+        # This list keeps those that the checkpoint has, so that the plan counts them.
+        saved_names = self._own_params.keys() & description.of(self.draft_model_config)
+        self.kept = torch.nn.ParameterList(
+            self.get_parameter(self._own_params[name]) for name in saved_names
+        )
 
     @override
     def _remap_dspark_name(self, name: str) -> str | None:
-        own = self._own.get(name)
-        self.has_own_embed_tokens |= own == "model.embed_tokens.weight"
-        self.has_own_lm_head |= own == "lm_head.weight"
-        return own or super()._remap_dspark_name(name)
+        param_name = self._own_params.get(name)
+        if param_name == "model.embed_tokens.weight":
+            self.has_own_embed_tokens = True
+        elif param_name == "lm_head.weight":
+            self.has_own_lm_head = True
+        return param_name or super()._remap_dspark_name(name)
 
     @override
     def precompute_and_store_context_kv(
-        self, context_states: Tensor, context_positions: Tensor, context_slot_mappings: Any = None
+        self,
+        context_states: Tensor,
+        context_positions: Tensor,
+        context_slot_mappings: list[Tensor | None] | None = None,
     ) -> None:
-        slots = context_slot_mappings or [None] * len(self.model.layers)
-        for layer, own in zip(self.model.layers, slots, strict=True):
-            layer.attn.store_context(context_positions, context_states, own)
+        slot_mappings = context_slot_mappings or [None] * len(self.model.layers)
+        for layer, slot_mapping in zip(self.model.layers, slot_mappings, strict=True):
+            layer.attn.store_context(context_positions, context_states, slot_mapping)

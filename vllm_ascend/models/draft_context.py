@@ -14,8 +14,8 @@ from vllm_ascend.models.qwen3 import is_fusable
 class AscendContext(DFlashQwen3Model):
     """vLLM projects, norms, rotates and stores in turn; one kernel can do the middle two."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self._fused = is_fusable(self.layers[0].self_attn)
         for layer in self.layers:
             layer.self_attn.attn.impl.causal = layer.self_attn.causal
@@ -29,7 +29,7 @@ class AscendContext(DFlashQwen3Model):
         self,
         context_states: Tensor,
         context_positions: Tensor,
-        context_slot_mapping: Any = None,
+        context_slot_mapping: Tensor | list[Tensor | None] | None = None,
     ) -> None:
         self._positions = context_positions
         super().precompute_and_store_context_kv(
@@ -41,21 +41,24 @@ class AscendContext(DFlashQwen3Model):
         if not self._fused:
             return super()._project_context_kv(*args)
         kv = self._project_context_kv_token_major(*args)
-        table = self.layers[0].self_attn.rotary_emb._match_cos_sin_cache_dtype(kv)
+        cos_sin_cache = self.layers[0].self_attn.rotary_emb._match_cos_sin_cache_dtype(kv)
         return norm_rotate_context(
-            self._positions, kv, self._k_norm_weights, self._rms_norm_eps, table
+            self._positions, kv, self._k_norm_weights, self._rms_norm_eps, cos_sin_cache
         )
 
     @override
     def _normalize_context_k(self, all_k: Tensor) -> Tensor:
         if self._fused:
             return all_k
-        layers = zip(self.layers, all_k, strict=True)
-        return torch.stack([layer.self_attn.k_norm(keys) for layer, keys in layers])
+        return torch.stack(
+            [layer.self_attn.k_norm(k) for layer, k in zip(self.layers, all_k, strict=True)]
+        )
 
     @override
     def _apply_context_rope(self, all_k: Tensor, context_positions: Tensor) -> None:
-        if not self._fused:
-            rows = all_k.flatten(0, 1)
-            rope = self.layers[0].self_attn.rotary_emb
-            rows.copy_(rope(context_positions.repeat(len(all_k)), rows)[0])
+        if self._fused:
+            return
+        k = all_k.flatten(0, 1)
+        positions = context_positions.repeat(len(all_k))
+        rotated_k, _ = self.layers[0].self_attn.rotary_emb(positions, k)
+        k.copy_(rotated_k)

@@ -28,18 +28,23 @@ from vllm_ascend.spec_decode import configs
 
 
 class AscendDraft(torch.nn.Module):
-    """Goes before one of vLLM's draft models, so that its dtype and windows are its own."""
+    """A mixin that goes before vLLM's draft model, and gives it its own dtype and windows."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         spec = vllm_config.speculative_config
-        target, dtype = spec.target_model_config, spec.draft_model_config.dtype
-        own = copy.copy(with_draft_dtype(vllm_config, dtype))
-        own.cache_config = copy.copy(own.cache_config)
-        own.cache_config.sliding_window = None  # Or it would apply to the draft's full layers.
+        assert spec is not None
+        target = spec.target_model_config
+        dtype = spec.draft_model_config.dtype
+
+        draft_config = copy.copy(with_draft_dtype(vllm_config, dtype))
+        draft_config.cache_config = copy.copy(draft_config.cache_config)
+        # The target's window would otherwise apply to the draft's full layers.
+        draft_config.cache_config.sliding_window = None
         if dtype != target.dtype:
-            own.cache_config.cache_dtype = "auto"
-        with set_current_vllm_config(own, prefix=prefix):
-            super().__init__(vllm_config=own, prefix=prefix)
+            draft_config.cache_config.cache_dtype = "auto"
+        with set_current_vllm_config(draft_config, prefix=prefix):
+            super().__init__(vllm_config=draft_config, prefix=prefix)
+
         self.dtype = dtype
         self.verifier_norm: Tensor | None = None  # The target's final norm, if saved here.
         # Sampling takes logits in the target's dtype. A head's input is normed, so it fits.
@@ -48,17 +53,19 @@ class AscendDraft(torch.nn.Module):
                 module.to(target.dtype)
             elif isinstance(module, LogitsProcessor):
                 module.head_dtype = target.head_dtype
-        self._keys_to_ignore_on_load_unexpected = unused_tensors(self.config)  # As in transformers.
+        # The check of a checkpoint reads this attribute, which has transformers' name.
+        self._keys_to_ignore_on_load_unexpected = unused_tensors(self.config)
 
     @override
     def load_weights(self, weights: Weights) -> Any:
-        saved = dict(weights)  # As vLLM's drafts do.
+        """Returns what vLLM's draft does: some report the names that they load, and some None."""
+        saved = dict(weights)  # vLLM's drafts also read every tensor before they load one.
         self.verifier_norm = saved.get("verifier_norm.weight")
         return super().load_weights(convert_tensors(saved.items(), self.config))
 
     @override
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Over the draft's own vocabulary. The proposer turns its ids into the target's."""
+        """Scores the draft's own vocabulary. The proposer turns its ids into the target's."""
         return self.logits_processor(self.lm_head, hidden_states)
 
 
@@ -75,8 +82,10 @@ class _DFlash2Model(AscendContext, DFlash2Qwen3Model):
 
 
 class _DSparkModel(AscendContext, Qwen3DSparkModel):
-    def __init__(self, *, prefix: str, **options: Any) -> None:
-        super().__init__(prefix=prefix, **options)
+    def __init__(
+        self, *, vllm_config: VllmConfig, start_layer_id: int = 0, prefix: str = ""
+    ) -> None:
+        super().__init__(vllm_config=vllm_config, start_layer_id=start_layer_id, prefix=prefix)
         if self.config.markov_head_type != "vanilla":
             self.markov_head = MixedMarkovHead(self.config, f"{prefix}.markov_head")
 
@@ -87,10 +96,12 @@ class AscendDFlashDraft(AscendDraft, DFlashQwen3ForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        options, processor = self.config.dflash_config, self.logits_processor
-        processor.scale *= options.get("output_multiplier", 1)
-        if (cap := options.get("final_logit_softcapping") or 0) > 0:
-            processor.soft_cap = cap / processor.scale  # z-lab scales first, and vLLM last.
+        dflash_config = self.config.dflash_config
+        self.logits_processor.scale *= dflash_config.get("output_multiplier", 1)
+        soft_cap = dflash_config.get("final_logit_softcapping") or 0
+        if soft_cap > 0:
+            # z-lab scales the logits before it caps them, and vLLM after.
+            self.logits_processor.soft_cap = soft_cap / self.logits_processor.scale
 
 
 class AscendDFlash2Draft(AscendDraft, DFlash2Qwen3ForCausalLM):
@@ -107,13 +118,15 @@ class AscendDSparkDraft(AscendDraft, Qwen3DSparkForCausalLM):
         # vLLM's proposer asks for this, and then calls markov_step.
         self.has_recurrent_markov_head = isinstance(self.model.markov_head, MixedMarkovHead)
 
-    def markov_step(self, *args: Any) -> tuple[Tensor, Tensor | None]:
-        return self.model.markov_head.step(*args)
+    def markov_step(
+        self, prev_token_ids: Tensor, hidden_states: Tensor, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.model.markov_head.step(prev_token_ids, hidden_states, state)
 
     @override
-    def compute_confidence(self, hidden: Tensor, markov_embed: Tensor) -> Tensor:
+    def compute_confidence(self, head_hidden: Tensor, markov_embed: Tensor) -> Tensor:
         embedding = markov_embed[:, -self.config.markov_rank :]
-        return super().compute_confidence(hidden, embedding.to(self.dtype))
+        return super().compute_confidence(head_hidden, embedding.to(self.dtype))
 
 
 class _Eagle3Draft(AscendDraft):
@@ -136,13 +149,15 @@ class _Eagle3Draft(AscendDraft):
         hidden_states: Tensor,
         inputs_embeds: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        return super().forward(input_ids, positions, hidden_states, embeddings.to(self.dtype))
+        if inputs_embeds is None:
+            inputs_embeds = self.embed_input_ids(input_ids)
+        return super().forward(input_ids, positions, hidden_states, inputs_embeds.to(self.dtype))
 
 
 class AscendLlamaEagle3Draft(_Eagle3Draft, Eagle3LlamaForCausalLM):
     pass
 
 
-class AscendQwen3Eagle3Draft(_Eagle3Draft, Eagle3Qwen3ForCausalLM):
+# vLLM's draft inherits from a target, whose `forward` takes other arguments.
+class AscendQwen3Eagle3Draft(_Eagle3Draft, Eagle3Qwen3ForCausalLM):  # type: ignore[misc]
     pass

@@ -27,41 +27,51 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         spec = vllm_config.speculative_config
+        assert spec is not None
         # vLLM writes the option of --speculative-config into the draft's configuration alone.
-        shares = getattr(spec.draft_model_config.hf_config, "index_share_for_mtp_iteration", False)
-        for part in self.model.layers.values():
+        draft_config = spec.draft_model_config.hf_config
+        shares_choice = getattr(draft_config, "index_share_for_mtp_iteration", False)
+        for layer in self.model.layers.values():
             # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
-            part.mtp_block.layer_idx = 0
-            part.mtp_block.self_attn.mla_attn.shares_choice = shares
+            layer.mtp_block.layer_idx = 0
+            layer.mtp_block.self_attn.mla_attn.shares_choice = shares_choice
+
         self.rot: torch.nn.Linear | None = None
         if description.of(vllm_config.model_config).get("is_rot_used"):
-            width = self.config.hidden_size
-            self.rot = torch.nn.Linear(width, width, bias=False)
+            hidden_size = self.config.hidden_size
+            self.rot = torch.nn.Linear(hidden_size, hidden_size, bias=False)
             if spec.num_speculative_tokens > 1:
-                self.own_rot = torch.empty(width, width)
+                self.own_rot = torch.empty(hidden_size, hidden_size)
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
-        restored = set()
+        loaded_here = set()
 
-        def others() -> Weights:
+        def other_weights() -> Weights:
             for name, weight in weights:
                 if name == ROTATED_NORM and self.rot is not None:
                     # A layerwise reload gives the parameter a loader, and sees nothing else.
-                    load = getattr(self.rot.weight, "weight_loader", default_weight_loader)
-                    load(self.rot.weight, weight)
-                    restored.add(name)
+                    weight_loader = getattr(self.rot.weight, "weight_loader", default_weight_loader)
+                    weight_loader(self.rot.weight, weight)
+                    loaded_here.add(name)
                 else:
                     yield name, weight
 
-        return super().load_weights(others()) | restored
+        return super().load_weights(other_weights()) | loaded_here
 
     @override
-    def forward(self, *args: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
+    def forward(  # type: ignore[override]  # As vLLM's own, it differs from SupportsPP's.
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        hidden_states: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if self.rot is not None:
             matrix = self.rot.weight if self.is_first_pass else self.own_rot
             hidden_states = F.linear(hidden_states, matrix)
-        return super().forward(*args, hidden_states=hidden_states, **kwargs)
+        return super().forward(input_ids, positions, hidden_states, *args, **kwargs)
 
 
 class AscendGlm4MoeLiteMtp(AscendMtp, Glm4MoeLiteMTP):
@@ -71,9 +81,9 @@ class AscendGlm4MoeLiteMtp(AscendMtp, Glm4MoeLiteMTP):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         for layer in self.model.layers.values():
             layer.mtp_block.use_sequence_parallel_moe = False  # Its experts join their own rows.
-            layer.forward = functools.partial(_as_deepseek, layer)
+            layer.forward = functools.partial(_forward_as_deepseek, layer)
 
 
-def _as_deepseek(layer: torch.nn.Module, *args: Any) -> tuple[Tensor, Tensor]:
-    normed = DeepSeekMultiTokenPredictorLayer.forward(layer, *args)[1]
-    return normed, normed
+def _forward_as_deepseek(layer: torch.nn.Module, *args: Any) -> tuple[Tensor, Tensor]:
+    normed_states = DeepSeekMultiTokenPredictorLayer.forward(layer, *args)[1]
+    return normed_states, normed_states

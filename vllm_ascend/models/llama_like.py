@@ -24,23 +24,30 @@ class AscendPhi3(LlamaForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        rope = self.model.layers[self.model.start_layer].self_attn.rotary_emb
-        if isinstance(rope, Phi3LongRoPEScaledRotaryEmbedding):
-            plain = _as_plain_rotary(rope)
-            for layer in self.model.layers[self.model.start_layer : self.model.end_layer]:
-                layer.self_attn.rotary_emb = plain
+        layers = self.model.layers[self.model.start_layer : self.model.end_layer]
+        rotary_emb = layers[0].self_attn.rotary_emb
+        if isinstance(rotary_emb, Phi3LongRoPEScaledRotaryEmbedding):
+            rotary_emb = _as_rotary_embedding(rotary_emb)
+            for layer in layers:
+                layer.self_attn.rotary_emb = rotary_emb
 
 
 class AscendGlm4(Glm4ForCausalLM, SupportsEagle3, ShardedLogits):
     """Its decoder is Llama's, and collects hidden states for a draft. vLLM only omits to say so."""
 
 
-def _as_plain_rotary(rope: Phi3LongRoPEScaledRotaryEmbedding) -> RotaryEmbedding:
+def _as_rotary_embedding(rope: Phi3LongRoPEScaledRotaryEmbedding) -> RotaryEmbedding:
     """vLLM picks LongRoPE's short or long table at start-up, but then rotates without a kernel."""
     start = rope.original_max_position_embeddings if rope.use_long_rope else 0
-    table = rope.long_short_cos_sin_cache[start:]
-    plain = RotaryEmbedding(
-        rope.head_size, rope.rotary_dim, len(table), rope.base, True, table.dtype, init_cache=False
+    cos_sin_cache = rope.long_short_cos_sin_cache[start:]
+    rotary_emb = RotaryEmbedding(
+        head_size=rope.head_size,
+        rotary_dim=rope.rotary_dim,
+        max_position_embeddings=len(cos_sin_cache),
+        base=rope.base,
+        is_neox_style=True,
+        dtype=cos_sin_cache.dtype,
+        init_cache=False,
     )
-    plain.register_buffer("cos_sin_cache", table, persistent=False)
-    return plain
+    rotary_emb.register_buffer("cos_sin_cache", cos_sin_cache, persistent=False)
+    return rotary_emb

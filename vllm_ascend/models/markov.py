@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from typing_extensions import override
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.qwen3_dspark import DSparkMarkovHead
@@ -16,28 +17,35 @@ class MixedMarkovHead(DSparkMarkovHead):
     So that vector is the mixture, followed by the embedding.
     """
 
-    def __init__(self, config: Any, prefix: str) -> None:
-        self.rank, self.recurrent = config.markov_rank, config.markov_head_type == "rnn"
-        super().__init__(config.vocab_size, config.draft_vocab_size, self.rank, prefix)
+    def __init__(self, config: PreTrainedConfig, prefix: str) -> None:
+        rank = config.markov_rank
+        super().__init__(config.vocab_size, config.draft_vocab_size, rank, prefix)
+        self.rank = rank
+        self.is_recurrent = config.markov_head_type == "rnn"
+        if self.is_recurrent:
+            input_size, output_size = config.hidden_size + 2 * rank, 3 * rank
+        else:
+            input_size, output_size = config.hidden_size + rank, rank
         self.mix = ReplicatedLinear(
-            config.hidden_size + self.rank * (2 if self.recurrent else 1),
-            self.rank * (3 if self.recurrent else 1),
-            return_bias=False,
-            prefix=f"{prefix}.mix",
+            input_size, output_size, return_bias=False, prefix=f"{prefix}.mix"
         )
 
     def step(
-        self, previous: Tensor, hidden: Tensor, state: Tensor | None
+        self, prev_token_ids: Tensor, hidden_states: Tensor, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        embedding = self.embed(previous)
-        hidden = hidden.to(embedding.dtype)
-        if self.recurrent:
-            state = torch.zeros_like(embedding) if state is None else state
-            keep, new, output = self.mix(torch.cat([state, embedding, hidden], -1)).chunk(3, -1)
-            keep = keep.sigmoid()
-            state, mixture = keep * state + (1 - keep) * new.tanh(), output.tanh()
+        embedding = self.embed(prev_token_ids)
+        hidden_states = hidden_states.to(embedding.dtype)
+        if self.is_recurrent:
+            if state is None:
+                state = torch.zeros_like(embedding)
+            projected = self.mix(torch.cat([state, embedding, hidden_states], -1))
+            gate, candidate, output = projected.chunk(3, -1)
+            gate = gate.sigmoid()
+            state = gate * state + (1 - gate) * candidate.tanh()
+            mixture = output.tanh()
         else:
-            mixture = self.mix(torch.cat([hidden, embedding], -1)).sigmoid() * embedding
+            gate = self.mix(torch.cat([hidden_states, embedding], -1)).sigmoid()
+            mixture = gate * embedding
         return torch.cat([mixture, embedding], -1), state
 
     @override

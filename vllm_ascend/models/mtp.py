@@ -13,7 +13,7 @@ from vllm.model_executor.models.qwen3_next_mtp import Qwen3NextMTP
 from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.spec_decode.configs import AscendMtpConfig
 
-# How the families name them, in the target and in the MTP layer alike.
+# The families name the embedding and the head so, in the target and in the MTP layer alike.
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|tok_emb)\.weight$")
 HEAD = re.compile(r"(^|\.)(lm_)?head\.weight$")
 
@@ -33,14 +33,17 @@ class AscendMtp(torch.nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         # Its tensors are under "mtp.", or follow the last layer. The others are the target's.
-        layer = vllm_config.model_config.get_total_num_hidden_layers()
-        self._own_names = re.compile(rf"mtp\.|.*\blayers\.{layer}\.")
+        num_layers = vllm_config.model_config.get_total_num_hidden_layers()
+        self._own_names = re.compile(rf"mtp\.|.*\blayers\.{num_layers}\.")
         self._keys_to_ignore_on_load_unexpected = [f"^(?!{self._own_names.pattern})"]
-        self.has_own_embed_tokens = self.has_own_lm_head = False
+        self.has_own_embed_tokens = False
+        self.has_own_lm_head = False
         if not hasattr(self, "lm_head"):
             # A plan loads nothing, and so goes by the description.
-            described = filter(self._own_names.match, description.of(vllm_config.model_config))
-            self.has_own_lm_head = any(map(HEAD.search, described))
+            self.has_own_lm_head = any(
+                self._own_names.match(name) and HEAD.search(name)
+                for name in description.of(vllm_config.model_config)
+            )
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
@@ -52,24 +55,30 @@ class AscendMtp(torch.nn.Module):
 
     def _preferring_own(self, weights: Weights) -> Weights:
         """vLLM loads the target's tensor and the layer's into one place, in the files' order."""
-        own, of_target = set(), {}
+        own_parts = set()
+        target_weights = {}
         for name, weight in weights:
             part = next((part for part in (EMBEDDING, HEAD) if part.search(name)), None)
             if part and not self._own_names.match(name):
-                of_target[name] = part, weight
+                target_weights[name] = part, weight
             else:
-                own.add(part)
+                own_parts.add(part)
                 yield name, weight
-        self.has_own_embed_tokens, self.has_own_lm_head = EMBEDDING in own, HEAD in own
-        yield from ((name, weight) for name, (part, weight) in of_target.items() if part not in own)
+
+        self.has_own_embed_tokens = EMBEDDING in own_parts
+        self.has_own_lm_head = HEAD in own_parts
+        for name, (part, weight) in target_weights.items():
+            if part not in own_parts:
+                yield name, weight
 
 
 class _AscendQwenMtp(AscendMtp):
     def _preferring_own(self, weights: Weights) -> Weights:
         """vLLM's model keeps its head outside the layer, or has none if it is tied."""
         for name, weight in super()._preferring_own(weights):
-            is_head = HEAD.search(name) and not self.config.tie_word_embeddings
-            yield "lm_head.weight" if is_head else name, weight
+            if HEAD.search(name) and not self.config.tie_word_embeddings:
+                name = "lm_head.weight"
+            yield name, weight
 
 
 class AscendQwen3_5Mtp(_AscendQwenMtp, Qwen3_5MTP):

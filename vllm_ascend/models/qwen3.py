@@ -4,7 +4,6 @@ It serves Qwen3's drafts too, Qwen3-VL, GLM-4.5, and the gated attention of Qwen
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,31 +18,31 @@ from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import can_rotate
 from vllm_ascend.ops.rotary import AscendMRotaryEmbedding
 
-LAYERS = (
+FUSABLE_LAYERS = (
     Qwen3Attention,
     Qwen3MoeAttention,
     DFlashQwen3Attention,
     Qwen3NextAttention,
     Glm4MoeAttention,
 )
-ROTATIONS = (RotaryEmbedding.forward_native, AscendMRotaryEmbedding.forward_native)
+FUSABLE_ROTATIONS = (RotaryEmbedding.forward_native, AscendMRotaryEmbedding.forward_native)
 
 
-def is_fusable(layer: Any) -> bool:
-    if type(layer) not in LAYERS:
+def is_fusable(layer: torch.nn.Module) -> bool:
+    if type(layer) not in FUSABLE_LAYERS:
         return False
     rope = layer.rotary_emb
     return (
         hasattr(layer, "q_norm")
         and getattr(layer, "v_scale", None) is None
-        and type(rope).forward_native in ROTATIONS
+        and type(rope).forward_native in FUSABLE_ROTATIONS
         and rope.is_neox_style
         and can_rotate(rope.head_size, rope.rotary_dim)
     )
 
 
-def _forward(layer: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
-    qkv = layer.qkv_proj(hidden_states)[0]
+def _forward(layer: torch.nn.Module, positions: Tensor, hidden_states: Tensor) -> Tensor:
+    qkv, _ = layer.qkv_proj(hidden_states)
     q, k, v, *gate = split_norm_rotate(
         positions,
         qkv,
@@ -53,12 +52,15 @@ def _forward(layer: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
         layer.rotary_emb._match_cos_sin_cache_dtype(qkv),
         layer.num_heads,
         layer.num_kv_heads,
-        getattr(layer.rotary_emb, "axes", None),
+        axes=getattr(layer.rotary_emb, "axes", None),
         zero_centred=type(layer) is Qwen3NextAttention,
         gated=getattr(layer, "attn_output_gate", False),
     )
-    output = layer.attn(q, k, v)
-    return layer.o_proj(output.mul_(*gate) if gate else output)[0]
+    attn_output = layer.attn(q, k, v)
+    if gate:
+        attn_output.mul_(gate[0])
+    output, _ = layer.o_proj(attn_output)
+    return output
 
 
 def fuse_attention_inputs(model: torch.nn.Module) -> None:

@@ -29,9 +29,14 @@ class AscendQwen3VLMoe(AscendQwen3VL, Qwen3VLMoeForConditionalGeneration):
 
     def _as_published(self, weights: Weights) -> Weights:
         """transformers saves the experts transposed, and tells the two forms by their shapes."""
-        text = self.config.text_config
-        outer, inner = text.hidden_size, text.moe_intermediate_size
-        resaved = {"gate_up_proj": (2 * inner, outer), "down_proj": (outer, inner)}
-        for name, tensor in weights:
-            is_resaved = tensor.shape[1:] == resaved.get(name.rpartition(".experts.")[2])
-            yield name, tensor.mT if is_resaved else tensor
+        hidden_size = self.config.text_config.hidden_size
+        intermediate_size = self.config.text_config.moe_intermediate_size
+        transposed_shapes = {
+            "gate_up_proj": (2 * intermediate_size, hidden_size),
+            "down_proj": (hidden_size, intermediate_size),
+        }
+        for name, weight in weights:
+            projection = name.rpartition(".experts.")[2]
+            if weight.shape[1:] == transposed_shapes.get(projection):
+                weight = weight.mT
+            yield name, weight

@@ -21,13 +21,13 @@ def trained_block_advice(spec: SpeculativeConfig) -> str | None:
     if spec.method not in ("dflash", "dspark"):
         return None
     config = spec.draft_model_config.hf_config
-    trained = getattr(config, "trained_tokens", None)
-    if trained is None or spec.num_speculative_tokens <= trained:
+    trained_tokens = getattr(config, "trained_tokens", None)
+    if trained_tokens is None or spec.num_speculative_tokens <= trained_tokens:
         return None
     return (
-        f"The draft was trained on blocks of {config.saved['block_size']}, which give {trained} "
-        f"draft tokens. At {spec.num_speculative_tokens} it may have fewer accepted. Set "
-        f"num_speculative_tokens to {trained}."
+        f"The draft was trained on blocks of {config.saved['block_size']}, which give "
+        f"{trained_tokens} draft tokens. At {spec.num_speculative_tokens} it may have fewer "
+        f"accepted. Set num_speculative_tokens to {trained_tokens}."
     )
 
 
@@ -40,7 +40,8 @@ class AscendDraftConfig(DraftModelSpeculatorConfig):
             logger.info_once("The draft stays in bfloat16: in float16 it could overflow.")
             draft.dtype = torch.bfloat16
         # vLLM's layers split over the target's ranks whatever this says, and DSpark's then fail.
-        if spec.draft_tensor_parallel_size == 1 < spec.target_parallel_config.tensor_parallel_size:
+        target_tp_size = spec.target_parallel_config.tensor_parallel_size
+        if spec.draft_tensor_parallel_size == 1 and target_tp_size > 1:
             logger.warning_once("The draft is split over all tensor-parallel ranks, not one.")
             spec.draft_tensor_parallel_size = None
         super().adapt_draft_model_config(spec)
@@ -49,9 +50,11 @@ class AscendDraftConfig(DraftModelSpeculatorConfig):
     @override
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if spec.num_speculative_tokens is None:
-            trained = spec.draft_model_config.hf_config.trained_tokens
-            most = max_draft_tokens(spec.target_model_config)
-            spec.num_speculative_tokens = trained and min(trained, most or trained)
+            num_tokens = spec.draft_model_config.hf_config.trained_tokens
+            max_tokens = max_draft_tokens(spec.target_model_config)
+            if num_tokens and max_tokens:
+                num_tokens = min(num_tokens, max_tokens)
+            spec.num_speculative_tokens = num_tokens
         elif advice := trained_block_advice(spec):
             logger.warning_once("%s", advice)
 

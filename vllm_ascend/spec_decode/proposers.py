@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
@@ -19,22 +20,27 @@ from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
 
 
 class AscendProposer(DraftModelSpeculator):
+    """A mixin that goes before one of vLLM's speculators, which is what `super()` reaches."""
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         # A target gives each state once, in ascending order, and the last before its final norm.
         config = self.draft_model_config.hf_config
-        states = getattr(config, "eagle_aux_hidden_state_layer_ids", ())  # MTP reads none.
-        index = {state: i for i, state in enumerate(sorted(set(states)))}
-        if states and config.reads_final_norm:
-            index[vllm_config.model_config.get_total_num_hidden_layers()] = -1
-        self._state_order = [index[state] for state in states]
+        layer_ids = getattr(config, "eagle_aux_hidden_state_layer_ids", ())  # MTP reads none.
+        index_of = {layer_id: index for index, layer_id in enumerate(sorted(set(layer_ids)))}
+        if layer_ids and config.reads_final_norm:
+            # `propose` appends the normed state to the others.
+            index_of[vllm_config.model_config.get_total_num_hidden_layers()] = -1
+        self._state_order = [index_of[layer_id] for layer_id in layer_ids]
 
     @override
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
         rotation.adapt(self.model, target_model, self.speculative_config)
         offsets = self.model.draft_id_to_target_id
-        self._reduced = None if offsets is None else ReducedVocabulary(offsets, self.vocab_size)
+        self._reduced_vocab = (
+            None if offsets is None else ReducedVocabulary(offsets, self.vocab_size)
+        )
 
     @override
     def supports_batch_sharded_draft_logits(self) -> bool:
@@ -44,35 +50,47 @@ class AscendProposer(DraftModelSpeculator):
     @override
     def compute_draft_logits(self, *args: Any) -> Tensor:
         logits = super().compute_draft_logits(*args)
-        return self._reduced.widen(logits) if self._reduced and self.use_draft_logits else logits
+        if self._reduced_vocab and self.use_draft_logits:
+            return self._reduced_vocab.widen(logits)
+        return logits
 
     @override
     def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
-        ids = super().sample_draft(*args, **kwargs)
-        are_tokens = self.use_draft_logits or self.use_local_argmax_reduction
-        return self._reduced.tokens(ids) if self._reduced and not are_tokens else ids
+        sampled_ids = super().sample_draft(*args, **kwargs)
+        are_target_ids = self.use_draft_logits or self.use_local_argmax_reduction
+        if self._reduced_vocab and not are_target_ids:
+            return self._reduced_vocab.tokens(sampled_ids)
+        return sampled_ids
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        eager = self.speculative_config.enforce_eager
-        super().init_cudagraph_manager(CUDAGraphMode.NONE if eager else cudagraph_mode)
+        if self.speculative_config.enforce_eager:
+            cudagraph_mode = CUDAGraphMode.NONE
+        super().init_cudagraph_manager(cudagraph_mode)  # type: ignore[safe-super]
 
     @override
     def propose(
         self,
-        input_batch: Any,
-        attn_metadata: Any,
-        slot_mappings: Any,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, Any],
+        slot_mappings: dict[str, Tensor],
         last_hidden_states: Tensor,
         aux_hidden_states: list[Tensor] | None,
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
         if aux_hidden_states:
-            given = [*aux_hidden_states, last_hidden_states]
-            aux_hidden_states = [given[index] for index in self._state_order]
-        inputs = input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states
-        return super().propose(*inputs, *args, **kwargs)
+            target_states = [*aux_hidden_states, last_hidden_states]
+            aux_hidden_states = [target_states[index] for index in self._state_order]
+        return super().propose(  # type: ignore[safe-super]
+            input_batch,
+            attn_metadata,
+            slot_mappings,
+            last_hidden_states,
+            aux_hidden_states,
+            *args,
+            **kwargs,
+        )
 
 
 class AscendDFlashProposer(AscendProposer, DFlashSpeculator):
@@ -87,12 +105,14 @@ class AscendDSparkProposer(AscendProposer, DSparkSpeculator):
     @override
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
-        self._d2t_scatter_index = self._draft_scatter_buf = None  # The logits come widened.
+        # `_sample_logits` widens the logits, so vLLM need not scatter them.
+        self._d2t_scatter_index = None
+        self._draft_scatter_buf = None
 
     @override
     def _sample_logits(self, logits: Tensor, *args: Any) -> Tensor:
-        if self._reduced and self.use_draft_logits:
-            logits = self._reduced.widen(logits)
+        if self._reduced_vocab and self.use_draft_logits:
+            logits = self._reduced_vocab.widen(logits)
         return super()._sample_logits(logits, *args)
 
 
