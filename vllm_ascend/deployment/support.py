@@ -5,10 +5,7 @@ models/families.py has the families of models, and settings/ has vLLM's flags.
 
 from vllm_ascend import quantization
 from vllm_ascend.attention.kinds import KINDS
-from vllm_ascend.models import families
 
-FAMILIES = {key: row.name for key, row in families.FAMILIES.items() if not row.takes_media}
-MEDIA_FAMILIES = {key: row.name for key, row in families.FAMILIES.items() if row.takes_media}
 # The names are those that refusals/ gives to what it finds in a model.
 MODEL_FEATURES = ("text generation",)
 ATTENTION_FEATURES = tuple(dict.fromkeys(name for kind in KINDS for name in kind.features))

@@ -36,19 +36,22 @@ def _layer_causes(config: VllmConfig) -> list[str]:
 
     register_layers()
     # The causes found so far may well keep the model from being built.
-    with suppress(Exception), on_meta(config, tensor_parallel_size=1) as plain:
-        plain.quant_config = plain.lora_config = None
-        plain.cache_config.cache_dtype, plain.cache_config.block_size = "auto", BLOCK_SIZE
-        plain.cache_config.kv_cache_layout = cache_kind_of(plain.model_config).kv_cache_layout.name
-        plain.compilation_config.mode = CompilationMode.NONE
-        plain.compilation_config.custom_ops = ["all"]
-        with set_default_torch_dtype(plain.model_config.dtype), META:
-            return list(layers.causes(initialize_model(plain)))
+    with suppress(Exception), on_meta(config, tensor_parallel_size=1) as meta_config:
+        meta_config.quant_config = None
+        meta_config.lora_config = None
+        cache_kind = cache_kind_of(meta_config.model_config)
+        meta_config.cache_config.cache_dtype = "auto"
+        meta_config.cache_config.block_size = BLOCK_SIZE
+        meta_config.cache_config.kv_cache_layout = cache_kind.kv_cache_layout.name
+        meta_config.compilation_config.mode = CompilationMode.NONE
+        meta_config.compilation_config.custom_ops = ["all"]
+        with set_default_torch_dtype(meta_config.model_config.dtype), META:
+            return list(layers.causes(initialize_model(meta_config)))
     return []
 
 
 def _causes(config: VllmConfig) -> Iterator[str]:
-    model, spec = config.model_config, config.speculative_config
+    model = config.model_config
     yield from _model_causes(model, "The model")
     yield from arithmetic.causes(model)
     if model.dtype not in runtime.attention_dtypes():
@@ -56,10 +59,12 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield _unsupported(f"--dtype {name}", support.FORMATS)
     yield from review.causes(config)
     yield from loading.causes(config)
-    if "://" in (folder := config.profiler_config.torch_profiler_dir):
+    folder = config.profiler_config.torch_profiler_dir
+    if "://" in folder:
         yield f"torch_npu cannot write to {folder}. Use a local torch_profiler_dir."
     if model.supports_multimodal_inputs:
         yield from media.causes(model)
+    yield from _block_size_causes(config)
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
@@ -67,9 +72,13 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield from kind.refusals(config)
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
-    if spec is None:
-        return
-    if (method := spec.custom_method or spec.method) not in support.METHODS:
+    if config.speculative_config is not None:
+        yield from _speculation_causes(config.speculative_config, model)
+
+
+def _speculation_causes(spec: SpeculativeConfig, model: ModelConfig) -> Iterator[str]:
+    method = spec.custom_method or spec.method
+    if method not in support.METHODS:
         yield _unsupported(f"The speculative method {method!r}", support.METHODS)
     elif method == "mtp":
         yield from _mtp_causes(spec)
@@ -101,6 +110,7 @@ def notes(config: VllmConfig) -> Iterator[str]:
     yield from review.notes(config)
     if limited := logprobs.note(config):
         yield limited
+    assert isinstance(config.additional_config, dict)
     yield from migration.notes(config.additional_config)
 
 
@@ -136,46 +146,60 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
             yield f"{subject} {model.model} has {sizes}."
 
 
-def _size_causes(config: VllmConfig) -> Iterator[str]:
-    cache, scheduler, spec = config.cache_config, config.scheduler_config, config.speculative_config
-    enlarged = (
-        cache_kind_of(config.model_config).holds_states and cache.block_size % BLOCK_SIZE == 0
-    )
-    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE and not enlarged:
+def _block_size_causes(config: VllmConfig) -> Iterator[str]:
+    cache = config.cache_config
+    holds_states = cache_kind_of(config.model_config).holds_states
+    is_enlarged = holds_states and cache.block_size % BLOCK_SIZE == 0
+    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE and not is_enlarged:
         yield _unsupported(f"--block-size {cache.block_size}", (BLOCK_SIZE,))
 
-    length, rows = config.model_config.max_model_len, config.uniform_decode_query_len
-    # vLLM's warm-up runs a prompt of rows + 1 tokens for this many steps, whatever the limit.
-    if length < (least := rows + 2 + rows * (5 if spec else 3)):
+
+def _size_causes(config: VllmConfig) -> Iterator[str]:
+    scheduler = config.scheduler_config
+    max_model_len = config.model_config.max_model_len
+    query_len = config.uniform_decode_query_len
+
+    # vLLM's warm-up runs a prompt of query_len + 1 tokens for this many steps, whatever the limit.
+    warmup_steps = 5 if config.speculative_config else 3
+    min_model_len = query_len + 2 + query_len * warmup_steps
+    if max_model_len < min_model_len:
         yield (
-            f"--max-model-len {length} is too short for vLLM's warm-up at {rows - 1} draft "
-            f"tokens. Use at least {least}."
+            f"--max-model-len {max_model_len} is too short for vLLM's warm-up at {query_len - 1} "
+            f"draft tokens. Use at least {min_model_len}."
         )
 
-    most = MAX_REQUESTS
+    max_num_seqs = MAX_REQUESTS
     if has_row_keyed_graphs(config):
-        most -= cdiv(scheduler.max_num_batched_tokens, max(length, BLOCK_SIZE))  # For fillers.
-    if scheduler.max_num_seqs > most:
+        num_fillers = cdiv(scheduler.max_num_batched_tokens, max(max_model_len, BLOCK_SIZE))
+        max_num_seqs -= num_fillers
+    if scheduler.max_num_seqs > max_num_seqs:
         yield (
             f"--max-num-seqs {scheduler.max_num_seqs} is more than Ascend's attention takes in "
-            f"one call. Use at most {most}."
+            f"one call. Use at most {max_num_seqs}."
         )
 
 
 def _budget_causes(config: VllmConfig) -> Iterator[str]:
-    scheduler, spec = config.scheduler_config, config.speculative_config
-    rows, draft_rows = config.uniform_decode_query_len, config.num_lookahead_tokens
+    scheduler = config.scheduler_config
+    spec = config.speculative_config
+    query_len = config.uniform_decode_query_len
+    draft_query_len = config.num_lookahead_tokens
 
-    def check(flag: str, budget: int | None, least: int, what: str) -> Iterator[str]:
-        if budget is not None and budget < least:
-            yield f"{flag} {budget} is too small for {what}. Drop it, or use at least {least}."
+    def check(flag: str, budget: int | None, minimum: int, purpose: str) -> Iterator[str]:
+        if budget is not None and budget < minimum:
+            yield f"{flag} {budget} is too small for {purpose}. Drop it, or use at least {minimum}."
 
-    what = f"{rows - 1} draft tokens"
-    yield from check("--max-num-scheduled-tokens", scheduler.max_num_scheduled_tokens, rows, what)
-    least = max(rows, draft_rows) + 1  # vLLM's warm-up and a draft's pass want one to spare.
+    purpose = f"{query_len - 1} draft tokens"
+    yield from check(
+        "--max-num-scheduled-tokens", scheduler.max_num_scheduled_tokens, query_len, purpose
+    )
+
+    # vLLM's warm-up and a draft's pass each want one token to spare.
+    minimum = max(query_len, draft_query_len) + 1
     if spec is not None and spec.method in ("dflash", "dspark"):
         # A dummy step drafts for every request of a graph keyed by rows, past the draft's buffers.
-        every = scheduler.max_num_seqs * draft_rows
-        if spec.enable_adaptive_verification and every > least:
-            least, what = every, "adaptive verification, which drafts for every sequence at once"
-    yield from check("--max-num-batched-tokens", scheduler.max_num_batched_tokens, least, what)
+        num_draft_rows = scheduler.max_num_seqs * draft_query_len
+        if spec.enable_adaptive_verification and num_draft_rows > minimum:
+            minimum = num_draft_rows
+            purpose = "adaptive verification, which drafts for every sequence at once"
+    yield from check("--max-num-batched-tokens", scheduler.max_num_batched_tokens, minimum, purpose)

@@ -14,7 +14,8 @@ MARKOV_HEADS = ("vanilla", "gated", "rnn")
 
 def causes(spec: SpeculativeConfig) -> Iterator[str]:
     """Why this draft cannot serve beside this target, in a sentence each."""
-    draft, target = spec.draft_model_config, spec.target_model_config
+    draft = spec.draft_model_config
+    target = spec.target_model_config
     if draft.architecture not in DRAFTS:
         yield (
             f"The draft architecture {draft.architecture} is not supported on Ascend. "
@@ -26,9 +27,9 @@ def causes(spec: SpeculativeConfig) -> Iterator[str]:
         return
     for feature in _unsupported(draft.hf_config):
         yield f"The draft {draft.model} has {feature}, which is not supported on Ascend."
-    for drafts, targets in _mismatches(spec):
+    for of_draft, of_target in _mismatches(spec):
         yield (
-            f"The draft {draft.model} {drafts}, but the model {target.model} {targets}. "
+            f"The draft {draft.model} {of_draft}, but the model {target.model} {of_target}. "
             "Use a draft that was trained for this model."
         )
     if spec.method != "eagle3" and "mask_token_id" not in draft.hf_config.saved:
@@ -42,37 +43,47 @@ def causes(spec: SpeculativeConfig) -> Iterator[str]:
 
 def _unsupported(config: PreTrainedConfig) -> Iterator[str]:
     saved = config.saved
-    name = saved["architectures"][0]
-    head = saved.get("projector_type", "domino" if name == "DominoDraftModel" else "dflash")
+    architecture = saved["architectures"][0]
+    head = saved.get("projector_type", "domino" if architecture == "DominoDraftModel" else "dflash")
     if head not in ("dflash", "dspark"):
         yield f"a {head} head"
     if saved.get("markov_rank") and config.markov_head_type not in MARKOV_HEADS:
         yield f"the Markov head {config.markov_head_type!r}"
-    if name == DEEPSPEC_EAGLE3 and config.num_hidden_layers > 1:
+    if architecture == DEEPSPEC_EAGLE3 and config.num_hidden_layers > 1:
         yield f"{config.num_hidden_layers} layers that each read the embedding"
 
 
 def _mismatches(spec: SpeculativeConfig) -> Iterator[tuple[str, str]]:
-    config, target = spec.draft_model_config.hf_config, spec.target_model_config
-    width, vocabulary = target.get_hidden_size(), target.get_vocab_size()
-    widths = {config.saved.get("target_hidden_size", config.hidden_size)}
+    """What the draft was made for, paired with what the target has in its place."""
+    config = spec.draft_model_config.hf_config
+    target = spec.target_model_config
+
+    hidden_size = target.get_hidden_size()
+    draft_hidden_sizes = {config.saved.get("target_hidden_size", config.hidden_size)}
     if spec.method != "eagle3":  # Only EAGLE3 is ever trained with an embedding of its own.
-        widths.add(config.hidden_size)
-    for other in widths - {width}:
-        yield f"has a hidden size of {other}", f"has {width}"
-    if (size := max(config.vocab_size, config.saved.get("draft_vocab_size", 0))) != vocabulary:
-        yield f"has a vocabulary of {size}", f"has {vocabulary}"
-    if (mask := config.saved.get("mask_token_id", 0)) not in range(vocabulary):
-        yield f"has the mask token {mask!r}", f"has a vocabulary of {vocabulary}"
-    layers = target.get_total_num_hidden_layers()
-    states = config.eagle_aux_hidden_state_layer_ids if spec.uses_aux_hidden_states else ()
-    if not all(0 <= state <= layers for state in states):
-        yield f"reads the target layers {config.saved_layer_ids}", f"has {layers} layers"
-    # Often the only sign of another size of the family. Mistral's drafts count the layers read.
-    if (depth := config.saved.get("num_target_layers", layers)) not in (layers, len(states)):
-        yield f'was trained on {depth!r} layers ("num_target_layers")', f"has {layers}"
+        draft_hidden_sizes.add(config.hidden_size)
+    for draft_hidden_size in draft_hidden_sizes - {hidden_size}:
+        yield f"has a hidden size of {draft_hidden_size}", f"has {hidden_size}"
+
+    vocab_size = target.get_vocab_size()
+    draft_vocab_size = max(config.vocab_size, config.saved.get("draft_vocab_size", 0))
+    if draft_vocab_size != vocab_size:
+        yield f"has a vocabulary of {draft_vocab_size}", f"has {vocab_size}"
+    mask_token_id = config.saved.get("mask_token_id", 0)
+    if mask_token_id not in range(vocab_size):
+        yield f"has the mask token {mask_token_id!r}", f"has a vocabulary of {vocab_size}"
+
+    num_layers = target.get_total_num_hidden_layers()
+    layer_ids = config.eagle_aux_hidden_state_layer_ids if spec.uses_aux_hidden_states else ()
+    if not all(0 <= layer_id <= num_layers for layer_id in layer_ids):
+        yield f"reads the target layers {config.saved_layer_ids}", f"has {num_layers} layers"
+    # This is often the only sign of a draft for another size of the family. Some drafts, such as
+    # Mistral's, count only the layers that they read.
+    trained_layers = config.saved.get("num_target_layers", num_layers)
+    if trained_layers not in (num_layers, len(layer_ids)):
+        yield f'was trained on {trained_layers!r} layers ("num_target_layers")', f"has {num_layers}"
 
 
 def _shows_its_layers(target: ModelConfig) -> bool:
-    model, _ = target.registry.resolve_model_cls(target.architectures, target)
-    return supports_eagle3(model)
+    model_class, _ = target.registry.resolve_model_cls(target.architectures, target)
+    return supports_eagle3(model_class)
