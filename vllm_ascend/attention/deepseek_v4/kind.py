@@ -19,11 +19,13 @@ class CompressedKind(LatentOperatorsKind):
     needs_own_draft = True
 
     def is_used_by(self, model: ModelConfig) -> bool:
-        return model.use_mla and compresses_keys(model)
+        # vLLM's use_mla is off under --model-impl transformers, which is refused below.
+        return compresses_keys(model)
 
     def refusals(self, config: VllmConfig) -> Iterator[str]:
-        yield from super().refusals(config)
         model, scheduler = config.model_config, config.scheduler_config
+        if model.use_mla:
+            yield from super().refusals(config)
         if sizes := ", ".join(_unsupported_settings(model)):
             yield f"The model {model.model} has {sizes}, which is not supported on Ascend."
         flags = {
@@ -53,7 +55,7 @@ class CompressedKind(LatentOperatorsKind):
 
 def _draft_refusals(config: VllmConfig) -> Iterator[str]:
     spec = config.speculative_config
-    if spec is None or spec.method.startswith("ngram"):
+    if spec is None or str(spec.method).startswith("ngram"):
         return
     draft = spec.draft_model_config
     if spec.method != "mtp" and getattr(draft, "architecture", None) != OWN_DSPARK:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_ascend.attention.dense import limits
 from vllm_ascend.attention.kind import AttentionKind
@@ -11,17 +12,19 @@ from vllm_ascend.attention.kind import AttentionKind
 
 def flash_flag(config: VllmConfig) -> str | None:
     """The flag with which the user asked for flash attention, if any."""
+    # A draft inherits the target's backend, so that one comes first.
+    if config.attention_config.backend is AttentionBackendEnum.FLASH_ATTN:
+        return "--attention-backend"
     spec = config.speculative_config
-    backends = {  # A draft inherits the target's, so that one comes first.
-        "--attention-backend": config.attention_config.backend,
-        "--speculative-config.attention_backend": spec.attention_backend if spec else None,
-    }
-    flags = (flag for flag, backend in backends.items() if backend and backend.name == "FLASH_ATTN")
-    return next(flags, None)
+    if spec is not None and spec.attention_backend is AttentionBackendEnum.FLASH_ATTN:
+        return "--speculative-config.attention_backend"
+    return None
 
 
 def backend_refusals(config: VllmConfig) -> Iterator[str]:
-    """For any target, since its draft's attention may be dense."""
+    """These hold for any target, since its draft's attention may be dense."""
+    if config.model_config.is_hybrid:
+        return  # It refuses the flag itself, so installing the package would not help.
     if (flag := flash_flag(config)) and not find_spec("flash_attn_npu_3"):
         yield f"{flag} FLASH_ATTN needs the flash-attn-npu package. Install it."
 
