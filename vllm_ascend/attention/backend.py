@@ -7,30 +7,36 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 from typing_extensions import override
+from vllm.config.cache import CacheDType
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
+    AttentionMetadata,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
+    MultipleOf,
 )
-from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
 
 T = TypeVar("T")
-NO_MASK, CAUSAL, BAND = 0, 3, 4  # The attention operators' sparse_mode.
+# The values of the attention operators' sparse_mode.
+NO_MASK = 0
+CAUSAL = 3
+BAND = 4
 
 
 @dataclass(eq=False)
-class Step:
-    """vLLM's own buffers, padded requests and all."""
+class Step(AttentionMetadata):
+    """Metadata that is just vLLM's own buffers, with their padded requests."""
 
     common: CommonAttentionMetadata
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, name: Hashable, make: Callable[[], T]) -> T:
-        """For all layers. A graph must compute it again, whatever an eager run has left."""
+        """Makes a value once for all layers. A graph never reuses an eager run's value."""
         if graph := AclGraph.capturing:
             return graph.once((self, name), make)
         if name not in self._shared:
@@ -55,14 +61,17 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
 
     @override
     def build(
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
     ) -> Step:
         return Step(common_attn_metadata)
 
 
 class AscendBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", "float16", "bfloat16"]
+    supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = ["auto", "float16", "bfloat16"]
     NAME = "CUSTOM"
     IMPL: ClassVar[type]
     BUILDER: ClassVar[type] = StepBuilder
@@ -84,7 +93,9 @@ class AscendBackend(AttentionBackend):
 
     @staticmethod
     @override
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+    def get_supported_kernel_block_sizes(
+        kv_cache_spec: KVCacheSpec | None = None,
+    ) -> list[int | MultipleOf]:
         return [BLOCK_SIZE]
 
     @classmethod

@@ -28,12 +28,12 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_config_from_groups(
         self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
     ) -> KVCacheConfig:
-        most = max_num_blocks(vllm_config, kv_cache_groups)
+        limit = max_num_blocks(vllm_config, kv_cache_groups)
         # The worker holds a profiled cache to this, and refuses a larger one by its flag.
-        if most is not None and num_blocks > most:
+        if limit is not None and num_blocks > limit:
             raise ValueError(
-                f"Ascend's attention can address only {most} blocks of this model's KV cache, not "
-                f"{num_blocks}. Pass --num-gpu-blocks-override {most}."
+                f"Ascend's attention can address only {limit} blocks of this model's KV cache, not "
+                f"{num_blocks}. Pass --num-gpu-blocks-override {limit}."
             )
         cache = place_layers(vllm_config, kv_cache_groups, num_blocks)
         return cache_kind_of(vllm_config.model_config).extend_cache(cache)
@@ -52,7 +52,8 @@ def place_layers(config: VllmConfig, groups: list[KVCacheGroup], num_blocks: int
     layers_by_page: dict[int, list[str]] = {}
     for name, spec in group.kv_cache_specs.items():
         layers_by_page.setdefault(spec.page_size_bytes, []).append(name)
-    tensors, size = [], 0
+    tensors = []
+    size = 0
     for layers in layers_by_page.values():
         region = get_kv_cache_config_from_groups(config, [group.for_layers(layers)], num_blocks)
         tensors += [replace(t, offset=size + t.offset) for t in region.kv_cache_tensors]

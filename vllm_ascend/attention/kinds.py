@@ -31,7 +31,8 @@ def cache_kind_of(model: ModelConfig) -> AttentionKind:
 
 
 def max_draft_tokens(model: ModelConfig) -> int | None:
-    return min(filter(None, (kind.max_draft_tokens for kind in kinds_of(model))), default=None)
+    limits = [kind.max_draft_tokens for kind in kinds_of(model)]
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def needs_own_draft(model: ModelConfig) -> bool:

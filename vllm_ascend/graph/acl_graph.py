@@ -12,6 +12,7 @@ import torch_npu
 from vllm_ascend.graph.streams import ADVICE
 
 T = TypeVar("T")
+PoolHandle = tuple[int, int]
 # CANN's code for it, and the text of older drivers (vllm-ascend's FAQ).
 OUT_OF_STREAMS = ("207008", "EL0009", "Alloc sq cq fail")
 
@@ -49,7 +50,8 @@ class _Tasks:
 
     source: object
     arguments: Callable[[], dict[str, Any]]
-    members: list[tuple[Callable[..., object], object, Any]] = field(default_factory=list)
+    # Each has its launch, its task group's handle, and the event that says it has been updated.
+    members: list[tuple[Callable[..., object], object, torch.Event]] = field(default_factory=list)
 
 
 class AclGraph:
@@ -61,7 +63,7 @@ class AclGraph:
         self._preparations: dict[Hashable, Callable[[], object]] = {}
         self._shared: dict[Hashable, Any] = {}
 
-    def capture_begin(self, pool: Any = None) -> None:
+    def capture_begin(self, pool: PoolHandle | None = None) -> None:
         with _explaining_stream_shortage():
             self._graph.capture_begin(pool=pool)
         AclGraph.capturing = self
@@ -89,7 +91,8 @@ class AclGraph:
         A graph freezes host arguments. This is how one operator gets new ones. Neighbours
         that name the same `source` share one call of `arguments`.
         """
-        stream, updated = torch.npu.current_stream(), torch.npu.ExternalEvent()
+        stream = torch.npu.current_stream()
+        updated = torch.npu.ExternalEvent()
         updated.wait(stream)
         updated.reset(stream)
         torch.npu.graph_task_group_begin(stream)
@@ -144,7 +147,9 @@ class AclGraph:
 
 
 @contextmanager
-def capture(graph: AclGraph, pool: Any = None, stream: object = None) -> Iterator[None]:
+def capture(
+    graph: AclGraph, pool: PoolHandle | None = None, stream: object = None
+) -> Iterator[None]:
     """Stands in for torch.cuda.graph. The `stream` that vLLM passes is a stale cached one."""
     torch.npu.synchronize()
     with torch.npu.stream(capture_stream()):

@@ -5,5 +5,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 def has_row_keyed_graphs(config: VllmConfig) -> bool:
     """Whether some whole graph replays any batch that has few enough rows."""
-    spec, mode = config.speculative_config, config.compilation_config.cudagraph_mode
-    return mode == CUDAGraphMode.FULL or (spec is not None and spec.enable_adaptive_verification)
+    if config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
+        return True
+    spec = config.speculative_config
+    return spec is not None and spec.enable_adaptive_verification

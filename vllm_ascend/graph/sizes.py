@@ -10,7 +10,8 @@ def graph_sizes(largest: int, at_most: int | None = None) -> list[int]:
     """
     sizes = [size for size in range(1, largest) if _digits(size) <= 4]
     if at_most is not None:
-        sizes = sorted(sorted(sizes, key=_dispensability)[: max(at_most - 1, 0)])
+        most_needed_first = sorted(sizes, key=_dispensability)
+        sizes = sorted(most_needed_first[: max(at_most - 1, 0)])
     return [*sizes, largest] if largest else []
 
 
@@ -23,4 +24,5 @@ def _dispensability(size: int) -> tuple[int, ...]:
     digits = _digits(size)
     if digits == 1:  # These go last, every other one first, so that no gap is huge.
         return 0, size.bit_length() % 2 == 0, size
-    return 1 + (size > SMALL), digits, size
+    tier = 1 if size <= SMALL else 2
+    return tier, digits, size

@@ -29,7 +29,10 @@ def stream_budget(
 ) -> StreamBudget:
     """`outside_graphs` counts further communicators, which no graph uses."""
     if aiv:
-        return StreamBudget(USABLE_STREAMS, 1 + communicators + expert_parallel)
+        per_graph = 1 + communicators
+        if expert_parallel:
+            per_graph += 1
+        return StreamBudget(USABLE_STREAMS, per_graph)
     reserved = chip.streams_per_communicator * (communicators + outside_graphs)
     return StreamBudget(USABLE_STREAMS - reserved, 1 + 2 * communicators)
 

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, KVCacheSpec, MLAAttentionSpec
 
 from vllm_ascend.attention.backend import Step
 from vllm_ascend.attention.deepseek_v4.kernels.rows import NULL_BLOCK, Paged
@@ -20,7 +20,9 @@ from vllm_ascend.attention.latent.limits import ROPE_SIZE
 class CompressedBackend(PlaneBackend):
     @staticmethod
     @override
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+    def get_supported_kernel_block_sizes(
+        kv_cache_spec: KVCacheSpec | None = None,
+    ) -> list[int | MultipleOf]:
         return [MultipleOf(1)]
 
 
@@ -29,7 +31,9 @@ class Pages(Plane):
 
     def __init__(self, name: str, width: int, ratio: int = 1, window: int | None = None) -> None:
         super().__init__(name, width)
-        self.prefix, self.ratio, self.window = name, ratio, window
+        self.prefix = name
+        self.ratio = ratio
+        self.window = window
 
     @override
     def get_attn_backend(self) -> type[CompressedBackend]:
@@ -37,9 +41,14 @@ class Pages(Plane):
 
     @override
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
-        tokens = NULL_BLOCK.value // self.width * self.ratio
-        shape = dict(block_size=tokens, num_kv_heads=1, max_tp_shards=1, head_size=self.width)
-        spec = MLAAttentionSpec(**shape, dtype=self.dtype, tokens_per_state=self.ratio)
+        spec = MLAAttentionSpec(
+            block_size=NULL_BLOCK.value // self.width * self.ratio,
+            num_kv_heads=1,
+            max_tp_shards=1,
+            head_size=self.width,
+            dtype=self.dtype,
+            tokens_per_state=self.ratio,
+        )
         if self.window is None:
             return FullAttentionManager.layer_config(spec)
         return SlidingWindowManager.layer_config(spec, sliding_window=self.window)
@@ -47,10 +56,12 @@ class Pages(Plane):
     @property
     def step(self) -> Step | None:
         """There is none while vLLM profiles memory, or captures the pieces around attention."""
-        return (get_forward_context().attn_metadata or {}).get(self.prefix)
+        steps: Any = get_forward_context().attn_metadata
+        return steps.get(self.prefix) if steps else None
 
     def paged(self) -> Paged:
-        common = get_forward_context().attn_metadata[self.prefix].common
+        steps: Any = get_forward_context().attn_metadata
+        common = steps[self.prefix].common
         return Paged(self.kv_cache, common.slot_mapping, common.block_table_tensor)
 
 
@@ -64,7 +75,8 @@ class Window(Pages):
 def sink_keys(cache: Tensor) -> Tensor:
     """The operator's second part of each key, which follows the caches. Only the sink has any."""
     blocks, rows, _ = cache.shape
-    start = cache.untyped_storage().nbytes() // cache.itemsize - blocks * rows * ROPE_SIZE
-    keys = cache.as_strided([blocks * rows * ROPE_SIZE], [1], start)
+    num_values = blocks * rows * ROPE_SIZE
+    start = cache.untyped_storage().nbytes() // cache.itemsize - num_values
+    keys = cache.as_strided([num_values], [1], start)
     keys[:ROPE_SIZE].fill_(1)
     return keys.view(blocks, rows, 1, ROPE_SIZE)

@@ -22,5 +22,6 @@ def groups_of(layers: dict[str, KVCacheLayerConfig]) -> list[KVCacheGroup]:
 def with_sink_keys(config: KVCacheConfig) -> KVCacheConfig:
     """They are the same for all layers, so they add an eighth of one layer's pages."""
     tensors = config.kv_cache_tensors
-    size = tensors[0].size + config.num_blocks * tensors[0].block_stride * ROPE_SIZE // LATENT_SIZE
+    layer_bytes = config.num_blocks * tensors[0].block_stride
+    size = tensors[0].size + layer_bytes * ROPE_SIZE // LATENT_SIZE
     return replace(config, kv_cache_tensors=[replace(tensor, size=size) for tensor in tensors])

@@ -10,8 +10,14 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
@@ -36,80 +42,130 @@ def select_entries(
     return best_keys(query, weights, keys, phases, count)
 
 
-def mix_listed(
-    query: Tensor, sinks: Tensor, keys: Tensor, sink_keys: Tensor, layout: Layout, listed: Tensor
+def attend_to_listed(
+    query: Tensor,
+    sink_query: Tensor,
+    keys: Tensor,
+    sink_keys: Tensor,
+    layout: Layout,
+    listed: Tensor,
 ) -> Tensor:
     """The lists are causal already, so no mask is needed."""
-    batch = Batch(layout.starts[1:], layout.kv_lens, layout.table)
-    parts = keys[:, :, None], sink_keys
-    return attend_to(listed, (query, sinks), parts, batch, LATENT_SIZE**-0.5, NO_MASK)
+    return attend_to(
+        listed,
+        queries=(query, sink_query),
+        keys=(keys[:, :, None], sink_keys),
+        batch=Batch(layout.starts[1:], layout.kv_lens, layout.table),
+        scale=LATENT_SIZE**-0.5,
+        sparse_mode=NO_MASK,
+    )
 
 
-class _ByGroups(linear.UnquantizedLinearMethod):
+class _GroupedLinearMethod(UnquantizedLinearMethod):
     """Each group of heads meets only its own rows of the weight."""
 
-    def __init__(self, groups: int) -> None:
+    def __init__(self, num_groups: int) -> None:
         super().__init__()
-        self.groups = groups
+        self.num_groups = num_groups
 
     @override
-    def process_weights_after_loading(self, layer: Any) -> None:
-        saved = layer.weight.data.unflatten(0, (self.groups, -1))
-        layer.weight.data = saved.view(saved.mT.shape).copy_(saved.mT.clone())  # Graphs keep it.
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        saved = layer.weight.data.unflatten(0, (self.num_groups, -1))
+        # Transposed within its own memory, since graphs keep the address.
+        layer.weight.data = saved.view(saved.mT.shape).copy_(saved.mT.clone())
 
     @override
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        result = per_head(x.view(len(x), self.groups, -1), layer.weight).flatten(1)
-        return result if bias is None else result + bias
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = per_head(x.view(len(x), self.num_groups, -1), layer.weight).flatten(1)
+        return output if bias is None else output + bias
 
 
 class Compressor(nn.Module):
-    def __init__(self, name: str, size: int, ratio: int, overlaps: bool, eps: float) -> None:
+    """Pools each `ratio` tokens into one entry. If it `overlaps`, the group before counts too."""
+
+    def __init__(self, name: str, head_dim: int, ratio: int, overlaps: bool, eps: float) -> None:
         super().__init__()
-        self.width = size * (1 + overlaps)
-        self.ape = nn.Parameter(torch.empty(ratio, self.width, dtype=torch.float32), False)
-        self.norm = RMSNorm(size, eps)
-        self.entries = Pages(f"{name}_entries", size, ratio)
-        self.states = Pages(f"{name}_states", 2 * self.width, window=ratio * (1 + overlaps))
+        groups_per_entry = 2 if overlaps else 1
+        self.width = head_dim * groups_per_entry
+        self.ape = nn.Parameter(
+            torch.empty(ratio, self.width, dtype=torch.float32), requires_grad=False
+        )
+        self.norm = RMSNorm(head_dim, eps)
+        self.entries = Pages(f"{name}_entries", head_dim, ratio)
+        self.states = Pages(f"{name}_states", 2 * self.width, window=ratio * groups_per_entry)
 
     @override
-    def forward(self, positions: Tensor, table: Tensor, layout: Layout) -> None:
-        weights = self.ape, self.norm.weight, self.norm.variance_epsilon
-        pool(positions, table, layout, *weights, self.states.paged(), self.entries.paged())
+    def forward(self, positions: Tensor, cos_sin_cache: Tensor, layout: Layout) -> None:
+        pool(
+            positions,
+            cos_sin_cache,
+            layout,
+            bias=self.ape,
+            weight=self.norm.weight,
+            eps=self.norm.variance_epsilon,
+            states=self.states.paged(),
+            entries=self.entries.paged(),
+        )
 
 
 class CompressedAttention(AscendLayer, nn.Module):
     def __init__(self, vllm_config: VllmConfig, prefix: str, **_: Any) -> None:
         super().__init__()
-        self.config = config = vllm_config.model_config.hf_config
-        number, ranks = extract_layer_index(prefix), get_tensor_model_parallel_world_size()
-        kind = dict(enumerate(config.layer_types)).get(number, "sliding_attention")  # Or a draft's.
-        self.ratio, self.dtype = config.compress_rates.get(kind, 1), torch.get_default_dtype()
-        self.heads = config.num_attention_heads // ranks
+        config = vllm_config.model_config.hf_config
+        quant_config = vllm_config.quant_config
+        tp_size = get_tensor_model_parallel_world_size()
+        layer_index = extract_layer_index(prefix)
+        if layer_index < len(config.layer_types):
+            layer_type = config.layer_types[layer_index]
+        else:  # A draft's layers follow the target's.
+            layer_type = "sliding_attention"
+        self.config = config
+        self.ratio = config.compress_rates.get(layer_type, 1)
+        self.dtype = torch.get_default_dtype()
+        self.num_heads = config.num_attention_heads // tp_size
         self.max_model_len = vllm_config.model_config.max_model_len
         self.block = 0  # DSpark's rows, which see each other.
-        hidden, narrow, eps = config.hidden_size, config.q_lora_rank, config.rms_norm_eps
-        width = config.num_attention_heads * LATENT_SIZE
-        grouped = config.o_groups * config.o_lora_rank
+        eps = config.rms_norm_eps
+        q_size = config.num_attention_heads * LATENT_SIZE
+        o_lora_size = config.o_groups * config.o_lora_rank
 
-        def project(layer: type, name: str, *sizes: Any, int8: bool = True, **options: Any) -> Any:
-            options.update(quant_config=vllm_config.quant_config if int8 else None)
-            return layer(
-                *sizes, bias=False, return_bias=False, prefix=f"{prefix}.{name}", **options
-            )
-
-        def merge(name: str, sizes: list[int], int8: bool) -> Any:
-            layer = linear.MergedColumnParallelLinear
-            return project(layer, name, hidden, sizes, int8=int8, disable_tp=True)
-
-        self.attn_sink = make_attention_sink(self.heads, torch.float32)
-        self.fused_wqa_wkv = merge("fused_wqa_wkv", [narrow, LATENT_SIZE], int8=True)
-        self.q_norm, self.kv_norm = RMSNorm(narrow, eps), RMSNorm(LATENT_SIZE, eps)
-        self.wq_b = project(linear.ColumnParallelLinear, "wq_b", narrow, width)
-        group = width // config.o_groups
-        self.wo_a = project(linear.ColumnParallelLinear, "wo_a", group, grouped, int8=False)
-        self.wo_a.quant_method = _ByGroups(config.o_groups // ranks)
-        self.wo_b = project(linear.RowParallelLinear, "wo_b", grouped, hidden)
+        self.attn_sink = make_attention_sink(self.num_heads, torch.float32)
+        self.fused_wqa_wkv = MergedColumnParallelLinear(
+            config.hidden_size,
+            [config.q_lora_rank, LATENT_SIZE],
+            bias=False,
+            return_bias=False,
+            quant_config=quant_config,
+            prefix=f"{prefix}.fused_wqa_wkv",
+            disable_tp=True,
+        )
+        self.q_norm = RMSNorm(config.q_lora_rank, eps)
+        self.kv_norm = RMSNorm(LATENT_SIZE, eps)
+        self.wq_b = ColumnParallelLinear(
+            config.q_lora_rank,
+            q_size,
+            bias=False,
+            return_bias=False,
+            quant_config=quant_config,
+            prefix=f"{prefix}.wq_b",
+        )
+        self.wo_a = ColumnParallelLinear(
+            q_size // config.o_groups,
+            o_lora_size,
+            bias=False,
+            return_bias=False,
+            quant_config=None,
+            prefix=f"{prefix}.wo_a",
+        )
+        self.wo_a.quant_method = _GroupedLinearMethod(config.o_groups // tp_size)
+        self.wo_b = RowParallelLinear(
+            o_lora_size,
+            config.hidden_size,
+            bias=False,
+            return_bias=False,
+            quant_config=quant_config,
+            prefix=f"{prefix}.wo_b",
+        )
         self.rotary_emb = build_deepseek_v4_rope(
             config,
             head_dim=LATENT_SIZE,
@@ -117,26 +173,47 @@ class CompressedAttention(AscendLayer, nn.Module):
             max_position_embeddings=config.max_position_embeddings,
             compress_ratio=self.ratio,
         )
+        cache_name = f"{prefix}.{layer_type}"
         # DSpark's first row sees a whole window besides itself.
-        name, window = f"{prefix}.{kind}", config.sliding_window + 1
-        self.swa_cache_layer = Window(f"{name}_window", LATENT_SIZE, window=window)
-        self.indexer: Any = None
+        self.swa_cache_layer = Window(
+            f"{cache_name}_window", LATENT_SIZE, window=config.sliding_window + 1
+        )
+        self.indexer: nn.Module | None = None
         self._compressors: list[Compressor] = []
         if self.ratio == 1:
             return
-        is_sparse = kind == "compressed_sparse_attention"
-        self.compressor = Compressor(name, LATENT_SIZE, self.ratio, is_sparse, eps)
+
+        is_sparse = layer_type == "compressed_sparse_attention"
+        self.compressor = Compressor(
+            cache_name, LATENT_SIZE, self.ratio, overlaps=is_sparse, eps=eps
+        )
         self._compressors.append(self.compressor)
-        sizes = [self.compressor.width] * 2
+        output_sizes = [self.compressor.width, self.compressor.width]
         if is_sparse:
-            self.indexer, heads = nn.Module(), config.index_n_heads
-            self.indexer.compressor = Compressor(f"{name}_index", INDEX_SIZE, self.ratio, True, eps)
-            self.indexer.wq_b = project(
-                linear.ReplicatedLinear, "indexer.wq_b", narrow, heads * INDEX_SIZE
+            self.indexer = nn.Module()
+            self.indexer.compressor = Compressor(
+                f"{cache_name}_index", INDEX_SIZE, self.ratio, overlaps=True, eps=eps
+            )
+            self.indexer.wq_b = ReplicatedLinear(
+                config.q_lora_rank,
+                config.index_n_heads * INDEX_SIZE,
+                bias=False,
+                return_bias=False,
+                quant_config=quant_config,
+                prefix=f"{prefix}.indexer.wq_b",
             )
             self._compressors.append(self.indexer.compressor)
-            sizes += [2 * INDEX_SIZE, 2 * INDEX_SIZE, heads]  # models/deepseek_v4.py loads these.
-        self.compressor.fused_wkv_wgate = merge("compressor.fused_wkv_wgate", sizes, int8=False)
+            # models/deepseek_v4.py loads the indexer's projections into these.
+            output_sizes += [2 * INDEX_SIZE, 2 * INDEX_SIZE, config.index_n_heads]
+        self.compressor.fused_wkv_wgate = MergedColumnParallelLinear(
+            config.hidden_size,
+            output_sizes,
+            bias=False,
+            return_bias=False,
+            quant_config=None,
+            prefix=f"{prefix}.compressor.fused_wkv_wgate",
+            disable_tp=True,
+        )
 
     def features(self) -> Iterator[str]:
         yield "compressed attention"
@@ -146,37 +223,44 @@ class CompressedAttention(AscendLayer, nn.Module):
 
     def row_width(self) -> int:
         """The most values that the layer holds for each row, with the streams that pass it."""
-        config, given = self.config, self.config.q_lora_rank + self.heads * LATENT_SIZE
+        config = self.config
+        projections = config.q_lora_rank + self.num_heads * LATENT_SIZE
         if self._compressors:
-            given += self.compressor.fused_wkv_wgate.output_size
-        given += (self.indexer is not None) * config.index_n_heads * INDEX_SIZE
+            projections += self.compressor.fused_wkv_wgate.output_size
+        if self.indexer is not None:
+            projections += config.index_n_heads * INDEX_SIZE
         streams = config.hc_mult * config.hidden_size
-        return max(
-            streams + given + self._scratch_width, 2 * streams + streams * 4 // self.dtype.itemsize
-        )
+        fp32_streams = streams * 4 // self.dtype.itemsize
+        return max(streams + projections + self._scratch_width, 2 * streams + fp32_streams)
 
     @property
     def _scratch_width(self) -> int:
-        config, listed = self.config, self.max_model_len // self.ratio * (self.ratio > 1)
-        width = self.heads * (LATENT_SIZE + ROPE_SIZE)
+        config = self.config
+        width = self.num_heads * (LATENT_SIZE + ROPE_SIZE)
+        num_indices = 2 * config.sliding_window
         if self.indexer is not None:
-            width, listed = width + config.index_n_heads * INDEX_SIZE, 2 * config.index_topk
-        return width + (listed + 2 * config.sliding_window) * 4 // self.dtype.itemsize
+            width += config.index_n_heads * INDEX_SIZE
+            num_indices += 2 * config.index_topk
+        elif self.ratio > 1:
+            num_indices += self.max_model_len // self.ratio
+        return width + num_indices * 4 // self.dtype.itemsize
 
     @override
     def forward(self, positions: Tensor, hidden_states: Tensor, _: None = None) -> Tensor:
-        narrow, kv = self.fused_wqa_wkv(hidden_states).tensor_split([-LATENT_SIZE], dim=1)
-        narrow = self.q_norm(narrow)
-        inputs = [positions, self.wq_b(narrow).unflatten(1, (self.heads, -1)), kv]
+        q_c, kv = self.fused_wqa_wkv(hidden_states).tensor_split([-LATENT_SIZE], dim=1)
+        q_c = self.q_norm(q_c)
+        query = self.wq_b(q_c).unflatten(1, (self.num_heads, -1))
+        scoring = []  # The compressors' values and gates, and then the indexer's query.
         if self._compressors:
-            inputs.append(self.compressor.fused_wkv_wgate(hidden_states))
+            scoring.append(self.compressor.fused_wkv_wgate(hidden_states))
         if self.indexer is not None:
-            inputs.append(self.indexer.wq_b(narrow).unflatten(1, (-1, INDEX_SIZE)))
+            scoring.append(self.indexer.wq_b(q_c).unflatten(1, (-1, INDEX_SIZE)))
         if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
-            self._attend_between_graphs(mixed := torch.empty_like(inputs[1]), *inputs)
+            attn_output = torch.empty_like(query)
+            self._attend_between_graphs(attn_output, positions, query, kv, *scoring)
         else:
-            mixed = self._attend(*inputs)
-        return self.wo_b(self.wo_a(mixed.flatten(1)))
+            attn_output = self._attend(positions, query, kv, *scoring)
+        return self.wo_b(self.wo_a(attn_output.flatten(1)))
 
     def store_context(self, positions: Tensor, hidden_states: Tensor, slots: Tensor | None) -> None:
         kv = self.fused_wqa_wkv(hidden_states)[:, -LATENT_SIZE:]
@@ -184,36 +268,61 @@ class CompressedAttention(AscendLayer, nn.Module):
             store_keys(self._keys(positions, kv, slots))
 
     def _keys(self, positions: Tensor, kv: Tensor, slots: Tensor) -> Keys:
-        norm, table = self.kv_norm, self.rotary_emb.cos_sin_cache
-        window = self.swa_cache_layer.kv_cache
-        return Keys(positions, table, kv, norm.weight, norm.variance_epsilon, window, slots)
+        return Keys(
+            positions=positions,
+            cos_sin_cache=self.rotary_emb.cos_sin_cache,
+            kv=kv,
+            weight=self.kv_norm.weight,
+            eps=self.kv_norm.variance_epsilon,
+            window=self.swa_cache_layer.kv_cache,
+            slots=slots,
+        )
 
-    def _lay_out(self, step: Step, rows: int) -> Layout:
-        common, window = step.common, self.config.sliding_window
-        caches = [self.swa_cache_layer, *(each.entries for each in self._compressors)]
-        longest = self.max_model_len if AclGraph.capturing else common.max_seq_len
-        given = common.query_start_loc, common.seq_lens, [cache.paged().table for cache in caches]
-        return lay_out(*given, rows, longest, window, self.ratio)
+    def _lay_out(self, step: Step, num_tokens: int) -> Layout:
+        common = step.common
+        caches = [self.swa_cache_layer, *(compressor.entries for compressor in self._compressors)]
+        return lay_out(
+            common.query_start_loc,
+            common.seq_lens,
+            block_tables=[cache.paged().block_table for cache in caches],
+            rows=num_tokens,
+            max_seq_len=self.max_model_len if AclGraph.capturing else common.max_seq_len,
+            window=self.config.sliding_window,
+            ratio=self.ratio,
+        )
 
     def _attend(self, positions: Tensor, query: Tensor, kv: Tensor, *scoring: Tensor) -> Tensor:
-        window, table = self.swa_cache_layer, self.rotary_emb.cos_sin_cache
-        if (step := window.step) is None:  # For a profile, take what attention would.
+        window = self.swa_cache_layer
+        step = window.step
+        if step is None:  # For a profile, take what attention would.
             query.new_empty(len(query) * self._scratch_width + WORKSPACE_BYTES // query.itemsize)
             return torch.zeros_like(query)
+        cos_sin_cache = self.rotary_emb.cos_sin_cache
         layout = step.once("layout", lambda: self._lay_out(step, len(query)))
         keys = self._keys(positions, kv, step.common.slot_mapping)
-        states = [each.states.paged() for each in self._compressors]
-        sinks, *index = prepare_rows(keys, layout, query, self.attn_sink, states, *scoring)
-        for compress in self._compressors:
-            compress(positions, table, layout)
-        if index:
-            scored, count = self.indexer.compressor.entries.kv_cache, self.config.index_topk
-            listed = list_keys(layout, select_entries(index[0], index[1], scored, layout, count))
+        states = [compressor.states.paged() for compressor in self._compressors]
+        sink_query, *index_inputs = prepare_rows(
+            keys, layout, query, self.attn_sink, states, *scoring
+        )
+        for compressor in self._compressors:
+            compressor(positions, cos_sin_cache, layout)
+        if self.indexer is not None:
+            index_query, index_weights = index_inputs
+            index_keys = self.indexer.compressor.entries.kv_cache
+            # Passed on without a name, so that the choice is freed before attention runs.
+            listed = list_keys(
+                layout,
+                select_entries(
+                    index_query, index_weights, index_keys, layout, self.config.index_topk
+                ),
+            )
         else:
             listed = step.once("listed", lambda: list_keys(layout, block=self.block))
-        mixed = mix_listed(query, sinks, window.kv_cache, window.sink_keys, layout, listed)
-        turn_back(positions, table, layout, mixed)
-        return mixed
+        attn_output = attend_to_listed(
+            query, sink_query, window.kv_cache, window.sink_keys, layout, listed
+        )
+        turn_back(positions, cos_sin_cache, layout, attn_output)
+        return attn_output
 
     @eager_break_during_capture
     def _attend_between_graphs(self, output: Tensor, *inputs: Tensor) -> None:

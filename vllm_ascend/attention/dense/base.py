@@ -3,14 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import torch_npu
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.utils.torch_utils import get_dtype_size
-from vllm.v1.attention.backend import AttentionImpl, AttentionType
+from vllm.v1.attention.backend import (
+    AttentionImpl,
+    AttentionLayer,
+    AttentionMetadata,
+    AttentionType,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.attention.backend import AscendBackend
@@ -18,7 +23,9 @@ from vllm_ascend.attention.dense.limits import HEAD_SIZES
 from vllm_ascend.attention.dense.paired_cache_kernel import write_pairs
 from vllm_ascend.attention.kind import AscendLayer
 
-# From vLLM's names for the options that it hands to a backend, none of which is served.
+M = TypeVar("M", bound=AttentionMetadata)
+
+# What a refusal calls the options that vLLM hands to a backend. None of them is served.
 OPTION_NAMES = {
     "alibi_slopes": "ALiBi",
     "logits_soft_cap": "a soft cap",
@@ -45,7 +52,7 @@ class DenseBackend(AscendBackend):
         return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
 
 
-class AscendAttention(AscendLayer, AttentionImpl):
+class AscendAttention(AscendLayer, AttentionImpl[M]):
     def __init__(
         self,
         num_heads: int,
@@ -69,7 +76,9 @@ class AscendAttention(AscendLayer, AttentionImpl):
             kv_cache_layout = get_current_vllm_config().cache_config.get_resolved_kv_cache_layout()
         # Each block then holds its keys and then its values.
         self._pairs_blocks = kv_cache_layout is KVCacheLayout.LBHNC
-        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
@@ -90,7 +99,9 @@ class AscendAttention(AscendLayer, AttentionImpl):
         """How many keys before and after its own a row of a windowed layer sees."""
         if self.window is None:
             return None
-        return self.window - 1, 0 if causal else self.window - 1
+        before = self.window - 1
+        after = 0 if causal else before
+        return before, after
 
     def planes(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each a contiguous (blocks, block size, heads, head size)."""
@@ -106,12 +117,12 @@ class AscendAttention(AscendLayer, AttentionImpl):
     @override
     def forward(
         self,
-        layer: Any,
+        layer: AttentionLayer,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: M | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -126,23 +137,32 @@ class AscendAttention(AscendLayer, AttentionImpl):
         """Briefly takes the memory that the operator would, so that profiling counts it."""
 
     @abstractmethod
-    def attend(self, query: Tensor, kv_cache: Tensor, metadata: Any, output: Tensor) -> None:
+    def attend(self, query: Tensor, kv_cache: Tensor, metadata: M, output: Tensor) -> None:
         """Fills `output`. Padding rows must be finite too, since later layers compute on them."""
 
     def do_kv_cache_update(
         self,
-        layer: Any,
+        layer: AttentionLayer,
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
         slot_mapping: Tensor,
     ) -> None:
-        if (rows := key.shape[0]) != slot_mapping.shape[0]:
-            rows = min(rows, slot_mapping.shape[0])
-            key, value, slot_mapping = key[:rows], value[:rows], slot_mapping[:rows]
+        num_tokens = key.shape[0]
+        if num_tokens != slot_mapping.shape[0]:
+            num_tokens = min(num_tokens, slot_mapping.shape[0])
+            key, value = key[:num_tokens], value[:num_tokens]
+            slot_mapping = slot_mapping[:num_tokens]
         if self._pairs_blocks:  # The operator would need other slots, in every layer.
             write_pairs(key, value, kv_cache, slot_mapping)
             return
         # Padding has slot -1, which the operator skips (scatter_pa_kv_cache_normal.h).
-        tensors = key.contiguous(), value.contiguous(), *self.planes(kv_cache), slot_mapping
-        torch_npu.npu_scatter_pa_kv_cache(*tensors, cache_mode="Norm")
+        key_cache, value_cache = self.planes(kv_cache)
+        torch_npu.npu_scatter_pa_kv_cache(
+            key.contiguous(),
+            value.contiguous(),
+            key_cache,
+            value_cache,
+            slot_mapping,
+            cache_mode="Norm",
+        )

@@ -8,9 +8,8 @@ import flash_attn_npu_3
 import torch
 from torch import Tensor
 from typing_extensions import override
-from vllm.v1.attention.backend import (
-    CommonAttentionMetadata,
-)
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ascend.attention.backend import Step, StepBuilder
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
@@ -19,6 +18,7 @@ from vllm_ascend.attention.lengths import query_ends
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
 
+# A layer's window, causality and scale.
 Variant = tuple[int | None, bool | None, float]
 
 
@@ -30,9 +30,9 @@ def load_scheduler(num_heads: int, num_kv_heads: int, head_size: int) -> None:
     The first causal call puts a mask on every visible card, which opens a context on each
     (device_triu_mask.h). Made here, it comes before the memory profile, which then counts them.
     """
-    offsets = torch.arange(2, dtype=torch.int32, device="npu")
-    lengths = torch.ones(1, dtype=torch.int32, device="npu")
-    request = dict(cache_seqlens=lengths, cu_seqlens_q=offsets, max_seqlen_q=1, causal=True)
+    cu_seqlens_q = torch.arange(2, dtype=torch.int32, device="npu")
+    seq_lens = torch.ones(1, dtype=torch.int32, device="npu")
+    request = dict(cache_seqlens=seq_lens, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=1, causal=True)
     torch.npu.synchronize()
     schedule = flash_attn_npu_3.get_scheduler_metadata(
         batch_size=1,
@@ -48,7 +48,7 @@ def load_scheduler(num_heads: int, num_kv_heads: int, head_size: int) -> None:
         page.new_zeros(1, num_heads, head_size),
         page,
         page,
-        page_table=lengths.new_zeros(1, 1),
+        page_table=seq_lens.new_zeros(1, 1),
         scheduler_metadata=schedule,
         **request,
     )
@@ -67,11 +67,15 @@ class FlashMetadata(Step):
 
 
 class FlashMetadataBuilder(StepBuilder):
+    kv_cache_spec: AttentionSpec
     latest: FlashMetadata
 
     @override
     def build(
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
     ) -> FlashMetadata:
         self.latest = FlashMetadata(common_attn_metadata, builder=self)
         return self.latest
@@ -88,7 +92,7 @@ class FlashMetadataBuilder(StepBuilder):
         return metadata
 
 
-class FlashAttention(AscendAttention):
+class FlashAttention(AscendAttention[FlashMetadata]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._zero = torch.zeros((), device="npu")
@@ -143,14 +147,14 @@ class FlashAttention(AscendAttention):
                 (builder, self._variant),
                 lambda: schedule.copy_(self._schedule(metadata, builder.latest.num_real_requests)),
             )
-        result = flash_attn_npu_3.flash_attn_with_kvcache(
+        attn_output = flash_attn_npu_3.flash_attn_with_kvcache(
             query,
             *self.planes(kv_cache),
             page_table=common.block_table_tensor,
             scheduler_metadata=schedule,
             **self._options(common),
         )
-        torch.where(metadata.padding(len(query)), self._zero, result, out=output)
+        torch.where(metadata.padding(len(query)), self._zero, attn_output, out=output)
 
 
 class FlashAttentionBackend(DenseBackend):

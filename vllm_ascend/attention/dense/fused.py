@@ -12,6 +12,7 @@ from typing_extensions import override
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
+    AttentionMetadata,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
@@ -34,7 +35,8 @@ def mask_template(device: int) -> Tensor:
 
 
 @dataclass
-class FusedMetadata:
+class FusedMetadata(AttentionMetadata):
+    # The operator's keywords for the query lengths, the KV lengths and the block table.
     NAMES: ClassVar = ("actual_seq_lengths", "actual_seq_lengths_kv", "block_table")
 
     builder: "FusedMetadataBuilder"
@@ -47,10 +49,16 @@ class FusedMetadata:
     def arguments(self, num_rows: int | None) -> dict[str, Any]:
         """The operator's arguments that change from step to step, built once for all layers."""
         if num_rows not in self._arguments:
-            table_rows, width = self.block_table.shape
-            ends, kv_lens = fit_to_rows(*self.lengths(), num_rows, table_rows, width * BLOCK_SIZE)
-            table = self.block_table if len(ends) == table_rows else self.block_table[: len(ends)]
-            self._arguments[num_rows] = dict(zip(self.NAMES, (ends, kv_lens, table), strict=True))
+            block_table = self.block_table
+            table_rows, max_blocks = block_table.shape
+            query_ends, kv_lens = self.lengths()
+            query_ends, kv_lens = fit_to_rows(
+                query_ends, kv_lens, num_rows, table_rows, capacity=max_blocks * BLOCK_SIZE
+            )
+            if len(query_ends) != table_rows:
+                block_table = block_table[: len(query_ends)]
+            values = query_ends, kv_lens, block_table
+            self._arguments[num_rows] = dict(zip(self.NAMES, values, strict=True))
         return self._arguments[num_rows]
 
     def capture(
@@ -63,14 +71,16 @@ class FusedMetadata:
         out: list[Tensor],
     ) -> None:
         """Adds a task that takes the lengths of whatever batch was built last before a replay."""
-        (query, *caches), builder = inputs, self.builder
+        query, *caches = inputs
+        builder = self.builder
         rows = len(query)
         # Its size follows from the query's heads alone, so all such layers of a graph share one.
         workspace = graph.once(
             (max_workspace, query.shape[1:]),
             lambda: max_workspace(*inputs, **options, **self.arguments(rows)),
         )
-        options = options | {"out": [weak_ref(out[0]), out[1]], "workspace": weak_ref(workspace)}
+        output, lse = out
+        options = options | {"out": [weak_ref(output), lse], "workspace": weak_ref(workspace)}
         graph.add_task(
             functools.partial(operator, weak_ref(query), *caches, **options),
             lambda: builder.latest.arguments(rows),
@@ -86,16 +96,19 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         self.latest: FusedMetadata
         self._make_metadata: Callable[..., FusedMetadata] = FusedMetadata
         self._filler_rows: int | None = None  # For an operator that limits a request's rows.
-        self._roomy_table: Tensor | None = None
+        self._extended_table: Tensor | None = None
         layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
         self._pairs_blocks = layout is KVCacheLayout.LBHNC
-        self._doubled: Tensor | None = None
+        self._doubled_table: Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
         self._has_row_keyed_graphs = has_row_keyed_graphs(self.vllm_config)
 
     @override
     def build(
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
     ) -> FusedMetadata:
         return self._build(common_attn_metadata, self.length_source)
 
@@ -104,48 +117,57 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> FusedMetadata:
         metadata = self._build(common_attn_metadata, lengths.from_host)
-        metadata.one_row_each &= not self._has_row_keyed_graphs  # Those replay any batch.
+        if self._has_row_keyed_graphs:  # Those replay any batch.
+            metadata.one_row_each = False
         return metadata
 
     def _build(
         self, common: CommonAttentionMetadata, source: lengths.LengthSource
     ) -> FusedMetadata:
-        table = self._with_room_for_fillers(self._table_of(common), common)
+        block_table = self._with_room_for_fillers(self._block_table_of(common), common)
         self.latest = self._make_metadata(
-            self, table, source(common), bool(common.causal), common.max_query_len == 1
+            builder=self,
+            block_table=block_table,
+            lengths=source(common),
+            causal=bool(common.causal),
+            one_row_each=common.max_query_len == 1,
         )
         return self.latest
 
-    def _table_of(self, common: CommonAttentionMetadata) -> Tensor:
+    def _block_table_of(self, common: CommonAttentionMetadata) -> Tensor:
         """The block table as the operator reads it. A graph keeps its address."""
-        table = common.block_table_tensor
+        block_table = common.block_table_tensor
         if not self._pairs_blocks:
-            return table
-        if self._doubled is None:  # See AscendAttention.planes.
-            most = self.vllm_config.scheduler_config.max_num_seqs
-            self._doubled = table.new_zeros(most, table.shape[1])
-        return torch.mul(table, 2, out=self._doubled[: len(table)])
+            return block_table
+        if self._doubled_table is None:  # AscendAttention.planes says why the ids are doubled.
+            max_num_seqs = self.vllm_config.scheduler_config.max_num_seqs
+            self._doubled_table = block_table.new_zeros(max_num_seqs, block_table.shape[1])
+        return torch.mul(block_table, 2, out=self._doubled_table[: len(block_table)])
 
-    def _with_room_for_fillers(self, table: Tensor, common: CommonAttentionMetadata) -> Tensor:
+    def _with_room_for_fillers(
+        self, block_table: Tensor, common: CommonAttentionMetadata
+    ) -> Tensor:
         """The block table, extended if its padded requests cannot hold the spare rows."""
-        requests = common.num_reqs
         if not self._has_row_keyed_graphs:
-            return table
-        offsets = common.query_start_loc_cpu.numpy()
-        capacity = self._filler_rows or table.shape[1] * BLOCK_SIZE
-        real = int(offsets.searchsorted(offsets[-1]))
-        needed = real + cdiv(common.num_actual_tokens - int(offsets[-1]), capacity)
-        if needed <= requests:
-            return table
-        if self._roomy_table is None:
-            limits = self.vllm_config.scheduler_config
-            most = limits.max_num_seqs + cdiv(limits.max_num_batched_tokens, capacity)
-            self._roomy_table = table.new_zeros(most, table.shape[1])
-        self._roomy_table[:requests] = table[:requests]
-        return self._roomy_table[:needed]
+            return block_table
+        query_start_loc = common.query_start_loc_cpu.numpy()
+        rows_per_filler = self._filler_rows or block_table.shape[1] * BLOCK_SIZE
+        num_real_reqs = int(query_start_loc.searchsorted(query_start_loc[-1]))
+        spare_rows = common.num_actual_tokens - int(query_start_loc[-1])
+        num_needed = num_real_reqs + cdiv(spare_rows, rows_per_filler)
+        if num_needed <= common.num_reqs:
+            return block_table
+        if self._extended_table is None:
+            scheduler = self.vllm_config.scheduler_config
+            max_fillers = cdiv(scheduler.max_num_batched_tokens, rows_per_filler)
+            self._extended_table = block_table.new_zeros(
+                scheduler.max_num_seqs + max_fillers, block_table.shape[1]
+            )
+        self._extended_table[: common.num_reqs] = block_table[: common.num_reqs]
+        return self._extended_table[:num_needed]
 
 
-class FusedAttention(AscendAttention):
+class FusedAttention(AscendAttention[FusedMetadata]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._mask = mask_template(torch.npu.current_device())
@@ -180,7 +202,9 @@ class FusedAttention(AscendAttention):
     def claim_workspace(self, query: Tensor) -> None:
         page = query.new_empty(1, BLOCK_SIZE, self.num_kv_heads * self.head_size)
         torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-            *(query[:1], page, page),
+            query[:1],
+            page,
+            page,
             **self._options(causal=True, one_row_each=False),
             actual_seq_lengths=[1],
             actual_seq_lengths_kv=[1],
@@ -199,16 +223,24 @@ class FusedAttention(AscendAttention):
         lse = query.new_empty(0, dtype=torch.float32)
         operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
 
-        if (graph := AclGraph.capturing) is None:
+        graph = AclGraph.capturing
+        if graph is None:
             arguments = metadata.arguments(None)
-            if (real := arguments["actual_seq_lengths"][-1]) < output.shape[0]:
-                output[real:].zero_()
-                query, output = query[:real], output[:real]
+            num_real_rows = arguments["actual_seq_lengths"][-1]
+            if num_real_rows < output.shape[0]:
+                output[num_real_rows:].zero_()
+                query, output = query[:num_real_rows], output[:num_real_rows]
             operator(query, *caches, out=[output, lse], **options, **arguments)
             return
 
-        calls = operator, torch_npu._npu_fused_infer_attention_score_get_max_workspace
-        metadata.capture(graph, *calls, (query, *caches), options, [output, lse])
+        metadata.capture(
+            graph,
+            operator,
+            max_workspace=torch_npu._npu_fused_infer_attention_score_get_max_workspace,
+            inputs=(query, *caches),
+            options=options,
+            out=[output, lse],
+        )
 
 
 class FusedAttentionBackend(DenseBackend):

@@ -36,7 +36,13 @@ def write_pairs(key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> Non
     """`cache` is a contiguous (blocks, 2, block size, width). Negative slots are skipped."""
     key, value = dense_rows(key.flatten(1)), dense_rows(value.flatten(1))
     paired_cache_kernel[token_grid(len(slots))](
-        *(key, value, cache, slots, key.stride(0), value.stride(0), len(slots)),
+        key,
+        value,
+        cache,
+        slots,
+        key.stride(0),
+        value.stride(0),
+        len(slots),
         BLOCK_SIZE=cache.shape[2],
         WIDTH=cache.shape[3],
         TILE=triton.next_power_of_2(cache.shape[3]),

@@ -1,15 +1,13 @@
 """What dense and sparse latent attention share: the cache's layout and the absorbed products."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
 
 import torch_npu
 from torch import Tensor
 from typing_extensions import override
 from vllm.utils.math_utils import next_power_of_2
-from vllm.v1.attention.backend import (
-    AttentionImplBase,
-)
+from vllm.v1.attention.backend import AttentionImplBase
 
 from vllm_ascend.attention.backend import AscendBackend
 from vllm_ascend.attention.kind import AscendLayer
@@ -26,15 +24,34 @@ def per_head(rows: Tensor, weights: Tensor) -> Tensor:
     return torch_npu.npu_transpose_batchmatmul(rows.transpose(0, 1), weights, perm_y=(1, 0, 2))
 
 
+class LatentWeights(Protocol):
+    """What an implementation reads of the layer that calls it."""
+
+    key_up: Tensor  # W_UK, as (padded heads, qk_nope_head_dim, latent size).
+    value_up: Tensor  # W_UV, as (heads, latent size, v_head_dim).
+
+    @property
+    def planes(self) -> list[Tensor]:
+        """The caches of the latents, of the rotary keys, and of any indexer's keys."""
+
+    @property
+    def kv_b_proj(self) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]: ...
+
+
 class LatentAttention(AscendLayer, AttentionImplBase):
-    """layer.py calls `attend(layer, plain, rope, metadata, ...)` for (rows, heads, value size)."""
+    # It takes (layer, q_nope, q_pe, metadata), and the top-k indices too if it is sparse. It
+    # returns (rows, heads, v_head_dim).
+    attend: Callable[..., Tensor]
 
     def __init__(
-        self, num_heads: int, scale: float, qk_nope_head_dim: int, v_head_dim: int, **rest: Any
+        self, num_heads: int, scale: float, qk_nope_head_dim: int, v_head_dim: int, **kwargs: Any
     ) -> None:
-        self.num_heads, self.padded_heads = num_heads, next_power_of_2(num_heads)
-        self.scale, self.plain_size, self.value_size = scale, qk_nope_head_dim, v_head_dim
-        self.topk_indices_buffer = rest.get("topk_indices_buffer")
+        self.num_heads = num_heads
+        self.padded_heads = next_power_of_2(num_heads)
+        self.scale = scale
+        self.qk_nope_head_dim = qk_nope_head_dim
+        self.v_head_dim = v_head_dim
+        self.topk_indices_buffer: Tensor = kwargs.get("topk_indices_buffer")
         self.is_in_our_layer = False  # Only that one can call it.
 
     def features(self) -> Iterator[str]:
@@ -46,8 +63,8 @@ class LatentAttention(AscendLayer, AttentionImplBase):
 
     def row_width(self) -> int:
         """The most values that a call holds for each row of the token budget."""
-        query = self.plain_size + ROPE_SIZE
-        return self.padded_heads * (2 * query + 3 * LATENT_SIZE + self.value_size)
+        qk_head_dim = self.qk_nope_head_dim + ROPE_SIZE
+        return self.padded_heads * (2 * qk_head_dim + 3 * LATENT_SIZE + self.v_head_dim)
 
 
 class PlaneBackend(AscendBackend):

@@ -1,7 +1,7 @@
 """The latent attention layer. Importing this registers it in place of vLLM's."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +18,10 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
+from vllm_ascend.attention.backend import Step
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent import limits
-from vllm_ascend.attention.latent.base import PlaneBackend
+from vllm_ascend.attention.latent.base import LatentAttention, PlaneBackend
 from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
 from vllm_ascend.checkpoints.indexers import sharing_layers
@@ -31,12 +32,14 @@ from vllm_ascend.kernels.layers.rotary import rotate
 class Plane(AscendLayer, torch.nn.Module, AttentionLayerBase):
     """The operators want each part of a token's entry contiguous, so each is a cache to vLLM.
 
-    Their pages differ, so attention/cache.py gives them all one block table.
+    Their pages differ, so `AttentionKind.group_layers` gives them all one block table.
     """
 
     def __init__(self, name: str, width: int) -> None:
         super().__init__()
-        self.width, self.dtype, self.kv_cache = width, torch.get_default_dtype(), torch.tensor([])
+        self.width = width
+        self.dtype = torch.get_default_dtype()
+        self.kv_cache = torch.tensor([])
         get_current_vllm_config().compilation_config.static_forward_context[name] = self
 
     @override
@@ -49,8 +52,14 @@ class Plane(AscendLayer, torch.nn.Module, AttentionLayerBase):
 
     @override
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
-        shape = dict(block_size=BLOCK_SIZE, num_kv_heads=1, max_tp_shards=1, head_size=self.width)
-        return FullAttentionManager.layer_config(MLAAttentionSpec(**shape, dtype=self.dtype))
+        spec = MLAAttentionSpec(
+            block_size=BLOCK_SIZE,
+            num_kv_heads=1,
+            max_tp_shards=1,
+            head_size=self.width,
+            dtype=self.dtype,
+        )
+        return FullAttentionManager.layer_config(spec)
 
 
 @SparseAttnIndexer.register_oot
@@ -77,13 +86,25 @@ def _indexer_features(indexer: torch.nn.Module) -> Iterator[str]:
 class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
     """vLLM's inner layer remains for its cache, its backend and the halves of `kv_b_proj`."""
 
+    # vLLM leaves None in those that a model lacks. Each is used only where the model has it.
+    q_proj: torch.nn.Module
+    kv_a_proj_with_mqa: torch.nn.Module
+    fused_qkv_a_proj: torch.nn.Module
+    q_a_layernorm: torch.nn.Module
+    q_b_proj: torch.nn.Module
+    rotary_emb: torch.nn.Module
+    indexer: torch.nn.Module
+    indexer_rope_emb: torch.nn.Module
+    topk_indices_buffer: Tensor
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._impl, indexer = self.mla_attn.impl, self.indexer
+        self._impl = cast(LatentAttention, self.mla_attn.impl)
         self._impl.is_in_our_layer = True
         self.mla_attn.head_size = self.kv_lora_rank
         self.rope_cache = Plane(f"{self.prefix}.rope_cache", self.qk_rope_head_dim)
         self._caches = [self.mla_attn, self.rope_cache]
+        indexer = self.indexer
         if indexer is not None:  # It takes the name of vLLM's, which holds FP8.
             indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
             self._caches.append(indexer.k_cache)
@@ -123,9 +144,10 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
         return limits.WORKSPACE_BYTES
 
     def row_width(self) -> int:
-        if (indexer := self.indexer) is None:
-            return self._impl.row_width()
-        return self._impl.row_width() + 2 * (indexer.n_head * indexer.head_dim + self.topk_tokens)
+        width = self._impl.row_width()
+        if self.indexer is not None:
+            width += 2 * (self.indexer.n_head * self.indexer.head_dim + self.topk_tokens)
+        return width
 
     @override
     def forward(
@@ -135,65 +157,89 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
         llama_4_scaling: Tensor | None = None,
         skip_o_proj: bool = False,
     ) -> Tensor:
-        query, kv, narrow = self._project(hidden_states)
+        query, kv, q_c = self._project(hidden_states)
         if llama_4_scaling is not None:
             query *= llama_4_scaling
-        index_key, scoring = None, []
+        index_key = None
+        scoring: list[Tensor] = []  # The indexer's query and weights, if this layer scores keys.
         if self.indexer is not None and not self.skip_topk:
-            index_key, *scoring = self._index(positions, hidden_states, narrow)
-        shape = len(query), self.num_heads * self.v_head_dim
-        if (slots := get_attention_context(self.mla_attn.layer_name)[3]) is None:
-            # Memory profiling, before there is a cache: take what attention would.
+            index_key, *scoring = self._index(positions, hidden_states, q_c)
+        num_tokens = len(query)
+        output_shape = num_tokens, self.num_heads * self.v_head_dim
+        _, _, _, slot_mapping = get_attention_context(self.mla_attn.layer_name)
+        if slot_mapping is None:
+            # Memory is being profiled and there is no cache yet, so take what attention would.
             held = query.numel() + sum(tensor.numel() for tensor in scoring)
             workspace = self.workspace_bytes() // query.itemsize
-            query.new_empty(shape[0] * self.row_width() - held + workspace)
-            output = query.new_zeros(shape)
+            query.new_empty(num_tokens * self.row_width() - held + workspace)
+            output = query.new_zeros(output_shape)
         else:
-            table, norm = self.rotary_emb._match_cos_sin_cache_dtype(query), self.kv_a_layernorm
-            weights = norm.weight, norm.variance_epsilon
-            parts = store_and_rotate(
-                positions, table, query, kv, *weights, slots, self.planes, index_key
+            q_nope, q_pe = store_and_rotate(
+                positions,
+                self.rotary_emb._match_cos_sin_cache_dtype(query),
+                query,
+                kv,
+                self.kv_a_layernorm.weight,
+                self.kv_a_layernorm.variance_epsilon,
+                slot_mapping,
+                self.planes,
+                index_key,
             )
             if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
-                self._attend_between_graphs(output := query.new_empty(shape), *parts, *scoring)
+                output = query.new_empty(output_shape)
+                self._attend_between_graphs(output, q_nope, q_pe, *scoring)
             else:
-                output = self._attend(*parts, *scoring)
+                output = self._attend(q_nope, q_pe, *scoring)
         return output if skip_o_proj else self.o_proj(output)[0]
 
-    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Any]:
+    def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Only linear layers read a norm's result here, which lets int8 ones fuse with it."""
         if self.q_lora_rank is None:
-            query, kv, narrow = self.q_proj(hidden)[0], self.kv_a_proj_with_mqa(hidden)[0], None
+            q_c = None
+            query = self.q_proj(hidden_states)[0]
+            kv = self.kv_a_proj_with_mqa(hidden_states)[0]
         else:
-            narrow, kv = self.fused_qkv_a_proj(hidden)[0].tensor_split([self.q_lora_rank], dim=1)
-            query = self.q_b_proj(narrow := self.q_a_layernorm(narrow))[0]
-        return query.unflatten(1, (self.num_heads, -1)), kv, narrow
+            q_c, kv = self.fused_qkv_a_proj(hidden_states)[0].tensor_split(
+                [self.q_lora_rank], dim=1
+            )
+            q_c = self.q_a_layernorm(q_c)
+            query = self.q_b_proj(q_c)[0]
+        return query.unflatten(1, (self.num_heads, -1)), kv, q_c
 
-    def _index(self, positions: Tensor, hidden: Tensor, narrow: Tensor) -> Any:
-        """The model's scales are left out: they are positive, and only the order counts."""
-        indexer, rope, size = self.indexer, self.indexer_rope_emb, self.indexer.head_dim
-        key, weights = indexer.wk_weights_proj(hidden)[0].tensor_split([size], dim=1)
-        query, key = indexer.wq_b(narrow)[0], indexer.k_norm(key)
-        table = rope._match_cos_sin_cache_dtype(query)
-        query, key = rotate(positions, query, key, table, size, rope.is_neox_style)
-        return key, query.unflatten(1, (-1, size)), weights.contiguous()
+    def _index(
+        self, positions: Tensor, hidden_states: Tensor, q_c: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The indexer's key, query and weights.
 
-    def _attend(self, plain: Tensor, rope: Tensor, *scoring: Any) -> Tensor:
+        The model's scales are left out: they are positive, and only the order counts.
+        """
+        indexer, rope = self.indexer, self.indexer_rope_emb
+        head_dim = indexer.head_dim
+        key, weights = indexer.wk_weights_proj(hidden_states)[0].tensor_split([head_dim], dim=1)
+        query = indexer.wq_b(q_c)[0]
+        key = indexer.k_norm(key)
+        cos_sin_cache = rope._match_cos_sin_cache_dtype(query)
+        query, key = rotate(positions, query, key, cos_sin_cache, head_dim, rope.is_neox_style)
+        return key, query.unflatten(1, (-1, head_dim)), weights.contiguous()
+
+    def _attend(self, q_nope: Tensor, q_pe: Tensor, *scoring: Tensor) -> Tensor:
         metadata = get_attention_context(self.mla_attn.layer_name)[0]
         if metadata is None:  # vLLM captures the pieces around attention without any.
-            return plain.new_zeros(len(plain), self.num_heads * self.v_head_dim)
-        selected = [self._selected(metadata, len(plain), *scoring)] if self.is_sparse else []
-        return self._impl.attend(self, plain, rope, metadata, *selected).flatten(1)
+            return q_nope.new_zeros(len(q_nope), self.num_heads * self.v_head_dim)
+        if self.is_sparse:
+            topk_indices = self._topk_indices(metadata, len(q_nope), *scoring)
+            return self._impl.attend(self, q_nope, q_pe, metadata, topk_indices).flatten(1)
+        return self._impl.attend(self, q_nope, q_pe, metadata).flatten(1)
 
-    def _selected(self, metadata: Any, rows: int, *scoring: Tensor) -> Tensor:
+    def _topk_indices(self, step: Step, num_tokens: int, *scoring: Tensor) -> Tensor:
         """A layer that scores nothing repeats the last choice, from the model's buffer."""
         if not scoring:
-            return self.topk_indices_buffer[:rows, None]
+            return self.topk_indices_buffer[:num_tokens, None]
         query, weights = scoring
-        selected = best_keys(query, weights, self.planes[2], Batch.of(metadata), self.topk_tokens)
+        topk_indices = best_keys(query, weights, self.planes[2], Batch.of(step), self.topk_tokens)
         if self.shares_choice:
-            self.topk_indices_buffer[:rows, None] = selected
-        return selected
+            self.topk_indices_buffer[:num_tokens, None] = topk_indices
+        return topk_indices
 
     @eager_break_during_capture
     def _attend_between_graphs(self, output: Tensor, *inputs: Tensor) -> None:

@@ -1,8 +1,12 @@
 """What the latent operators take, by the wheel's documents and op-plugin's pages."""
 
-LATENT_SIZE, ROPE_SIZE, MAX_HEADS = 512, 64, 128
+LATENT_SIZE = 512
+ROPE_SIZE = 64
+MAX_HEADS = 128
 MAX_ROWS = 16  # Of one request in the fused operator's absorbed form.
-INDEX_SIZE, MAX_INDEX_HEADS, MAX_SELECTED = 128, 64, 2048
+INDEX_SIZE = 128
+MAX_INDEX_HEADS = 64
+MAX_SELECTED = 2048
 # The most that any of them takes in a call on 24 cores, by their tiling sources.
 WORKSPACE_BYTES = 144 << 20
 # What a graph holds for the fused operator: twice its largest, as the wheel allocates it.

@@ -6,10 +6,15 @@ drafts are rejected. An upper bound would attend to rejected tokens: fluent, wro
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.utils import AttentionGroup
+
+Builder = TypeVar("Builder")
 
 # Returns cumulative query lengths and KV lengths. It may wait for a copy, so it is called as
 # late as possible: after the graph that needs the lengths has been launched.
@@ -25,7 +30,8 @@ class Once:
         self._result: tuple[list[int], list[int]] | None = None
 
     def __call__(self) -> tuple[list[int], list[int]]:
-        self._result = self._result or self._compute()
+        if self._result is None:
+            self._result = self._compute()
         return self._result
 
 
@@ -82,7 +88,8 @@ class _OncePerPass:
     def __call__(self, common: CommonAttentionMetadata) -> Lengths:
         # vLLM makes this tensor anew for each forward pass, and gives it to every group.
         if common.query_start_loc_cpu is not self._step:
-            self._step, self._lengths = common.query_start_loc_cpu, self._source(common)
+            self._lengths = self._source(common)
+            self._step = common.query_start_loc_cpu
         return self._lengths
 
 
@@ -93,14 +100,20 @@ class NeedsHostLengths:
     length_source: LengthSource = staticmethod(from_device)
 
 
-def builders_of(attn_groups: list[list[Any]], kind: type) -> list[Any]:
-    every = (b for groups in attn_groups for group in groups for b in group.metadata_builders)
-    return [builder for builder in every if isinstance(builder, kind)]
+def builders_of(attn_groups: "list[list[AttentionGroup]]", kind: type[Builder]) -> list[Builder]:
+    return [
+        builder
+        for groups in attn_groups
+        for group in groups
+        for builder in group.metadata_builders
+        if isinstance(builder, kind)
+    ]
 
 
-def read_lengths_from(source: LengthSource, attn_groups: list[list[Any]]) -> bool:
+def read_lengths_from(source: LengthSource, attn_groups: "list[list[AttentionGroup]]") -> bool:
     """Returns whether any of the groups needs host lengths at all."""
-    shared, builders = _OncePerPass(source), builders_of(attn_groups, NeedsHostLengths)
+    shared_source = _OncePerPass(source)
+    builders = builders_of(attn_groups, NeedsHostLengths)
     for builder in builders:
-        builder.length_source = shared
+        builder.length_source = shared_source
     return bool(builders)

@@ -33,7 +33,9 @@ class LengthLedger:
         """A dummy step has no batch."""
         self._batch = batch
         if batch is not None:
-            self._slots, self._target, self._drafted_rows = batch.idx_mapping_np.tolist(), None, 0
+            self._slots = batch.idx_mapping_np.tolist()
+            self._target = None
+            self._drafted_rows = 0
 
     def end_step(self, computed_on_device: torch.Tensor) -> None:
         """Call it once sampling has updated the device's lengths."""
@@ -63,7 +65,8 @@ class LengthLedger:
             return from_host(common)
 
         def lengths() -> tuple[list[int], list[int]]:
-            computed, rows = self._settled(), batch.num_scheduled_tokens.tolist()
+            computed = self._settled()
+            rows = batch.num_scheduled_tokens.tolist()
             kv_lens = [computed[slot] + new for slot, new in zip(self._slots, rows, strict=True)]
             return list(itertools.accumulate(rows)), kv_lens
 
@@ -78,11 +81,12 @@ class LengthLedger:
         if self._batch is None:
             return from_host(common)
         rows = common.max_query_len
-        drafted = self._drafted_rows = self._drafted_rows + rows
+        self._drafted_rows += rows
+        drafted = self._drafted_rows  # The next pass may come before these lengths are read.
 
         def lengths() -> tuple[list[int], list[int]]:
-            computed, longest = self._settled(), common.max_seq_len
-            kv_lens = [min(computed[slot] + drafted, longest) for slot in self._slots]
+            computed = self._settled()
+            kv_lens = [min(computed[slot] + drafted, common.max_seq_len) for slot in self._slots]
             return list(range(rows, rows * len(kv_lens) + 1, rows)), kv_lens
 
         return Once(lengths)

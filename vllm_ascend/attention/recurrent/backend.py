@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from typing_extensions import override
-from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadata, CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 from vllm_ascend.attention.recurrent.kernels import steps as state_steps
 
@@ -16,10 +18,10 @@ LONG = 64  # Rows. The chunk operator works in chunks of as many, and rounds the
 
 
 @dataclass(frozen=True)
-class RecurrentMetadata:
-    steps: Tensor  # See kernels/recurrent/steps.py.
-    table: Tensor
-    longest: int
+class RecurrentMetadata(AttentionMetadata):
+    steps: Tensor  # See kernels/steps.py.
+    block_table: Tensor
+    max_query_len: int
     # The long prefills, which vLLM sorts last. A graph has none: our kernel takes any length.
     long_requests: slice | None = None
     long_rows: slice | None = None
@@ -27,17 +29,28 @@ class RecurrentMetadata:
     @cached_property
     def prefills(self) -> tuple[Tensor, Tensor, Tensor]:
         """The long prefills' lengths, their pages, and whether each resumes from its page."""
-        steps, table = self.steps[self.long_requests], self.table[self.long_requests]
+        steps = self.steps[self.long_requests]
+        block_table = self.block_table[self.long_requests]
         _, rows, _, resume, column, *_ = steps.T.contiguous()
-        return rows, table.gather(1, column[:, None].long()).flatten(), resume >= 0
+        pages = block_table.gather(1, column[:, None].long()).flatten()
+        return rows, pages, resume >= 0
 
 
 class RecurrentBuilder(GDNAttentionMetadataBuilder):
-    """vLLM passes accepted counts only to subclasses of its builder. Nothing else is inherited."""
+    """vLLM passes accepted counts only to subclasses of its builder.
+
+    Nothing else is inherited, so the methods here return our metadata in place of vLLM's.
+    """
 
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
-    def __init__(self, kv_cache_spec: Any, layer_names: Any, vllm_config: Any, device: Any) -> None:
+    def __init__(
+        self,
+        kv_cache_spec: MambaSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
         super(GDNAttentionMetadataBuilder, self).__init__(
             kv_cache_spec, layer_names, vllm_config, device
         )
@@ -51,11 +64,13 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
 
     @classmethod
     @override
-    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> None:
+    def get_varlen_cudagraph_max_query_len(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> None:
         return None
 
     @override
-    def build(
+    def build(  # type: ignore[override]
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
@@ -64,37 +79,45 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> RecurrentMetadata:
         metadata = self._build(common_attn_metadata, num_accepted_tokens)
-        if metadata.longest <= (short := max(LONG, self._slots)):
+        max_short_rows = max(LONG, self._slots)
+        if metadata.max_query_len <= max_short_rows:
             return metadata
         starts = common_attn_metadata.query_start_loc_cpu.numpy()
-        (long,) = np.nonzero(np.diff(starts) > short)
-        if len(long) == 0 or starts[long[-1] + 1] < starts[-1] or np.ptp(long) >= len(long):
-            return metadata  # Only a dummy batch is in another order.
+        (long,) = np.nonzero(np.diff(starts) > max_short_rows)
+        if len(long) == 0:
+            return metadata
         first, end = int(long[0]), int(long[-1]) + 1
+        if starts[end] < starts[-1] or end - first > len(long):
+            return metadata  # Only a dummy batch is in another order.
         rows = slice(int(starts[first]), int(starts[end]))
         return replace(metadata, long_requests=slice(first, end), long_rows=rows)
 
     @override
-    def build_for_cudagraph_capture(
+    def build_for_cudagraph_capture(  # type: ignore[override]
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> RecurrentMetadata:
         return self._build(common_attn_metadata, None)
 
     @override
-    def update_block_table(
+    def update_block_table(  # type: ignore[override]
         self, metadata: RecurrentMetadata, blk_table: Tensor, slot_mapping: Tensor
     ) -> RecurrentMetadata:
-        return replace(metadata, table=blk_table)
+        return replace(metadata, block_table=blk_table)
 
     def _build(self, common: CommonAttentionMetadata, accepted: Tensor | None) -> RecurrentMetadata:
-        steps, table = self._steps[: common.num_reqs], common.block_table_tensor
+        steps = self._steps[: common.num_reqs]
+        block_table = common.block_table_tensor
         state_steps.fill_steps(
-            *(steps, common.query_start_loc, common.seq_lens),
-            common.query_start_loc if self.logit_starts is None else self.logit_starts,
-            self._ones if accepted is None else accepted,
-            *(self._slots, self.kv_cache_spec.block_size, table.shape[1]),
+            steps,
+            starts=common.query_start_loc,
+            seq_lens=common.seq_lens,
+            logit_starts=common.query_start_loc if self.logit_starts is None else self.logit_starts,
+            accepted=self._ones if accepted is None else accepted,
+            slots=self._slots,
+            block_size=self.kv_cache_spec.block_size,
+            table_width=block_table.shape[1],
         )
-        return RecurrentMetadata(steps, table, common.max_query_len)
+        return RecurrentMetadata(steps, block_table, common.max_query_len)
 
 
 class RecurrentBackend(GDNAttentionBackend):

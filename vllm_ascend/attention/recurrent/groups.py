@@ -30,12 +30,13 @@ def regroup(groups: list[KVCacheGroup]) -> list[KVCacheGroup]:
     def cost(size: int) -> float:
         return sum(cdiv(count, size) * (size / count + GROUP_COST) for count in counts)
 
-    size, parts = min(range(1, max(counts) + 1), key=cost), []
+    size = min(range(1, max(counts) + 1), key=cost)
+    parts = []
     for kind in kinds:
         # Dealt out in the model's order, so that each pipeline stage has some of each group.
         names = sorted(kind.layer_names, key=lambda name: (len(name), name))
-        number = cdiv(len(names), size)
-        parts += [kind.for_layers(names[index::number]) for index in range(number)]
+        num_parts = cdiv(len(names), size)
+        parts += [kind.for_layers(names[index::num_parts]) for index in range(num_parts)]
     return parts
 
 

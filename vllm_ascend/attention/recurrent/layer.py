@@ -26,7 +26,8 @@ HEAD_SIZES = (16, 32, 64, 128)
 class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.key_heads, self.value_heads = self.num_k_heads // self.tp_size, len(self.A_log)
+        self.key_heads = self.num_k_heads // self.tp_size
+        self.value_heads = len(self.A_log)
         # The same shape, with each tap's channels side by side.
         weight = self.conv1d.weight
         weight.data = weight.new_empty(weight.shape[::-1]).permute(2, 1, 0)
@@ -60,42 +61,81 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
 
     @override
     def forward(self, hidden_states: Tensor) -> Tensor:
-        qkvz, ba = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
+        qkvz = self.in_proj_qkvz(hidden_states)[0]
+        ba = self.in_proj_ba(hidden_states)[0]
         output = qkvz.new_empty(len(qkvz), self.value_heads, self.head_v_dim)
         self._attend(qkvz, ba, output)
         return self.out_proj(output.flatten(1))[0]
 
     @eager_break_during_capture
     def _attend(self, qkvz: Tensor, ba: Tensor, output: Tensor) -> None:
-        if (layers := get_forward_context().attn_metadata) is None:
-            metadata, (history, states) = self._rehearsal(qkvz)
+        metadata_by_layer: Any = get_forward_context().attn_metadata
+        if metadata_by_layer is None:
+            metadata, (conv_state, ssm_state) = self._dummy_step(qkvz)
         else:
-            metadata, (history, states) = layers[self.prefix], self.kv_cache
-        steps, table, interleaved = metadata.steps, metadata.table, self.gqa_interleaved_layout
+            metadata = metadata_by_layer[self.prefix]
+            conv_state, ssm_state = self.kv_cache
+        interleaved = self.gqa_interleaved_layout
         inputs = convolve(
-            *(qkvz, ba, self.conv1d.weight[:, 0].T, self.A_log, self.dt_bias),
-            *(history, steps, table, metadata.longest, interleaved),
+            qkvz,
+            ba,
+            taps=self.conv1d.weight[:, 0].T,
+            a_log=self.A_log,
+            dt_bias=self.dt_bias,
+            conv_state=conv_state,
+            steps=metadata.steps,
+            block_table=metadata.block_table,
+            max_query_len=metadata.max_query_len,
+            interleaved=interleaved,
         )
-        short, sizes = steps, (self.key_heads, self.value_heads, self.head_v_dim, qkvz.dtype)
-        if metadata.long_requests and prefill.has_operator(*sizes):
-            prefill.prefill(inputs, states, metadata, output)
-            short = steps[: metadata.long_requests.start]
-        if len(short):
-            recur(inputs, states, short, table, output)
+        short_steps = metadata.steps
+        if metadata.long_requests and prefill.has_operator(
+            self.key_heads, self.value_heads, self.head_v_dim, qkvz.dtype
+        ):
+            prefill.prefill(inputs, ssm_state, metadata, output)
+            short_steps = metadata.steps[: metadata.long_requests.start]
+        if len(short_steps):
+            recur(inputs, ssm_state, short_steps, metadata.block_table, output)
 
-        groups, width = self.key_heads if interleaved else 1, output[0].numel()
-        gate = qkvz.unflatten(1, (groups, -1))[..., -width // groups :]
-        gate = gate if interleaved else gate.view_as(output)
-        silu = self.norm.activation == "silu"
-        norm_and_gate(output, gate, self.norm.weight, self.norm.eps, silu, steps)
+        # z ends each key head's part of an interleaved row, and otherwise the whole row.
+        num_groups = self.key_heads if interleaved else 1
+        z_size = output[0].numel() // num_groups
+        z = qkvz.unflatten(1, (num_groups, -1))[..., -z_size:]
+        if not interleaved:
+            z = z.view_as(output)
+        norm_and_gate(
+            output,
+            z,
+            self.norm.weight,
+            self.norm.eps,
+            silu=self.norm.activation == "silu",
+            steps=metadata.steps,
+        )
 
-    def _rehearsal(self, qkvz: Tensor) -> tuple[RecurrentMetadata, list[Tensor]]:
+    def _dummy_step(self, qkvz: Tensor) -> tuple[RecurrentMetadata, list[Tensor]]:
         """While memory is profiled there is no cache. Many long prefills take the most."""
-        rows, device = len(qkvz), qkvz.device
-        requests = min(max(rows // LONG, 1), self.vllm_config.scheduler_config.max_num_seqs)
-        starts = (torch.arange(requests + 1, dtype=torch.int32) * rows // requests).to(device)
-        steps, table = new_steps(requests, device), starts.new_zeros(requests, 1)
-        fill_steps(steps, starts, table, starts, table, slots=1, block_size=1, table_width=1)
+        rows = len(qkvz)
+        num_reqs = min(max(rows // LONG, 1), self.vllm_config.scheduler_config.max_num_seqs)
+        starts = (torch.arange(num_reqs + 1, dtype=torch.int32) * rows // num_reqs).to(qkvz.device)
+        steps = new_steps(num_reqs, qkvz.device)
+        zeros = starts.new_zeros(num_reqs, 1)
+        fill_steps(
+            steps,
+            starts,
+            seq_lens=zeros,
+            logit_starts=starts,
+            accepted=zeros,
+            slots=1,
+            block_size=1,
+            table_width=1,
+        )
+        metadata = RecurrentMetadata(
+            steps,
+            block_table=zeros,
+            max_query_len=rows,
+            long_requests=slice(0, num_reqs),
+            long_rows=slice(0, rows),
+        )
         pages = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
         null_block = [qkvz.new_zeros(1, *shape, dtype=dtype) for shape, dtype in pages]
-        return RecurrentMetadata(steps, table, rows, slice(0, requests), slice(0, rows)), null_block
+        return metadata, null_block

@@ -30,7 +30,9 @@ def run_chunks(
     """Returns the outputs of `rows`, and each request's last state."""
     query, key, value, (log_decay, _, beta) = inputs
     return torch_npu.npu_chunk_gated_delta_rule(
-        *(query[rows], key[rows], value[rows]),
+        query[rows],
+        key[rows],
+        value[rows],
         beta=beta[rows].to(value.dtype),
         initial_state=initial,
         actual_seq_lengths=lengths,
@@ -45,9 +47,11 @@ def has_operator(key_heads: int, value_heads: int, size: int, dtype: torch.dtype
     if dtype == torch.float16:
         return False
     zeros = functools.partial(torch.zeros, dtype=dtype, device="npu")
-    keys, gates = zeros(LONG, key_heads, size), zeros(3, LONG, value_heads, dtype=torch.float32)
-    inputs = DeltaInputs(keys, keys, zeros(LONG, value_heads, size), gates)
-    lengths, state = zeros(1, dtype=torch.int32) + LONG, zeros(1, value_heads, size, size)
+    keys = zeros(LONG, key_heads, size)
+    gates = zeros(3, LONG, value_heads, dtype=torch.float32)
+    inputs = DeltaInputs(query=keys, key=keys, value=zeros(LONG, value_heads, size), gates=gates)
+    lengths = zeros(1, dtype=torch.int32) + LONG
+    state = zeros(1, value_heads, size, size)
     try:
         run_chunks(inputs, slice(None), lengths, state)
         torch.npu.synchronize()

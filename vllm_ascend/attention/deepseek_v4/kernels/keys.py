@@ -40,7 +40,8 @@ def place_by_phase(starts, request, row):
     So it is given a request's rows as four requests.
     """
     start = tl.load(starts + request)
-    rows, index = tl.load(starts + request + 1) - start, row - start
+    rows = tl.load(starts + request + 1) - start
+    index = row - start
     return (start + _phase_start(rows, index % PHASES) + index // PHASES).to(tl.int64)
 
 
@@ -61,8 +62,16 @@ def _fill(target, first, end, value):
 
 @triton.jit(
     do_not_specialize=[
-        *("starts", "lengths", "num_requests", "num_rows", "reach"),
-        *("width", "phase_width", "window_width", "entry_width", "index_width"),
+        "starts",
+        "lengths",
+        "num_requests",
+        "num_rows",
+        "reach",
+        "width",
+        "phase_width",
+        "window_width",
+        "entry_width",
+        "index_width",
     ]
 )
 def layout_kernel(
@@ -93,18 +102,21 @@ def layout_kernel(
         _fill(requests, start, start + rows, request)
         if request == num_requests - 1:
             _fill(requests, start + rows, num_rows, -1)
-        own, keys = table + request * width, (1 + pages) * PAGE
+        own = table + request * width
+        keys = (1 + pages) * PAGE
         tl.store(own, 0)
         source = window_table + request * window_width + page
         _copy_pages(source, window_width - page, own + 1, pages)
         if entry_table is not None:
             keys += length // RATIO
-            source, count = entry_table + request * entry_width, tl.cdiv(length // RATIO, PAGE)
+            source = entry_table + request * entry_width
+            count = tl.cdiv(length // RATIO, PAGE)
             _copy_pages(source, entry_width, own + 1 + pages, count)
         tl.store(kv_lens + request, keys)
         if index_table is not None:
             for phase in range(PHASES):
-                part, end = request * PHASES + phase, _phase_start(rows, phase + 1)
+                part = request * PHASES + phase
+                end = _phase_start(rows, phase + 1)
                 members = end - _phase_start(rows, phase)
                 seen = (length - rows + phase + 1) // PHASES + members - 1
                 seen = tl.where(members > 0, seen, 0)
@@ -139,8 +151,10 @@ def list_keys_kernel(
                 end = length - rows + row - start + 1
                 first = tl.maximum(end - WINDOW, 0)
             else:
-                end, first = length, tl.maximum(length - rows - WINDOW, 0)
-            own, count = listed + tl.cast(row, tl.int64) * width, tl.minimum(1 + end - first, width)
+                end = length
+                first = tl.maximum(length - rows - WINDOW, 0)
+            own = listed + tl.cast(row, tl.int64) * width
+            count = tl.minimum(1 + end - first, width)
             for tile in range(0, count, TILE):
                 lanes = tile + tl.arange(0, TILE)
                 keys = (lanes + (first - 1 + (1 - page) * PAGE)) * tl.minimum(lanes, 1)
@@ -180,27 +194,59 @@ class Layout(NamedTuple):
 def lay_out(
     starts: Tensor,
     lengths: Tensor,
-    tables: list[Tensor],
+    block_tables: list[Tensor],
     rows: int,
-    longest: int,
+    max_seq_len: int,
     window: int,
     ratio: int,
 ) -> Layout:
-    """`tables` are vLLM's: the window's, then any entries', then any indexer's."""
-    count, reach, new = len(lengths), max(longest, rows), starts.new_empty
-    entries, parts = reach // ratio * (len(tables) > 1), count * PHASES.value * (len(tables) > 2)
-    width = 4 + (window + rows + entries) // PAGE.value
-    phase_width = 1 + entries // INDEX_PAGE.value
-    made = new(rows), new(count, width), new(count), new(parts, phase_width), new(parts), new(parts)
-    given = [(table, table.stride(0)) for table in tables] + [(None, 0)] * (3 - len(tables))
-    layout_kernel[token_grid(count)](
-        *(starts, lengths, *made[:3], *(tensor if parts else None for tensor in made[3:])),
-        *(value for pair in given for value in pair),
-        *(count, rows, reach, width, phase_width),
+    """`block_tables` are vLLM's: the window's, then any entries', then any indexer's."""
+    window_table = block_tables[0]
+    entry_table = block_tables[1] if len(block_tables) > 1 else None
+    index_table = block_tables[2] if len(block_tables) > 2 else None
+    num_requests = len(lengths)
+    reach = max(max_seq_len, rows)
+    num_entries = 0 if entry_table is None else reach // ratio
+    num_phases = 0 if index_table is None else num_requests * PHASES.value
+    width = 4 + (window + rows + num_entries) // PAGE.value
+    phase_width = 1 + num_entries // INDEX_PAGE.value
+    layout = Layout(
+        starts=starts,
+        lengths=lengths,
+        reach=reach,
+        window=window,
+        ratio=ratio,
+        requests=starts.new_empty(rows),
+        table=starts.new_empty(num_requests, width),
+        kv_lens=starts.new_empty(num_requests),
+        phase_table=starts.new_empty(num_phases, phase_width),
+        phase_ends=starts.new_empty(num_phases),
+        phase_lens=starts.new_empty(num_phases),
+    )
+    layout_kernel[token_grid(num_requests)](
+        starts,
+        lengths,
+        layout.requests,
+        layout.table,
+        layout.kv_lens,
+        layout.phase_table if num_phases else None,
+        layout.phase_ends if num_phases else None,
+        layout.phase_lens if num_phases else None,
+        window_table,
+        window_table.stride(0),
+        entry_table,
+        0 if entry_table is None else entry_table.stride(0),
+        index_table,
+        0 if index_table is None else index_table.stride(0),
+        num_requests,
+        rows,
+        reach,
+        width,
+        phase_width,
         WINDOW=window,
         RATIO=ratio,
     )
-    return Layout(starts, lengths, reach, window, ratio, *made)
+    return layout
 
 
 def list_keys(layout: Layout, selected: Tensor | None = None, block: int = 0) -> Tensor:
@@ -208,12 +254,22 @@ def list_keys(layout: Layout, selected: Tensor | None = None, block: int = 0) ->
 
     The rows of a draft's `block` all see each other, and the window before the first.
     """
-    rows, top_k = len(layout.requests), 0 if selected is None else selected.shape[-1]
-    entries = top_k or layout.reach // layout.ratio * (layout.ratio > 1)
+    rows = len(layout.requests)
+    top_k = 0 if selected is None else selected.shape[-1]
+    entries = top_k
+    if not top_k and layout.ratio > 1:
+        entries = layout.reach // layout.ratio
     listed = layout.starts.new_empty(rows, 1, 1 + layout.window + block + entries)
     list_keys_kernel[token_grid(rows)](
-        *(layout.starts, layout.lengths, layout.requests, layout.kv_lens, selected, listed),
-        *(rows, layout.reach, listed.shape[-1]),
+        layout.starts,
+        layout.lengths,
+        layout.requests,
+        layout.kv_lens,
+        selected,
+        listed,
+        rows,
+        layout.reach,
+        listed.shape[-1],
         WINDOW=layout.window,
         RATIO=layout.ratio,
         TOP_K=top_k,

@@ -30,9 +30,11 @@ def _pooled(
     PAGE: tl.constexpr,
 ):
     """A softmax over the tokens before `end`, for each column on its own."""
-    tokens, columns = tl.arange(0, TILE)[:, None], FIRST + tl.arange(0, COLUMNS)[None, :]
+    tokens = tl.arange(0, TILE)[:, None]
+    columns = FIRST + tl.arange(0, COLUMNS)[None, :]
     peak = tl.full((COLUMNS,), -1e30, tl.float32)
-    total, pooled = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    pooled = tl.zeros((COLUMNS,), tl.float32)
     # Twice as wide, a token's first half serves the next group, and its second its own.
     for first in range(tl.maximum(end - RATIO * (WIDTH // SIZE), 0), end, TILE):
         half = (first // RATIO - end // RATIO + 2) * (WIDTH - SIZE)
@@ -40,10 +42,12 @@ def _pooled(
         values = states + slot * 2 * WIDTH + half + tokens * 2 * WIDTH + columns
         gates = tl.load(values + WIDTH).to(tl.float32)
         gates += tl.load(bias + first % RATIO * WIDTH + half + tokens * WIDTH + columns)
-        higher = tl.maximum(peak, tl.max(gates, axis=0))
-        kept, gates = tl.exp(peak - higher), tl.exp(gates - higher[None, :])
-        pooled = pooled * kept + tl.sum(gates * tl.load(values).to(tl.float32), axis=0)
-        peak, total = higher, total * kept + tl.sum(gates, axis=0)
+        new_peak = tl.maximum(peak, tl.max(gates, axis=0))
+        rescale = tl.exp(peak - new_peak)
+        gates = tl.exp(gates - new_peak[None, :])
+        pooled = pooled * rescale + tl.sum(gates * tl.load(values).to(tl.float32), axis=0)
+        total = total * rescale + tl.sum(gates, axis=0)
+        peak = new_peak
     return pooled / total
 
 
@@ -72,7 +76,8 @@ def pool_kernel(
     # Neighbouring rows, since a stride could bring every group's last row to the same cores.
     share = tl.cdiv(rows, tl.num_programs(0))
     for row in range(tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, rows)):
-        request, end = tl.load(requests + row), tl.load(positions + row).to(tl.int32) + 1
+        request = tl.load(requests + row)
+        end = tl.load(positions + row).to(tl.int32) + 1
         if (request >= 0) & (end % RATIO == 0):  # noqa: SIM102 - padding may have no slot.
             if tl.load(slots + row) >= STATE_PAGE:
                 pages = state_table + request * state_width
@@ -89,7 +94,7 @@ def pool_kernel(
 
 def pool(
     positions: Tensor,
-    table: Tensor,
+    cos_sin_cache: Tensor,
     layout: Layout,
     bias: Tensor,
     weight: Tensor,
@@ -98,13 +103,25 @@ def pool(
     entries: Paged,
 ) -> None:
     """`bias` has a row for each token of a group. A token's state is its values, then its gates."""
-    (ratio, width), state_page = bias.shape, states.cache.shape[1]
+    ratio, width = bias.shape
     pool_kernel[token_grid(len(positions))](
-        *(positions, table, layout.requests, bias, weight, eps, *states, states.table.stride(0)),
-        *(entries.cache, entries.table, entries.table.stride(0), len(positions)),
+        positions,
+        cos_sin_cache,
+        layout.requests,
+        bias,
+        weight,
+        eps,
+        states.cache,
+        states.slots,
+        states.block_table,
+        states.block_table.stride(0),
+        entries.cache,
+        entries.block_table,
+        entries.block_table.stride(0),
+        len(positions),
         RATIO=ratio,
         WIDTH=width,
         SIZE=len(weight),
-        STATE_PAGE=state_page,
+        STATE_PAGE=states.cache.shape[1],
         ENTRY_PAGE=entries.cache.shape[1],
     )

@@ -12,7 +12,8 @@ from vllm_ascend.attention.latent import limits
 from vllm_ascend.kernels.layers.head_math import load_angles, rotate_pairs
 from vllm_ascend.kernels.layers.tiling import check_positions, token_grid
 
-HEAD, ROPE = tl.constexpr(limits.LATENT_SIZE), tl.constexpr(limits.ROPE_SIZE)
+HEAD = tl.constexpr(limits.LATENT_SIZE)
+ROPE = tl.constexpr(limits.ROPE_SIZE)
 INDEX = tl.constexpr(limits.INDEX_SIZE)
 NULL_BLOCK = tl.constexpr(PAGE.value * HEAD.value)  # Values. They stay zero: one key is the sink.
 HEADS_IN_A_TILE = 4
@@ -21,7 +22,8 @@ HEADS_IN_A_TILE = 4
 @triton.jit
 def store_key(target, key, end, weight, eps, cos, sin, SIZE: tl.constexpr):
     """Normalises an fp32 key, and rotates its `end`, which the compiler cannot slice off it."""
-    columns, last = tl.arange(0, SIZE), SIZE - ROPE + tl.arange(0, ROPE)
+    columns = tl.arange(0, SIZE)
+    last = SIZE - ROPE + tl.arange(0, ROPE)
     scale = tl.rsqrt(tl.sum(key * key, axis=0) * (1.0 / SIZE) + eps)
     key *= scale * tl.load(weight + columns).to(tl.float32)
     end *= scale * tl.load(weight + last).to(tl.float32)
@@ -32,7 +34,8 @@ def store_key(target, key, end, weight, eps, cos, sin, SIZE: tl.constexpr):
 @triton.jit
 def _sink_terms(sinks, dtype: tl.constexpr):
     """The operator has no sinks. These meet a key of ones, and two terms keep 16 bits."""
-    logits, lanes = sinks * HEAD**0.5, tl.arange(0, ROPE).to(tl.float32)[None, :]
+    logits = sinks * HEAD**0.5
+    lanes = tl.arange(0, ROPE).to(tl.float32)[None, :]
     high = logits.to(dtype).to(tl.float32)
     return tl.where(lanes == 0.0, high, tl.where(lanes == 1.0, logits - high, 0.0))
 
@@ -75,9 +78,11 @@ def compressed_inputs_kernel(
     STATE: tl.constexpr = 0,
     INDEX_HEADS: tl.constexpr = 0,
 ):
-    columns, rope = tl.arange(0, HEAD), tl.arange(0, ROPE)[None, :]
+    columns = tl.arange(0, HEAD)
+    rope = tl.arange(0, ROPE)[None, :]
     for token in range(tl.program_id(0), rows, tl.num_programs(0)):
-        row, request = tl.cast(token, tl.int64), tl.full((), 0, tl.int32)
+        row = tl.cast(token, tl.int64)
+        request = tl.full((), 0, tl.int32)
         if requests is not None:
             request = tl.load(requests + row)
         if request >= 0:
@@ -104,9 +109,10 @@ def compressed_inputs_kernel(
                 if index_query is not None:
                     slot = tl.load(index_slots + row)
                     _store_state(source + STATE, index_states, slot, 4 * INDEX)
-                    place, each = place_by_phase(starts, request, token), tl.arange(0, INDEX_HEADS)
-                    weights = tl.load(source + STATE + 4 * INDEX + each)
-                    tl.store(placed_weights + place * INDEX_HEADS + each, weights)
+                    place = place_by_phase(starts, request, token)
+                    index_heads = tl.arange(0, INDEX_HEADS)
+                    weights = tl.load(source + STATE + 4 * INDEX + index_heads)
+                    tl.store(placed_weights + place * INDEX_HEADS + index_heads, weights)
                     for head in range(0, INDEX_HEADS, 2 * TILE):
                         halves = (head + tl.arange(0, 2 * TILE)[:, None]) * INDEX + rope
                         given = index_query + row * INDEX_HEADS * INDEX + halves
@@ -139,14 +145,14 @@ class Paged(NamedTuple):
 
     cache: Tensor
     slots: Tensor
-    table: Tensor
+    block_table: Tensor
 
 
 class Keys(NamedTuple):
     """A step's keys, with what norms and rotates them, and their slots in the window's cache."""
 
     positions: Tensor
-    table: Tensor
+    cos_sin_cache: Tensor
     kv: Tensor
     weight: Tensor
     eps: float
@@ -154,9 +160,13 @@ class Keys(NamedTuple):
     slots: Tensor
 
 
-def store_keys(keys: Keys, **more: Any) -> None:
-    check_positions(keys.positions, kv := keys.kv)
-    compressed_inputs_kernel[token_grid(len(kv))](*keys, len(kv), KV_STRIDE=kv.stride(0), **more)
+def store_keys(keys: Keys, **kernel_args: Any) -> None:
+    """Norms, rotates and stores the keys. Any `kernel_args` add work to the same launch."""
+    kv = keys.kv
+    check_positions(keys.positions, kv)
+    compressed_inputs_kernel[token_grid(len(kv))](
+        *keys, len(kv), KV_STRIDE=kv.stride(0), **kernel_args
+    )
 
 
 def prepare_rows(
@@ -172,24 +182,50 @@ def prepare_rows(
 
     Returns the query for the sink, then any indexer's query and weights in the order of its phases.
     """
-    rows, heads, _ = query.shape
-    made = dict(sink_query=query.new_empty(rows, heads, ROPE.value))
-    more: dict[str, Any] = dict(requests=layout.requests, query=query, sinks=sinks, scores=scores)
+    rows, num_heads, _ = query.shape
+    sink_query = query.new_empty(rows, num_heads, ROPE.value)
+    outputs = [sink_query]
+    kernel_args: dict[str, Any] = dict(
+        requests=layout.requests,
+        query=query,
+        sinks=sinks,
+        sink_query=sink_query,
+        scores=scores,
+        HEADS=num_heads,
+        TILE=min(num_heads, HEADS_IN_A_TILE),
+    )
     if states:
-        more.update(states=states[0].cache, state_slots=states[0].slots)
-        more.update(STATE=states[0].cache.shape[-1])
+        kernel_args.update(
+            states=states[0].cache, state_slots=states[0].slots, STATE=states[0].cache.shape[-1]
+        )
     if index_query is not None:
-        made.update(placed_query=torch.empty_like(index_query))
-        made.update(placed_weights=query.new_empty(index_query.shape[:2]))
-        more.update(index_states=states[1].cache, index_slots=states[1].slots, starts=layout.starts)
-        more.update(index_query=index_query, INDEX_HEADS=index_query.shape[1])
-    store_keys(keys, HEADS=heads, TILE=min(heads, HEADS_IN_A_TILE), **made, **more)
-    return list(made.values())
+        placed_query = torch.empty_like(index_query)
+        placed_weights = query.new_empty(index_query.shape[:2])
+        outputs += [placed_query, placed_weights]
+        kernel_args.update(
+            starts=layout.starts,
+            index_states=states[1].cache,
+            index_slots=states[1].slots,
+            index_query=index_query,
+            placed_query=placed_query,
+            placed_weights=placed_weights,
+            INDEX_HEADS=index_query.shape[1],
+        )
+    store_keys(keys, **kernel_args)
+    return outputs
 
 
-def turn_back(positions: Tensor, table: Tensor, layout: Layout, mixed: Tensor) -> None:
+def turn_back(
+    positions: Tensor, cos_sin_cache: Tensor, layout: Layout, attn_output: Tensor
+) -> None:
     """The values are the keys, so the result is rotated. This also clears the rows of padding."""
-    rows, heads, _ = mixed.shape
+    rows, num_heads, _ = attn_output.shape
     turn_back_kernel[token_grid(rows)](
-        positions, table, layout.requests, mixed, rows, heads, min(heads, HEADS_IN_A_TILE)
+        positions,
+        cos_sin_cache,
+        layout.requests,
+        attn_output,
+        rows,
+        HEADS=num_heads,
+        TILE=min(num_heads, HEADS_IN_A_TILE),
     )

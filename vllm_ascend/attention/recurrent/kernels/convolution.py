@@ -39,14 +39,15 @@ def _gates(ba, a_log, dt_bias, gates, num_rows, GROUPS: tl.constexpr, WIDTH: tl.
     """A row of `ba` holds WIDTH values of b, then WIDTH of a, for each group."""
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     lanes = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    heads, mask = groups * WIDTH + lanes, (groups < GROUPS) & (lanes < WIDTH)
+    heads = groups * WIDTH + lanes
+    mask = (groups < GROUPS) & (lanes < WIDTH)
     rate = -tl.exp(tl.load(a_log + heads, mask=mask, other=0.0).to(tl.float32))
     bias = tl.load(dt_bias + heads, mask=mask, other=0.0).to(tl.float32)
     # The last cores have the fewest convolutions.
     for row in range(tl.num_programs(0) - 1 - tl.program_id(0), num_rows, tl.num_programs(0)):
         source = ba + (row * GROUPS + groups) * (2 * WIDTH) + lanes
-        time = tl.load(source + WIDTH, mask=mask, other=0.0).to(tl.float32) + bias
-        log_decay = rate * (tl.maximum(time, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(time))))
+        dt = tl.load(source + WIDTH, mask=mask, other=0.0).to(tl.float32) + bias
+        log_decay = rate * (tl.maximum(dt, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(dt))))
         beta = tl.sigmoid(tl.load(source, mask=mask, other=0.0).to(tl.float32))
         tl.store(gates + row * GROUPS * WIDTH + heads, log_decay, mask=mask)
         tl.store(gates + (num_rows + row) * GROUPS * WIDTH + heads, tl.exp(log_decay), mask=mask)
@@ -83,15 +84,19 @@ def convolution_kernel(
     TILES: tl.constexpr = (KEY_HEADS + TILE - 1) // TILE
     items = num_requests * spans * (2 + RATIO) * TILES
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
-        tile, part = item % TILES, item // TILES % (2 + RATIO)
-        span, request = item // (TILES * (2 + RATIO)) % spans, item // (TILES * (2 + RATIO) * spans)
+        tile = item % TILES
+        part = item // TILES % (2 + RATIO)
+        span = item // (TILES * (2 + RATIO)) % spans
+        request = item // (TILES * (2 + RATIO) * spans)
         start, rows, scored, resume, slots = load_step(steps, request, table, table_stride)
         length = tl.maximum(tl.cdiv(rows, spans), SPAN)
         first = span * length
         if first < rows:
-            heads, lanes = tile * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
+            heads = tile * TILE + tl.arange(0, TILE)[:, None]
+            lanes = tl.arange(0, SIZE)[None, :]
             mask = heads < KEY_HEADS
-            kind, shared = tl.minimum(part, 2), tl.where(part < 2, 1, RATIO)
+            kind = tl.minimum(part, 2)
+            shared = tl.where(part < 2, 1, RATIO)
             within = (part - kind) * SIZE + heads * (shared * SIZE) + lanes
             channels = kind * KEYS + within
             inputs = qkvz + start * INPUT_STRIDE
@@ -118,13 +123,13 @@ def convolution_kernel(
             oldest, older, old = oldest.to(tl.float32), older.to(tl.float32), old.to(tl.float32)
             outputs = qkv + (num_rows.to(tl.int64) * kind + start * shared) * KEYS + within
             for row in range(first, tl.minimum(first + length, rows)):
-                wide = tl.cast(row, tl.int64)
-                new = tl.load(inputs + wide * INPUT_STRIDE, mask=mask, other=0.0).to(tl.float32)
-                mixed = oldest * tap0 + older * tap1 + old * tap2 + new * tap3
-                mixed = mixed / (1.0 + tl.exp(-mixed))
+                row64 = tl.cast(row, tl.int64)
+                new = tl.load(inputs + row64 * INPUT_STRIDE, mask=mask, other=0.0).to(tl.float32)
+                conv = oldest * tap0 + older * tap1 + old * tap2 + new * tap3
+                conv = conv / (1.0 + tl.exp(-conv))
                 if part < 2:
-                    mixed *= tl.rsqrt(tl.sum(mixed * mixed, axis=1) + 1e-6)[:, None]
-                tl.store(outputs + wide * shared * KEYS, mixed, mask=mask)
+                    conv *= tl.rsqrt(tl.sum(conv * conv, axis=1) + 1e-6)[:, None]
+                tl.store(outputs + row64 * shared * KEYS, conv, mask=mask)
                 oldest, older, old = older, old, new
     if INTERLEAVED:
         _gates(ba, a_log, dt_bias, gates, num_rows, KEY_HEADS, RATIO)
@@ -138,26 +143,41 @@ def convolve(
     taps: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
-    history: Tensor,
+    conv_state: Tensor,
     steps: Tensor,
-    table: Tensor,
-    longest: int,
+    block_table: Tensor,
+    max_query_len: int,
     interleaved: bool,
 ) -> DeltaInputs:
-    """`taps` is (TAPS, channels). `longest` only guides how the rows are shared out.
+    """`taps` is (TAPS, channels). `max_query_len` only guides how the rows are shared out.
 
     Qwen3-Next interleaves its projections by key head, and Qwen3.5 lays them end to end.
     """
-    rows, channels, value_heads = len(qkvz), taps.shape[1], len(a_log)
+    rows = len(qkvz)
+    channels = taps.shape[1]
+    value_heads = len(a_log)
     size = (qkvz.shape[1] - channels) // value_heads
     key_heads = (channels // size - value_heads) // 2
-    qkv, gates = qkvz.new_empty(rows * channels), a_log.new_empty(3, rows, value_heads)
+    qkv = qkvz.new_empty(rows * channels)
+    gates = a_log.new_empty(3, rows, value_heads)
     tile = min(triton.next_power_of_2(key_heads), HEADS_IN_A_TILE)
-    spans = triton.cdiv(longest, 4 * SPAN.value)
+    spans = triton.cdiv(max_query_len, 4 * SPAN.value)
     convolution_kernel[token_grid(len(steps) * spans * triton.cdiv(channels, tile * size))](
-        *(qkvz.contiguous(), ba.contiguous(), taps.contiguous(), a_log, dt_bias),
-        *(history, steps, table, qkv, gates, table.stride(0), history.stride(0)),
-        *(len(steps), rows, spans),
+        qkvz.contiguous(),
+        ba.contiguous(),
+        taps.contiguous(),
+        a_log,
+        dt_bias,
+        conv_state,
+        steps,
+        block_table,
+        qkv,
+        gates,
+        block_table.stride(0),
+        conv_state.stride(0),
+        len(steps),
+        rows,
+        spans,
         KEY_HEADS=key_heads,
         RATIO=value_heads // key_heads,
         SIZE=size,

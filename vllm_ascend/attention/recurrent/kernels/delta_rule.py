@@ -33,7 +33,8 @@ def delta_rule_kernel(
     TILES: tl.constexpr = SIZE // TILE
     lanes = tl.arange(0, SIZE)
     for item in range(tl.program_id(0), num_requests * HEADS * TILES, tl.num_programs(0)):
-        head, request = item // TILES % HEADS, item // (TILES * HEADS)
+        head = item // TILES % HEADS
+        request = item // (TILES * HEADS)
         start, rows, scored, resume, slots = load_step(steps, request, table, table_stride)
         values = item % (TILES * HEADS) * TILE + tl.arange(0, TILE)
         tile = pages + values[:, None] * SIZE + lanes[None, :]
@@ -61,15 +62,25 @@ def recur(
     inputs: DeltaInputs,
     states: Tensor,
     steps: Tensor,
-    table: Tensor,
+    block_table: Tensor,
     output: Tensor,
 ) -> None:
     """Fills the rows of `output` that belong to the requests in `steps`."""
     rows, heads, size = inputs.value.shape
     tile = min(size, STATE_ROWS)
     delta_rule_kernel[token_grid(len(steps) * heads * size // tile)](
-        *(*inputs, states, steps, table, output, table.stride(0), states.stride(0)),
-        *(len(steps), rows),
+        inputs.query,
+        inputs.key,
+        inputs.value,
+        inputs.gates,
+        states,
+        steps,
+        block_table,
+        output,
+        block_table.stride(0),
+        states.stride(0),
+        len(steps),
+        rows,
         HEADS=heads,
         RATIO=heads // inputs.key.shape[1],
         SIZE=size,

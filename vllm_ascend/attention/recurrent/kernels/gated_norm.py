@@ -29,10 +29,12 @@ def gated_norm_kernel(
 ):
     TILES: tl.constexpr = (GROUPS + TILE - 1) // TILE
     last = steps + (num_requests - 1) * FIELDS
-    real_rows, lanes = tl.load(last) + tl.load(last + 1), tl.arange(0, SIZE)[None, :]
+    real_rows = tl.load(last) + tl.load(last + 1)
+    lanes = tl.arange(0, SIZE)[None, :]
     scale = tl.load(weight + lanes).to(tl.float32)
     for item in range(tl.program_id(0), num_rows * WIDTH * TILES, tl.num_programs(0)):
-        row, head = (item // (TILES * WIDTH)).to(tl.int64), item // TILES % WIDTH
+        row = (item // (TILES * WIDTH)).to(tl.int64)
+        head = item // TILES % WIDTH
         groups = item % TILES * TILE + tl.arange(0, TILE)[:, None]
         mask = groups < GROUPS
         heads = states + (row * GROUPS * WIDTH + head) * SIZE + groups * (WIDTH * SIZE) + lanes
@@ -61,7 +63,13 @@ def norm_and_gate(
     size = len(weight)
     tile = min(triton.next_power_of_2(groups), HEADS_IN_A_TILE)
     gated_norm_kernel[token_grid(rows * width // size * triton.cdiv(groups, tile))](
-        *(states, gate, weight, steps, eps, len(steps), rows),
+        states,
+        gate,
+        weight,
+        steps,
+        eps,
+        len(steps),
+        rows,
         ROW_STRIDE=gate.stride(0),
         GROUP_STRIDE=gate.stride(1),
         GROUPS=groups,

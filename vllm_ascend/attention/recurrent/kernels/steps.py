@@ -36,9 +36,11 @@ def state_steps_kernel(
     LAST_COLUMN: tl.constexpr,
 ):
     for request in range(num_requests):
-        start, length = tl.load(starts + request), tl.load(seq_lens + request)
+        start = tl.load(starts + request)
+        length = tl.load(seq_lens + request)
         rows = tl.load(starts + request + 1) - start
-        scored, resume = rows, tl.full((), FRESH, tl.int32)
+        scored = rows
+        resume = tl.full((), FRESH, tl.int32)
         if rows > 0:  # Padded requests have no logits.
             scored = tl.load(logit_starts + request + 1) - tl.load(logit_starts + request)
         if length > rows:
@@ -68,7 +70,12 @@ def fill_steps(
 ) -> None:
     """A request's slots begin at the column of its last token in the block table."""
     state_steps_kernel[(1,)](
-        *(steps, starts, seq_lens, logit_starts, accepted, len(steps)),
+        steps,
+        starts,
+        seq_lens,
+        logit_starts,
+        accepted,
+        len(steps),
         SLOTS=slots,
         BLOCK_SIZE=block_size,
         LAST_COLUMN=table_width - slots,
