@@ -84,7 +84,7 @@ def attend_once(layer, rows, context):
     ("shape", "growth"),
     [
         ({}, 10),
-        (dict(plain_size=192, value_size=256), 1),
+        (dict(qk_nope_head_dim=192, v_head_dim=256), 1),
         (dict(kind=sparse.SparseLatentAttention), 1),
     ],
     ids=["expanded", "pieces", "sparse"],

@@ -20,17 +20,24 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         epilog="With --model, other arguments go to vLLM's engine, such as --tensor-parallel-size.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("--only", metavar="TEXT", default="", help="run only the checks whose names hold TEXT")
-    add("--timeout", metavar="SECONDS", type=positive, default=600, help="for one check: 600")
-    add("--model", help="with a draft: compare its acceptance under graphs with eager")
-    add("--draft", help="the draft's name or folder")
-    add("--method", help="vLLM's name for the draft's method, if the draft does not state it")
-    add("--draft-tokens", metavar="K", type=positive, help="drafted in a step: 4")
+    parser.add_argument(
+        "--only", metavar="TEXT", default="", help="run only the checks whose names hold TEXT"
+    )
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=positive, default=600, help="for one check: 600"
+    )
+    parser.add_argument(
+        "--model", help="with a draft: compare its acceptance under graphs with eager"
+    )
+    parser.add_argument("--draft", help="the draft's name or folder")
+    parser.add_argument(
+        "--method", help="vLLM's name for the draft's method, if the draft does not state it"
+    )
+    parser.add_argument("--draft-tokens", metavar="K", type=positive, help="drafted in a step: 4")
     options, engine_arguments = parser.parse_known_args(argv)
-    if (options.draft and not options.model) or (
-        options.model and not (options.draft or engine_arguments)
-    ):
+    lacks_model = options.draft and not options.model
+    lacks_draft = options.model and not (options.draft or engine_arguments)
+    if lacks_model or lacks_draft:
         parser.error("--model and --draft (or --speculative-config) go together")
     if engine_arguments and not options.model:
         parser.error(f"unrecognized arguments: {' '.join(engine_arguments)}")

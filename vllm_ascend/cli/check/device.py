@@ -1,7 +1,6 @@
 """Runs the probes on the present device, and carries on past one that kills its process."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from vllm_ascend.cli.check.isolation import Stopped, isolated
 from vllm_ascend.cli.check.report import Finding, Report
@@ -10,14 +9,16 @@ from vllm_ascend.cli.check.start import start_device
 START = "The device starts"
 
 
-def _run_probes(only: str, done: int) -> Iterator[Any]:
+def _run_probes(only: str, done: int) -> Iterator[tuple[dict[str, str], list[str]] | Finding]:
+    """Yields the device's facts with the probes' names, and then a finding for each probe."""
     facts = start_device()
     from vllm_ascend.cli.check import probes
 
     names = [name for name in probes.PROBES if only.lower() in name.lower()]
     yield facts, names
     for name in names[done:]:
-        yield (finding := probes.run(name))
+        finding = probes.run(name)
+        yield finding
         if finding.status == "FAIL" and not probes.device_recovered():
             return
 

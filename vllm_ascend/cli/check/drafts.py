@@ -21,8 +21,9 @@ PROMPTS = {
     "Describe how photosynthesis works.": 96,
 }
 FEWEST_STEPS = 50
-# At the first position: what guessing common tokens reaches, and what repays a draft.
-CHANCE, USEFUL = 0.05, 0.5
+# These are rates of acceptance at the first position.
+CHANCE = 0.05  # Guessing common tokens reaches this.
+USEFUL = 0.5  # From here on a draft repays its cost.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,13 @@ def speculative_config(given: dict[str, Any] | None, flags: dict[str, Any]) -> d
     return flags | given
 
 
-def _measure(arguments: list[str], speculation: dict[str, Any], eager: bool) -> Iterator[Any]:
+def _measure(
+    arguments: list[str], speculation: dict[str, Any], eager: bool
+) -> Iterator[Acceptance]:
     from vllm import LLM, EngineArgs, SamplingParams
+    from vllm.entrypoints.chat_utils import ChatCompletionMessageParam
     from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.metrics.reader import Counter, Vector
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-ascend check"))
     small = ["--max-model-len", "1024", "--max-num-seqs", str(len(PROMPTS))]
@@ -67,8 +72,11 @@ def _measure(arguments: list[str], speculation: dict[str, Any], eager: bool) -> 
     mode = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode
     if not eager and not mode.has_full_cudagraphs():
         raise ValueError(f"The graph mode is {mode}, so there is nothing to compare.")
+    conversations: list[list[ChatCompletionMessageParam]] = [
+        [{"role": "user", "content": prompt}] for prompt in PROMPTS
+    ]
     llm.chat(
-        [[{"role": "user", "content": prompt}] for prompt in PROMPTS],
+        conversations,
         [SamplingParams(temperature=0, max_tokens=length) for length in PROMPTS.values()],
         chat_template_kwargs={"enable_thinking": False},  # As Qwen3's drafts were trained.
     )
@@ -76,7 +84,10 @@ def _measure(arguments: list[str], speculation: dict[str, Any], eager: bool) -> 
         metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()
     }
     llm.llm_engine.engine_core.shutdown()  # The next engine needs the device's memory.
-    yield Acceptance(metrics["num_drafts"].value, metrics["num_accepted_tokens_per_pos"].values)
+    steps = metrics["num_drafts"]
+    accepted = metrics["num_accepted_tokens_per_pos"]
+    assert isinstance(steps, Counter) and isinstance(accepted, Vector)
+    yield Acceptance(steps.value, accepted.values)
 
 
 def _differ(first: Acceptance, second: Acceptance) -> bool:

@@ -73,14 +73,17 @@ def mistakes() -> Iterator[Finding]:
     if not vllm_ascend.software_chip():
         checks += [_driver(), _cann(), _cuda_torch(), _wrong_release("torch_npu")]
         checks += [_triton(), _launcher()]
-    yield from (Finding("FAIL", *mistake) for check in checks for mistake in check)
+    for check in checks:
+        for problem, fix in check:
+            yield Finding("FAIL", problem, fix)
 
 
 Mistakes = Iterator[tuple[str, str]]  # What is wrong, and its fix.
 
 
 def _wrong_release(package: str) -> Mistakes:
-    found, needed = _installed(package), NEEDED[package]
+    found = _installed(package)
+    needed = NEEDED[package]
     if found is None:
         yield f"{package} is not installed", INSTALL
     elif package == "vllm":

@@ -47,11 +47,12 @@ def last_words(log: str) -> str:
 def isolated(work: Work, *args: Any, timeout: float) -> Generator[Any, None, None]:
     """Yields what `work(*args)` yields, and waits `timeout` seconds for each."""
     context = multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe(duplex=False)
+    pipe, child_end = context.Pipe(duplex=False)
     with tempfile.NamedTemporaryFile() as log:
-        child = context.Process(target=_serve, args=(theirs, log.name, work, args))
+        child = context.Process(target=_serve, args=(child_end, log.name, work, args))
         child.start()
-        theirs.close()
+        assert child.pid is not None
+        child_end.close()
         try:
             while pipe.poll(timeout):
                 if (result := pipe.recv()) is None:
@@ -69,5 +70,5 @@ def isolated(work: Work, *args: Any, timeout: float) -> Generator[Any, None, Non
         finally:
             child.kill()
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # type: ignore[arg-type]
+                os.killpg(child.pid, signal.SIGKILL)
             child.join()

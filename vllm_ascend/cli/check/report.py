@@ -44,6 +44,7 @@ def redact(text: str) -> str:
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= 8:  # Shorter ones are switches.
             text = text.replace(value, "***")
-    if len(home := os.path.expanduser("~")) > 1:
+    home = os.path.expanduser("~")
+    if len(home) > 1:
         text = re.sub(rf"(?<![\w/]){re.escape(home)}\b", "~", text)
     return re.sub(r"\x1b\[[\d;]*m|[\x00-\x09\x0b-\x1f\x7f]", "", SECRET_TEXT.sub("***", text))

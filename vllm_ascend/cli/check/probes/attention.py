@@ -30,13 +30,18 @@ MANY_DECODES = [(1, 1 + 15 * request) for request in range(32)]
 
 def places(requests: Requests) -> list[tuple[int, int]]:
     """The request and the position of each row."""
-    return [(n, at) for n, (rows, end) in enumerate(requests) for at in range(end - rows, end)]
+    return [
+        (request, position)
+        for request, (rows, kv_len) in enumerate(requests)
+        for position in range(kv_len - rows, kv_len)
+    ]
 
 
 def host_lengths(requests: Requests, causal: bool = True) -> tuple[Lengths, bool, bool]:
-    """The fields of fused attention's metadata that describe a batch."""
-    ends = list(itertools.accumulate(rows for rows, _ in requests))
-    return lambda: (ends, [length for _, length in requests]), causal, ends[-1] == len(ends)
+    """The fields of fused attention's metadata that describe a batch, in their order."""
+    query_ends = list(itertools.accumulate(rows for rows, _ in requests))
+    one_row_each = query_ends[-1] == len(query_ends)
+    return (lambda: (query_ends, [kv_len for _, kv_len in requests])), causal, one_row_each
 
 
 class Buffers:
@@ -44,7 +49,8 @@ class Buffers:
 
     def __init__(self, table: Tensor) -> None:
         self.table = npu(table.int())
-        self.starts, self.lengths = (npu([0] * (len(table) + n), torch.int32) for n in (1, 0))
+        self.starts = npu([0] * (len(table) + 1), torch.int32)
+        self.lengths = npu([0] * len(table), torch.int32)
 
     def load(self, requests: Requests, causal: bool = True) -> CommonAttentionMetadata:
         rows, lengths = zip(*requests, strict=True)
@@ -96,9 +102,13 @@ class PagedLayer:
             torch.randperm(self.max_requests * self.width).view(-1, self.width) % self.blocks
         )
         self.buffers = Buffers(self.table)
-        sizes = self.heads, self.head_size, self.head_size**-0.5, self.kv_heads
         self.impl = self._impl_class()(
-            *sizes, sliding_window=self.window, kv_cache_layout=self.layout
+            num_heads=self.heads,
+            head_size=self.head_size,
+            scale=self.head_size**-0.5,
+            num_kv_heads=self.kv_heads,
+            sliding_window=self.window,
+            kv_cache_layout=self.layout,
         )
         self.latest: Any = None
 
@@ -117,13 +127,16 @@ class PagedLayer:
         return self.impl.forward(None, query, None, None, self.cache, self.latest, output)
 
     def reference(self, query: Tensor, requests: Requests) -> Tensor:
-        outputs, counts = [], [rows for rows, _ in requests]
+        outputs = []
+        counts = [rows for rows, _ in requests]
         parts = query[: sum(counts)].float().split(counts)
         for part, (rows, length), blocks in zip(parts, requests, self.table, strict=False):
             paged = self.planes[:, blocks].view(2, -1, self.kv_heads, self.head_size)
             key, value = paged[:, :length].float().transpose(1, 2)
             ahead = torch.arange(length) - torch.arange(length - rows, length)[:, None]
-            seen = (ahead.abs() < (self.window or length)) & ((ahead <= 0) | (not self.causal))
+            seen = ahead.abs() < (self.window or length)
+            if self.causal:
+                seen &= ahead <= 0
             heads = part.transpose(0, 1)
             outputs.append(F.scaled_dot_product_attention(heads, key, value, seen, enable_gqa=True))
         return torch.cat(outputs, dim=1).transpose(0, 1)
@@ -193,8 +206,10 @@ def one_step(kind: type = PagedLayer, requests: Requests = MIXED, **shape: Any) 
 
 @probe("Cache write: slot -1 is skipped")
 def cache_write() -> Pairs:
-    layer, slots = PagedLayer(blocks=3), torch.tensor([5, -1, 383, 128, -1, 0])
+    layer = PagedLayer(blocks=3)
+    slots = torch.tensor([5, -1, 383, 128, -1, 0])
     rows = noise(2, len(slots), layer.kv_heads, layer.head_size)
-    layer.impl.do_kv_cache_update(None, *npu(rows), layer.cache, npu(slots))
+    key, value = npu(rows)
+    layer.impl.do_kv_cache_update(None, key, value, layer.cache, npu(slots))
     layer.planes.flatten(1, 2)[:, slots[slots >= 0]] = rows.flatten(2)[:, slots >= 0]
     yield layer.cache.transpose(0, 1), layer.planes

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from vllm_ascend.cli.check.isolation import describe
 from vllm_ascend.cli.check.report import Finding
 from vllm_ascend.graph.acl_graph import AclGraph, capture
 
+T = TypeVar("T")
 Pairs = Iterator[tuple[Tensor, Any]]
 Probe = Callable[..., Pairs]
 PROBES: dict[str, Probe] = {}
@@ -39,14 +40,16 @@ def npu(values: Any, dtype: torch.dtype | None = None) -> Tensor:
     return torch.as_tensor(values, dtype=dtype).to("npu")
 
 
-def captured(work: Callable[[], Any]) -> tuple[AclGraph, Any]:
+def captured(work: Callable[[], T]) -> tuple[AclGraph, T]:
     work()  # Kernels compile at their first launch.
-    with capture(graph := AclGraph()):
+    graph = AclGraph()
+    with capture(graph):
         return graph, work()
 
 
 def difference(result: Tensor, expected: Any) -> str | None:
-    result, expected = result.cpu(), torch.as_tensor(expected)
+    result = result.cpu()
+    expected = torch.as_tensor(expected)
     if result.shape != expected.shape:
         return f"The shape is {tuple(result.shape)}, not {tuple(expected.shape)}."
     if result.is_floating_point():

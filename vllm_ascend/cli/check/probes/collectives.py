@@ -14,12 +14,16 @@ from vllm_ascend.graph.acl_graph import AclGraph, capture
 
 def exchange(rank: int, size: int, store: str) -> Pairs:
     torch.npu.set_device(rank)
-    dist.init_process_group("hccl", f"file://{store}", timedelta(minutes=5), size, rank)
+    dist.init_process_group(
+        "hccl", f"file://{store}", timeout=timedelta(minutes=5), world_size=size, rank=rank
+    )
     shares = (torch.arange(size * 512).view(size, 512) % 97).bfloat16()
     mine = npu(shares[rank])
 
     def collectives() -> list[torch.Tensor]:
-        total, gathered, part = mine.clone(), mine.repeat(size), mine.new_empty(512 // size)
+        total = mine.clone()
+        gathered = mine.repeat(size)
+        part = mine.new_empty(512 // size)
         dist.all_reduce(total)
         dist.all_gather_single(gathered, mine)
         dist.reduce_scatter_single(part, mine)
@@ -30,7 +34,8 @@ def exchange(rank: int, size: int, store: str) -> Pairs:
 
     try:
         yield from zip(collectives(), expected(), strict=True)
-        with capture(graph := AclGraph()):
+        graph = AclGraph()
+        with capture(graph):
             results = collectives()
         mine.copy_(shares.neg_()[rank])
         graph.replay()
@@ -38,7 +43,7 @@ def exchange(rank: int, size: int, store: str) -> Pairs:
         torch.npu.synchronize()
         graph.reset()
         # Batch-sharded sampling sends uneven shares, and a rank may get no row.
-        rows = 2 * (rank == 0)
+        rows = 2 if rank == 0 else 0
         received = mine.new_empty(size * rows, 256)
         sent = [2, *[0] * (size - 1)]
         dist.all_to_all_single(received, mine.view(2, 256), [rows] * size, sent)

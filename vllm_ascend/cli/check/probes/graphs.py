@@ -32,14 +32,18 @@ LONG_STEPS = [
 
 @probe("Graph: a Triton kernel replays on new inputs")
 def kernel_replays() -> Pairs:
-    positions, table = rotary_inputs()
-    inputs = npu(positions), npu(noise(ROWS, 4 * HEAD)), None, npu(table)
-    graph, (result, _) = captured(lambda: rotate(*inputs, HEAD, True))
+    positions, cos_sin_cache = rotary_inputs()
+    device_positions = npu(positions)
+    query = npu(noise(ROWS, 4 * HEAD))
+    device_cache = npu(cos_sin_cache)
+    graph, (result, _) = captured(
+        lambda: rotate(device_positions, query, None, device_cache, HEAD, True)
+    )
     for _ in range(2):
         x = noise(ROWS, 4, HEAD)
-        inputs[1].copy_(x.flatten(1))
+        query.copy_(x.flatten(1))
         graph.replay()
-        yield result, rotated(x, table[positions]).flatten(1)
+        yield result, rotated(x, cos_sin_cache[positions]).flatten(1)
 
 
 @probe("Flash attention: a graph follows each new schedule", FlashLayer, layers=1)
@@ -52,7 +56,8 @@ def updates(
     kind: type = PagedLayer, layers: int = 6, steps: list[Requests] = STEPS, **shape: Any
 ) -> Pairs:
     layer = kind(**shape)
-    query = npu(host_query := layer.queries(16))
+    host_query = layer.queries(16)
+    query = npu(host_query)
     layer.schedule(CAPTURED)
     # Several layers on one workspace, so that the device falls behind the host.
     graph, outputs = captured(lambda: torch.stack([layer.attend(query) for _ in range(layers)]))
@@ -70,7 +75,8 @@ def updates(
 @probe("Graph: the host reads lengths while the graph waits for them")
 def late_lengths() -> Pairs:
     layer = PagedLayer()
-    query = npu(host_query := layer.queries(16))
+    host_query = layer.queries(16)
+    query = npu(host_query)
     layer.schedule(CAPTURED)
     graph, result = captured(lambda: layer.attend(query))
     lengths = npu([99, 199, 299, 399], torch.int32) + 1  # Held, as the runner's buffers are.
@@ -84,8 +90,10 @@ def late_lengths() -> Pairs:
 @probe("Graph: 48 graphs of 64 updatable layers in one pool")
 def many_graphs() -> Pairs:
     """No source gives a limit for external events, of which each such layer takes one."""
-    layer, pool = PagedLayer(heads=2), torch.npu.graph_pool_handle()
-    query = npu(host_query := layer.queries(16))
+    layer = PagedLayer(heads=2)
+    pool = torch.npu.graph_pool_handle()
+    host_query = layer.queries(16)
+    query = npu(host_query)
     layer.schedule(CAPTURED)
     graphs = [AclGraph() for _ in range(48)]
     outputs = []

@@ -27,7 +27,7 @@ from vllm_ascend.cli.check.probes.reference import (
 from vllm_ascend.device.chips import BLOCK_SIZE
 
 SIZES = LATENT_SIZE, ROPE_SIZE, INDEX_SIZE
-GLM = dict(plain_size=192, value_size=256)
+GLM = dict(qk_nope_head_dim=192, v_head_dim=256)
 
 
 def planes_holding(contents: list[Tensor]) -> list[Tensor]:
@@ -43,8 +43,8 @@ class LatentLayer:
     """One layer with a random cache. It is also the builder from which a graph takes lengths."""
 
     heads: int = 16
-    plain_size: int = 128
-    value_size: int = 128
+    qk_nope_head_dim: int = 128
+    v_head_dim: int = 128
     dtype: torch.dtype = torch.bfloat16
     width: int = 4  # Blocks for each of 8 requests. Some are shared.
     token_budget: int = 512
@@ -53,26 +53,27 @@ class LatentLayer:
     def __post_init__(self) -> None:
         self.cache = [noise(4 * self.width, BLOCK_SIZE, size, dtype=self.dtype) for size in SIZES]
         self.table = torch.stack([torch.randperm(4 * self.width)[: self.width] for _ in range(8)])
-        shape = self.heads, self.plain_size + self.value_size, LATENT_SIZE
+        shape = self.heads, self.qk_nope_head_dim + self.v_head_dim, LATENT_SIZE
         self.weight = noise(*shape, dtype=self.dtype) * LATENT_SIZE**-0.5
         with set_default_torch_dtype(self.dtype):
-            scale = (self.plain_size + ROPE_SIZE) ** -0.5
-            self.impl = self.kind(self.heads, scale, self.plain_size, self.value_size)
-        self.buffers, self._joint = Buffers(self.table), npu(self.weight.flatten(0, 1))
+            scale = (self.qk_nope_head_dim + ROPE_SIZE) ** -0.5
+            self.impl = self.kind(self.heads, scale, self.qk_nope_head_dim, self.v_head_dim)
+        self.buffers = Buffers(self.table)
+        self._kv_b_weight = npu(self.weight.flatten(0, 1))
         self.planes = planes_holding(self.cache if self.impl.is_sparse else self.cache[:2])
-        self.key_up = npu(self._padded(self.weight[:, : self.plain_size], dim=0))
-        self.value_up = npu(self.weight[:, self.plain_size :].mT.contiguous())
+        self.key_up = npu(self._padded(self.weight[:, : self.qk_nope_head_dim], dim=0))
+        self.value_up = npu(self.weight[:, self.qk_nope_head_dim :].mT.contiguous())
 
     def _padded(self, tensor: Tensor, dim: int) -> Tensor:
         spare = self.impl.padded_heads - self.heads
         return F.pad(tensor, (0, 0) * (2 - dim) + (0, spare)).contiguous()
 
     def kv_b_proj(self, latents: Tensor) -> tuple[Tensor, None]:
-        return F.linear(latents, self._joint), None
+        return F.linear(latents, self._kv_b_weight), None
 
     def queries(self, rows: int) -> Tensor:
         """Large, so that attention is sharp and one wrong key shows."""
-        return 2 * noise(rows, self.heads, self.plain_size + ROPE_SIZE, dtype=self.dtype)
+        return 2 * noise(rows, self.heads, self.qk_nope_head_dim + ROPE_SIZE, dtype=self.dtype)
 
     def parts(self, query: Tensor) -> list[Tensor]:
         """As our kernel hands a query on."""
@@ -91,12 +92,16 @@ class LatentLayer:
 
     def reference(self, query: Tensor, requests: Requests, chosen: Tensor | None = None) -> Tensor:
         """The absorbed form's algebra in fp32, which needs no keys for each head."""
-        key_up, value_up = self.weight.float().split([self.plain_size, self.value_size], dim=1)
-        outputs, start = [], 0
+        key_up, value_up = self.weight.float().split(
+            [self.qk_nope_head_dim, self.v_head_dim], dim=1
+        )
+        outputs = []
+        start = 0
         for request, (rows, length) in enumerate(requests):
-            latents, ropes, _ = self.entries(request, length)
-            plain, rope = query[start : start + rows].float().split([self.plain_size, ROPE_SIZE], 2)
-            scores = torch.einsum("tnp,npl->tnl", plain, key_up) @ latents.T + rope @ ropes.T
+            latents, k_pe, _ = self.entries(request, length)
+            own_query = query[start : start + rows].float()
+            q_nope, q_pe = own_query.split([self.qk_nope_head_dim, ROPE_SIZE], dim=2)
+            scores = torch.einsum("tnp,npl->tnl", q_nope, key_up) @ latents.T + q_pe @ k_pe.T
             seen = torch.arange(length) <= torch.arange(length - rows, length)[:, None]
             if chosen is not None:
                 picks = chosen[start : start + rows, 0].long() % (length + 1)  # -1 is the last.
@@ -136,42 +141,64 @@ probe(
 @probe("Sparse attention: padded batches in one graph")
 def sparse_attention(count: int = 64, index_heads: int = 64, **shape: Any) -> Pairs:
     """The official plugin runs its own build of the attention operator, so only this tries it."""
-    layer, rows = LatentLayer(kind=sparse.SparseLatentAttention, **shape), 24
-    query, scorer = layer.queries(rows), noise(rows, index_heads, INDEX_SIZE, dtype=layer.dtype)
+    layer = LatentLayer(kind=sparse.SparseLatentAttention, **shape)
+    rows = 24
+    query = layer.queries(rows)
+    index_query = noise(rows, index_heads, INDEX_SIZE, dtype=layer.dtype)
     weights = noise(rows, index_heads, dtype=layer.dtype)
-    parts, scoring = layer.parts(npu(query)), (npu(scorer), npu(weights), layer.planes[2])
+    q_nope, q_pe = layer.parts(npu(query))
+    device_index_query = npu(index_query)
+    device_weights = npu(weights)
     step = Step(layer.buffers.load([(3, 9)] * 8))
 
     def attend() -> tuple[Tensor, Tensor]:
-        chosen = sparse.best_keys(*scoring, sparse.Batch.of(step), count)
-        return chosen, layer.impl.attend(layer, *parts, step, chosen)
+        chosen = sparse.best_keys(
+            device_index_query, device_weights, layer.planes[2], sparse.Batch.of(step), count
+        )
+        return chosen, layer.impl.attend(layer, q_nope, q_pe, step, chosen)
 
     graph, (chosen, result) = captured(attend)
     for requests in ([(4, layer.width * BLOCK_SIZE - 72), (1, 1), (17, count + 9)], [(2, 130)]):
         layer.buffers.load(requests)
         graph.replay()
         for row, (request, position) in enumerate(places(requests)):
-            keys, picks = layer.entries(request, position + 1)[2], chosen[row, 0].cpu()
-            yield good_picks(scorer[row], weights[row], keys, picks[: len(keys)], count)
+            keys = layer.entries(request, position + 1)[2]
+            picks = chosen[row, 0].cpu()
+            yield good_picks(index_query[row], weights[row], keys, picks[: len(keys)], count)
         expected = layer.reference(query, requests, chosen.cpu())
         yield result[: len(expected)], expected
         yield result[len(expected) :], torch.zeros(result[len(expected) :].shape)
 
 
-@probe("Kernel: latent attention's inputs, 20 heads of 256", heads=20, plain=192)
+@probe("Kernel: latent attention's inputs, 20 heads of 256", heads=20, nope_dim=192)
 @probe("Kernel: latent attention's inputs")
-def latent_inputs(heads: int = 128, plain: int = 128) -> Pairs:
-    slots, positions = torch.tensor([5, -1, 255, 128, 0]), torch.tensor([3, 0, 99, 7, 50, 1])
-    table, weight = rotary_table(ROPE_SIZE).bfloat16(), noise(LATENT_SIZE)
-    query, joint, index_key = noise(6, heads, plain + ROPE_SIZE), noise(6, 624), noise(6, 128)
+def latent_inputs(heads: int = 128, nope_dim: int = 128) -> Pairs:
+    slots = torch.tensor([5, -1, 255, 128, 0])
+    positions = torch.tensor([3, 0, 99, 7, 50, 1])
+    cos_sin_cache = rotary_table(ROPE_SIZE).bfloat16()
+    weight = noise(LATENT_SIZE)
+    query = noise(6, heads, nope_dim + ROPE_SIZE)
+    qkv_lora = noise(6, 624)  # kv is a strided slice of this, after 48 values of q_c.
+    index_key = noise(6, 128)
     cache = [noise(2, BLOCK_SIZE, size) for size in SIZES]
-    inputs = npu(positions), npu(table), npu(query), npu(joint)[:, 48:]
     planes = planes_holding(cache)
-    parts = store_and_rotate(*inputs, npu(weight), EPS, npu(slots), planes, npu(index_key))
-    turned = F.pad(end_rotated(query, table[positions]), (0, 0, 0, parts[0].shape[1] - heads))
-    yield from zip(parts, turned.tensor_split([plain], dim=2), strict=True)
-    rope = end_rotated(joint[:, None, -ROPE_SIZE:], table[positions])[:, 0]
-    written = normed(joint[:, 48:-ROPE_SIZE], weight), rope, index_key
+    q_nope, q_pe = store_and_rotate(
+        npu(positions),
+        npu(cos_sin_cache),
+        npu(query),
+        kv=npu(qkv_lora)[:, 48:],
+        weight=npu(weight),
+        eps=EPS,
+        slots=npu(slots),
+        planes=planes,
+        index_key=npu(index_key),
+    )
+    cos_sin = cos_sin_cache[positions]
+    padded_query = F.pad(end_rotated(query, cos_sin), (0, 0, 0, q_nope.shape[1] - heads))
+    yield q_nope, padded_query[..., :nope_dim]
+    yield q_pe, padded_query[..., nope_dim:]
+    k_pe = end_rotated(qkv_lora[:, None, -ROPE_SIZE:], cos_sin)[:, 0]
+    written = normed(qkv_lora[:, 48:-ROPE_SIZE], weight), k_pe, index_key
     for plane, expected, rows in zip(planes, cache, written, strict=True):
         expected.flatten(0, 1)[slots[slots >= 0]] = rows[:5][slots >= 0].bfloat16()
         yield plane, expected

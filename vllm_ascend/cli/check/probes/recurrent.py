@@ -22,7 +22,7 @@ from vllm_ascend.cli.check.probes.reference import EPS, normed
 
 def delta_rule(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
     """One request, in a plain loop."""
-    query, key, value, (log_decay, _, beta) = (each.float() for each in inputs)
+    query, key, value, (log_decay, _, beta) = (tensor.float() for tensor in inputs)
     query, key = (x.repeat_interleave(len(state) // x.shape[1], 1) for x in (query, key))
     outputs = []
     for q, k, v, g, b in zip(query, key, value, log_decay, beta, strict=True):
@@ -54,10 +54,12 @@ class DeltaLayer:
 
     def __post_init__(self) -> None:
         self.heads = self.key_heads * self.ratio
-        self.widths = [self.key_heads * self.size] * 2 + [self.heads * self.size] * 2
-        channels, pages = sum(self.widths[:3]), 1 + self.requests * self.slots
-        shapes = (TAPS, channels), [self.heads], [self.size]
-        self.taps, self.bias, self.weight = (noise(*shape, dtype=self.dtype) for shape in shapes)
+        self.widths = [self.key_heads * self.size] * 2 + [self.heads * self.size] * 2  # Q, K, V, Z
+        channels = sum(self.widths[:3])
+        pages = 1 + self.requests * self.slots
+        self.taps = noise(TAPS, channels, dtype=self.dtype)
+        self.bias = noise(self.heads, dtype=self.dtype)
+        self.weight = noise(self.size, dtype=self.dtype)
         self.a_log = torch.linspace(-5, 1, self.heads)
         spec = MambaSpec(
             block_size=1,
@@ -75,15 +77,14 @@ class DeltaLayer:
         sizes = [turn.rows for turn in turns] + [0] * padding
         rows = noise(sum(sizes) + padding, sum(self.widths) + 2 * self.heads, dtype=self.dtype)
         rows[sum(sizes) :] = torch.nan
-        counts = (
-            [0, *itertools.accumulate(sizes)],
-            [len(self.kept[turn.request]) + turn.rows for turn in turns] + [0] * padding,
-            [0, *itertools.accumulate(turn.scored for turn in turns)],
-            [self.accepted[turn.request] for turn in turns] + [1] * padding,
-        )
-        table = F.pad(self.table[[turn.request for turn in turns]], (0, 0, 0, padding))
-        on_device = [npu(each, torch.int32) for each in counts]
-        result, expected = self._run(rows, on_device, npu(table), max(sizes)), []
+        starts = [0, *itertools.accumulate(sizes)]
+        seq_lens = [len(self.kept[turn.request]) + turn.rows for turn in turns] + [0] * padding
+        logit_starts = [0, *itertools.accumulate(turn.scored for turn in turns)]
+        accepted = [self.accepted[turn.request] for turn in turns] + [1] * padding
+        counts = [npu(values, torch.int32) for values in (starts, seq_lens, logit_starts, accepted)]
+        block_table = F.pad(self.table[[turn.request for turn in turns]], (0, 0, 0, padding))
+        result = self._run(rows, counts, npu(block_table), max_query_len=max(sizes))
+        expected = []
         for turn, own in zip(turns, rows.split([*sizes[: len(turns)], padding]), strict=False):
             kept = self.kept[turn.request]
             expected.append(self._reference(torch.stack([*kept, *own]).float())[-turn.rows :])
@@ -91,29 +92,51 @@ class DeltaLayer:
             self.accepted[turn.request] = turn.accepted
         return result, F.pad(torch.cat(expected), (0, 0, 0, 0, 0, padding))
 
-    def _run(self, rows: Tensor, counts: list[Tensor], table: Tensor, longest: int) -> Tensor:
+    def _run(
+        self, rows: Tensor, counts: list[Tensor], block_table: Tensor, max_query_len: int
+    ) -> Tensor:
         groups = self.key_heads if self.interleaved else 1
         widths = [*self.widths, self.heads, self.heads]
         parts = [part.unflatten(1, (groups, -1)) for part in rows.split(widths, 1)]
-        qkvz, ba = npu(torch.cat(parts[:4], -1)), npu(torch.cat(parts[4:], -1).flatten(1))
-        starts, lengths, logit_starts, accepted = counts
-        steps = new_steps(len(table), table.device)
-        fill_steps(steps, starts, lengths, logit_starts, accepted, self.slots, 1 << 20, self.slots)
-        inputs = convolve(
-            *(qkvz.flatten(1), ba, npu(self.taps), npu(self.a_log), npu(self.bias)),
-            *(self.history, steps, table, longest, self.interleaved),
+        qkvz = npu(torch.cat(parts[:4], -1))
+        ba = npu(torch.cat(parts[4:], -1).flatten(1))
+        starts, seq_lens, logit_starts, accepted = counts
+        steps = new_steps(len(block_table), block_table.device)
+        fill_steps(
+            steps,
+            starts,
+            seq_lens,
+            logit_starts,
+            accepted,
+            slots=self.slots,
+            block_size=1 << 20,
+            table_width=self.slots,
         )
-        output, gate = torch.empty_like(inputs.value), qkvz[..., -parts[3].shape[-1] :]
-        recur(inputs, self.states, steps, table, output)
-        gate = gate if self.interleaved else gate.view_as(output)
-        norm_and_gate(output, gate, npu(self.weight), EPS, True, steps)
+        inputs = convolve(
+            qkvz.flatten(1),
+            ba,
+            taps=npu(self.taps),
+            a_log=npu(self.a_log),
+            dt_bias=npu(self.bias),
+            conv_state=self.history,
+            steps=steps,
+            block_table=block_table,
+            max_query_len=max_query_len,
+            interleaved=self.interleaved,
+        )
+        output = torch.empty_like(inputs.value)
+        recur(inputs, self.states, steps, block_table, output)
+        z = qkvz[..., -parts[3].shape[-1] :]
+        if not self.interleaved:
+            z = z.view_as(output)
+        norm_and_gate(output, z, npu(self.weight), EPS, silu=True, steps=steps)
         return output
 
     def _reference(self, rows: Tensor) -> Tensor:
-        qkv, z, b, a = rows.split([sum(self.widths[:3]), self.widths[3], *[self.heads] * 2], 1)
+        qkv, z, b, a = rows.split([sum(self.widths[:3]), self.widths[3], self.heads, self.heads], 1)
         windows = F.pad(qkv, (0, 0, TAPS - 1, 0)).unfold(0, TAPS, 1)
-        mixed = F.silu((windows * self.taps.T).sum(-1)).split(self.widths[:3], 1)
-        query, key, value = (part.unflatten(1, (-1, self.size)) for part in mixed)
+        convolved = F.silu((windows * self.taps.T).sum(-1)).split(self.widths[:3], 1)
+        query, key, value = (part.unflatten(1, (-1, self.size)) for part in convolved)
         query, key = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (query, key))
         log_decay = -self.a_log.exp() * F.softplus(a + self.bias)
         gates = torch.stack([log_decay, log_decay.exp(), b.sigmoid()])
@@ -134,14 +157,16 @@ def gated_delta(ratio: int = 3, interleaved: bool = False) -> Pairs:
 @probe("Chunk operator: decay far stronger than its page allows", strongest=80.0)
 @probe("Chunk operator: prompts of 65 and 200 tokens")
 def chunk_operator(strongest: float = 1.0) -> Pairs:
-    (key_heads, heads, size), lengths = (4, 12, 128), [65, 200]
+    key_heads, heads, size = 4, 12, 128
+    lengths = [65, 200]
     if not prefill.has_operator(key_heads, heads, size, torch.bfloat16):
         raise Unavailable("This CANN lacks it, so long prompts run row by row.")
     query, key = F.normalize(noise(2, sum(lengths), key_heads, size).float(), dim=-1).bfloat16()
-    value, initial = noise(sum(lengths), heads, size), noise(len(lengths), heads, size, size) / 8
+    value = noise(sum(lengths), heads, size)
+    initial = noise(len(lengths), heads, size, size) / 8
     gates = torch.rand(3, sum(lengths), heads)
     gates[0] *= -strongest * torch.logspace(-3, 0, heads)
-    inputs = DeltaInputs(*map(npu, (query, key, value, gates)))
+    inputs = DeltaInputs(npu(query), npu(key), npu(value), npu(gates))
     output, last = prefill.run_chunks(inputs, slice(None), npu(lengths, torch.int32), npu(initial))
     for rows, state, result in zip((slice(65), slice(65, None)), initial, last, strict=True):
         own = DeltaInputs(query[rows], key[rows], value[rows], gates[:, rows])

@@ -25,8 +25,11 @@ def rotary_table(size: int, positions: int = 500) -> Tensor:
 def rotated(x: Tensor, angles: Tensor, neox: bool = True) -> Tensor:
     """Each pair is a complex number. `angles` are rows of a table, one for all of a row's heads."""
     turn = torch.complex(*angles.float().unsqueeze(-2).chunk(2, dim=-1))
-    pairs = x.float().chunk(2, dim=-1) if neox else (x[..., ::2].float(), x[..., 1::2].float())
-    turned = torch.view_as_real(torch.complex(*pairs) * turn)
+    if neox:
+        real, imaginary = x.float().chunk(2, dim=-1)
+    else:
+        real, imaginary = x[..., ::2].float(), x[..., 1::2].float()
+    turned = torch.view_as_real(torch.complex(real, imaginary) * turn)
     return (turned.mT if neox else turned).flatten(-2).view_as(x)
 
 

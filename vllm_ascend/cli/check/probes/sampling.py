@@ -44,7 +44,8 @@ def _follows(tokens: Tensor, logits: Tensor) -> Pairs:
 
 def _sample(logits: Tensor, temperature: float) -> Tensor:
     """Row i has the seed SEED + i, and is at position i."""
-    rows, temperatures = npu(torch.arange(len(logits))), npu([temperature] * len(logits))
+    rows = npu(torch.arange(len(logits)))
+    temperatures = npu([temperature] * len(logits))
     return gumbel.gumbel_sample(logits, rows, temperatures, rows + SEED, rows, True, False)
 
 
@@ -67,19 +68,32 @@ def seeded_sampling() -> Pairs:
 
 @probe("Sampling: more than 65,535 programs in a launch")
 def large_grid() -> Pairs:
-    logits, rows = noise(VOCAB, dtype=float32), 448  # Each takes 149 programs.
+    logits = noise(VOCAB, dtype=float32)
+    rows = 448  # Each takes 149 programs.
     yield _sample(npu(logits).expand(rows, -1), 0.0), logits.argmax().expand(rows)
 
 
-def _verify(logits: Tensor, drafts: Tensor, temperature: float, **method: bool) -> list[Tensor]:
+def _verify(
+    logits: Tensor, drafts: Tensor, temperature: float, use_block_verification: bool = False
+) -> tuple[Tensor, Tensor]:
     """`drafts` has a row for each request: its last token, then the drafted ones."""
     count, rows = drafts.shape
-    states, places = torch.arange(count), torch.arange(count * rows)
+    requests = torch.arange(count)
+    positions = torch.arange(count * rows)
     return rejection_sample(
-        npu(logits), None, npu(drafts.flatten(), int32), npu(torch.arange(count + 1) * rows, int32),
-        npu(places), npu(states), npu(places // rows), npu(places % rows, int32),
-        npu([temperature] * count), npu(states * 7919), rows - 1, **method,
-    )  # fmt: skip
+        target_logits=npu(logits),
+        draft_logits_cache=None,
+        draft_sampled=npu(drafts.flatten(), int32),
+        cu_num_logits=npu(torch.arange(count + 1) * rows, int32),
+        pos=npu(positions),
+        idx_mapping=npu(requests),
+        expanded_idx_mapping=npu(positions // rows),
+        expanded_local_pos=npu(positions % rows, int32),
+        temperature=npu([temperature] * count),
+        seed=npu(requests * 7919),
+        num_speculative_steps=rows - 1,
+        use_block_verification=use_block_verification,
+    )
 
 
 @probe("Sampling: verification of drafts")
@@ -95,7 +109,8 @@ def verification() -> Pairs:
     tokens, _ = _verify(logits[0, :8].repeat(8000, 1), torch.full((4000, 2), 3), 1.0)
     yield from _follows(tokens[:, 0], logits[0, :8])
     # So it does when top-k has left a few tokens, far apart.
-    sparse, kept = torch.full((2, VOCAB), -torch.inf), torch.arange(4) * 50_000 + 77
+    sparse = torch.full((2, VOCAB), -torch.inf)
+    kept = torch.arange(4) * 50_000 + 77
     sparse[:, kept] = logits[0, :4]
     tokens, _ = _verify(sparse.repeat(100, 1), kept[1].expand(100, 2), 1.0)
     yield from _follows(torch.searchsorted(kept, tokens[:, 0].cpu().contiguous()), logits[0, :4])
@@ -104,10 +119,14 @@ def verification() -> Pairs:
 @probe("Sampling: 200 verifications in a row, with every core busy")
 def repeated_verification() -> Pairs:
     """Folding programs onto cores has been reported to give a wrong token now and then."""
-    requests, rows, vocab, rounds = 48, 4, 8500, 200
+    requests = 48
+    rows = 4
+    vocab = 8500
+    rounds = 200
     logits = noise(requests * rows, vocab)
     best = logits.argmax(dim=1).view(requests, rows)
-    drafts, right = best.roll(1, dims=1), torch.arange(requests) % rows
+    drafts = best.roll(1, dims=1)
+    right = torch.arange(requests) % rows
     drafts[torch.arange(rows) > right[:, None]] ^= 1
     is_sampled = torch.arange(rows) <= right[:, None]
     on_device = npu(logits)
@@ -116,7 +135,7 @@ def repeated_verification() -> Pairs:
         _verify(on_device, drafts, 0.0, use_block_verification=turn % 4 == 3)
         for turn in range(rounds)
     ]
-    tokens, counts = (torch.stack(each).cpu() for each in zip(*results, strict=True))
+    tokens, counts = (torch.stack(column).cpu() for column in zip(*results, strict=True))
     yield counts, (right + 1).expand(rounds, -1)
     yield tokens * is_sampled, (best * is_sampled).expand(rounds, -1, -1)
 
@@ -126,7 +145,8 @@ def spoilt_logits() -> Pairs:
     logits = noise(8, VOCAB, dtype=float32)
     logits[:4] = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.nan])[:, None]
     logits[3, :-500] = logits[4, -500:] = -torch.inf
-    logits[5, ::3], logits[6, -1] = torch.nan, torch.inf
+    logits[5, ::3] = torch.nan
+    logits[6, -1] = torch.inf
     filtered = apply_top_k_top_p(npu(logits), npu([20] * 8, int32), npu([0.95] * 8))
     for rows, temperature in product((npu(logits), filtered), (0.0, 1.0)):
         verified, _ = _verify(rows, torch.zeros(8, 1), temperature)
@@ -136,7 +156,8 @@ def spoilt_logits() -> Pairs:
 
 @probe("Sampling: top-p, and top-k beyond 1,024")
 def top_k_top_p() -> Pairs:
-    logits, k = torch.rand(3, VOCAB).argsort(dim=1) / 100 - VOCAB / 100, [1, 50, 3000]
+    logits = torch.rand(3, VOCAB).argsort(dim=1) / 100 - VOCAB / 100
+    k = [1, 50, 3000]
     ranks = logits.argsort(dim=1, descending=True).argsort(dim=1)
     kept = apply_top_k_top_p(npu(logits), npu(k, int32), None)
     yield kept.isfinite(), ranks < torch.tensor(k)[:, None]
@@ -153,7 +174,8 @@ def top_k_top_p_edges() -> Pairs:
     logits[:3, 1000:9000:1000] = 0.0
     expected = logits.clone()
     expected[1, :5000] = -torch.inf  # Ties at k all stay. Those at p go by position.
-    k, p = npu([2, 50, 50, 50], int32), npu([1.0, 0.45, 1.0, 0.5])
+    k = npu([2, 50, 50, 50], int32)
+    p = npu([1.0, 0.45, 1.0, 0.5])
     yield apply_top_k_top_p(npu(logits), k, p), expected
 
 
@@ -165,12 +187,21 @@ def _random_bits(rows: int) -> tuple[Tensor, Tensor]:
 
 @probe("Sampling: penalties")
 def apply_penalties() -> Pairs:
-    logits, (packed, in_prompt) = noise(2, VOCAB, dtype=float32), _random_bits(1)
-    counts, result = torch.randint(-9, 3, (1, VOCAB), dtype=int32).clamp(min=0), npu(logits)
+    logits = noise(2, VOCAB, dtype=float32)
+    packed, in_prompt = _random_bits(1)
+    counts = torch.randint(-9, 3, (1, VOCAB), dtype=int32).clamp(min=0)
+    result = npu(logits)
     penalties.apply_penalties(
-        result, npu([0, 0]), npu([5, 77], int32), npu([0, 1], int32),
-        npu([2.0]), npu([0.5]), npu([0.25]), npu(packed), npu(counts),
-    )  # fmt: skip
+        logits=result,
+        expanded_idx_mapping=npu([0, 0]),
+        token_ids=npu([5, 77], int32),
+        expanded_local_pos=npu([0, 1], int32),
+        repetition_penalty=npu([2.0]),
+        frequency_penalty=npu([0.5]),
+        presence_penalty=npu([0.25]),
+        prompt_bin_mask=npu(packed),
+        output_bin_counts=npu(counts),
+    )
     counts = counts.repeat(2, 1)
     counts[1, 77] += 1  # The second row follows a drafted token.
     damped = torch.where(logits > 0, logits / 2, logits * 2).where(in_prompt | (counts > 0), logits)
@@ -179,7 +210,8 @@ def apply_penalties() -> Pairs:
 
 @probe("Sampling: a grammar's mask")
 def grammar_mask() -> Pairs:
-    logits, (packed, allowed) = noise(3, VOCAB), _random_bits(3)
+    logits = noise(3, VOCAB)
+    packed, allowed = _random_bits(3)
     result = npu(logits)
     structured_outputs._apply_grammar_bitmask_kernel[
         lambda args: (3, triton.cdiv(VOCAB, args["BLOCK_SIZE"]))
@@ -189,20 +221,32 @@ def grammar_mask() -> Pairs:
 
 @probe("Sampling: log-probabilities")
 def logprobs() -> Pairs:
-    logits, tokens = noise(3, VOCAB, dtype=float32), torch.randint(VOCAB, (3, 40))
+    logits = noise(3, VOCAB, dtype=float32)
+    tokens = torch.randint(VOCAB, (3, 40))
     result = logprob.compute_token_logprobs(npu(logits), npu(tokens))
     yield result, logits.log_softmax(dim=1).gather(1, tokens)
 
 
 @probe("Sampling: a thinking budget")
 def forced_end_of_thinking() -> Pairs:
-    start, end, logits = 1, 2, npu(torch.zeros(2, 8))
+    start, end = 1, 2
+    logits = npu(torch.zeros(2, 8))
     history = npu([[5, start, 5, 5, 5, 5], [5, 5, 5, start, 5, 5]], int32)
-    states, zeros = npu([0, 1]), [0, 0]
-    caches = [npu(values, int32) for values in ([-1, -1], [-1, -1], zeros)]
-    markers = [npu([token], int32) for token in (start, end, end)]
+    states = npu([0, 1])
     thinking_budget.apply_thinking_budget(
-        logits, states, states, npu([4, 4], int32), history, npu([6, 6], int32),
-        npu([5, 5], int32), npu(zeros, int32), *caches, *markers,
-    )  # fmt: skip
+        logits=logits,
+        req_ids=states,
+        expanded_idx_mapping=states,
+        thinking_token_budget=npu([4, 4], int32),
+        all_token_ids=history,
+        total_len=npu([6, 6], int32),
+        input_ids=npu([5, 5], int32),
+        expanded_local_pos=npu([0, 0], int32),
+        cached_last_start=npu([-1, -1], int32),
+        cached_last_end=npu([-1, -1], int32),
+        cached_scan_pos=npu([0, 0], int32),
+        reasoning_start_token_ids=npu([start], int32),
+        natural_reasoning_end_token_ids=npu([end], int32),
+        reasoning_end_token_ids=npu([end], int32),
+    )
     yield logits[:, end] > 0, [True, False]  # Only the first has spent its 4 tokens.

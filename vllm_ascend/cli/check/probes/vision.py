@@ -13,7 +13,8 @@ from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 from vllm_ascend.kernels.runner.torch_ops import merge_embeddings
 from vllm_ascend.ops.vision import attend_within_frames, rotate_patches
 
-WIDTH, HEAD = 1152, 72
+WIDTH = 1152
+HEAD = 72
 
 
 @probe(
@@ -38,25 +39,29 @@ def attention(
 
 @probe("Tower: rotary embedding")
 def rotary() -> Pairs:
-    (positions, table), x = rotary_inputs(HEAD), noise(2, ROWS, 16, HEAD)
-    cos, sin = npu(table[positions]).chunk(2, dim=-1)
-    yield rotate_patches(npu(x), cos, sin), rotated(x, table[positions])
+    positions, cos_sin_cache = rotary_inputs(HEAD)
+    x = noise(2, ROWS, 16, HEAD)
+    cos, sin = npu(cos_sin_cache[positions]).chunk(2, dim=-1)
+    yield rotate_patches(npu(x), cos, sin), rotated(x, cos_sin_cache[positions])
 
 
 @probe("Tower: interpolated positions")
 def learned_positions() -> Pairs:
     from vllm.model_executor.models import qwen3_vl
 
-    table, grid = noise(48 * 48, WIDTH), (2, 6, 50, 48, 2)
-    result = qwen3_vl.triton_pos_embed_interpolate(npu(table), *grid, table.dtype)
-    yield result, qwen3_vl.pos_embed_interpolate_native(table.float(), *grid, torch.float32)
+    pos_embed = noise(48 * 48, WIDTH)
+    grid = (2, 6, 50, 48, 2)
+    result = qwen3_vl.triton_pos_embed_interpolate(npu(pos_embed), *grid, pos_embed.dtype)
+    yield result, qwen3_vl.pos_embed_interpolate_native(pos_embed.float(), *grid, torch.float32)
 
 
 @probe("Tower: pixels, layer norm, GELU, and the merge into a prompt")
 def plain_operators() -> Pairs:
-    pixels, scale = torch.randint(256, (ROWS, 3, 512), dtype=torch.uint8), torch.rand(1, 3, 1)
+    pixels = torch.randint(256, (ROWS, 3, 512), dtype=torch.uint8)
+    scale = torch.rand(1, 3, 1)
     yield npu(pixels) * npu(scale), pixels * scale
-    x, (weight, bias) = noise(ROWS, WIDTH), noise(2, WIDTH)
+    x = noise(ROWS, WIDTH)
+    weight, bias = noise(2, WIDTH)
     expected = F.layer_norm(x.float(), [WIDTH], weight.float(), bias.float())
     yield F.layer_norm(npu(x), [WIDTH], npu(weight), npu(bias)), expected
     for form in ("tanh", "none"):
@@ -69,8 +74,10 @@ def plain_operators() -> Pairs:
 @probe("M-RoPE: positions of text")
 def text_positions() -> Pairs:
     positions = npu(torch.full((3, 310), 7))
-    indices, offsets = torch.arange(1000, 1305), torch.tensor([-900, 0, -2000], dtype=torch.int32)
-    slots, starts = torch.tensor([2, 0, 1]), torch.tensor([0, 1, 301, 305], dtype=torch.int32)
+    indices = torch.arange(1000, 1305)
+    offsets = torch.tensor([-900, 0, -2000], dtype=torch.int32)
+    slots = torch.tensor([2, 0, 1])
+    starts = torch.tensor([0, 1, 301, 305], dtype=torch.int32)
     offset_positions(positions, npu(indices), npu(offsets), npu(slots), npu(starts))
     shifted = (indices + offsets[slots].repeat_interleave(starts.diff())).clamp(min=0)
     yield positions, F.pad(shifted, (0, 5), value=7).expand(3, -1)
