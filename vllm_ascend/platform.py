@@ -19,15 +19,6 @@ if TYPE_CHECKING:
 
     from vllm_ascend.deployment.memory.logprobs import Limits
 
-BACKENDS = {
-    "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
-    "FLASH_ATTN": "vllm_ascend.attention.dense.flash.FlashAttentionBackend",
-}
-LATENT_BACKENDS = {  # By whether an indexer picks the keys.
-    False: "vllm_ascend.attention.latent.fused.FusedLatentBackend",
-    True: "vllm_ascend.attention.latent.sparse.SparseLatentBackend",
-}
-
 
 class AscendPlatform(Platform):
     _enum = PlatformEnum.OOT
@@ -168,9 +159,9 @@ class AscendPlatform(Platform):
     ) -> str:
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
-        name = "CUSTOM" if selected_backend is None else selected_backend.name
-        layer = attn_selector_config
-        path = LATENT_BACKENDS[layer.use_sparse] if layer.use_mla else BACKENDS[name]
+        from vllm_ascend.attention.selector import backend_path
+
+        path = backend_path(selected_backend, attn_selector_config)
         reasons = resolve_obj_by_qualname(path).validate_configuration(
             # Sinks are refused once the whole model is built, with any other causes.
             device_capability=None,
@@ -200,14 +191,9 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def kv_cache_transient_reserve_bytes(cls, vllm_config: "VllmConfig") -> int:
-        """Profiling skips attention, and so flash-attn-npu's workspace."""
-        backend, model = vllm_config.attention_config.backend, vllm_config.model_config
-        if backend is None or backend.name != "FLASH_ATTN":
-            return 0
-        from vllm_ascend.attention.dense.limits import flash_workspace_bytes
+        from vllm_ascend.attention.selector import unprofiled_workspace_bytes
 
-        heads = model.get_num_attention_heads(vllm_config.parallel_config)
-        return flash_workspace_bytes(heads, model.get_head_size(), model.max_model_len)
+        return unprofiled_workspace_bytes(vllm_config)
 
     @classmethod
     @override

@@ -8,8 +8,8 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
+from vllm_ascend.attention.selector import DENSE_BACKENDS
 from vllm_ascend.graph.acl_graph import AclGraph, capture
-from vllm_ascend.platform import BACKENDS
 
 HEADS, KV_HEADS, SIZE, REQUESTS, ROWS = 4, 2, 64, 8, 32
 BATCHES = {  # Query and KV lengths.
@@ -104,11 +104,11 @@ def config(configure, target):
 
 @pytest.mark.parametrize("window", [None, 16])
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", DENSE_BACKENDS)
 def test_padded_batches(config, name, causal, window):
     if name == "FLASH_ATTN":
         pytest.importorskip("flash_attn_npu_3")
-    layer = Layer(config, resolve_obj_by_qualname(BACKENDS[name]), causal, window)
+    layer = Layer(config, resolve_obj_by_qualname(DENSE_BACKENDS[name]), causal, window)
     metadata = layer.builder.build_for_cudagraph_capture(layer.load(BATCHES["full"])[0])
     graph = AclGraph()
     with capture(graph):
@@ -129,7 +129,7 @@ def test_one_row_decodes_drop_the_mask_unless_they_need_it(config, window, monke
 
     masked = []
     record = lambda name, args, kwargs, results: masked.append("atten_mask" in kwargs)  # noqa: E731
-    layer = Layer(config, resolve_obj_by_qualname(BACKENDS["CUSTOM"]), True, window)
+    layer = Layer(config, resolve_obj_by_qualname(DENSE_BACKENDS["CUSTOM"]), True, window)
     common, expected = layer.load([(1, 200), (1, 1), (1, 129)], longest=1)
     with monkeypatch.context() as patch:
         patch.setattr(registry, "save_call", record)

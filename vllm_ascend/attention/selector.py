@@ -1,0 +1,30 @@
+"""Which backend serves a layer, and what that choice costs in memory."""
+
+from vllm.config import VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+from vllm_ascend.attention.dense.limits import flash_workspace_bytes
+
+# By the names that --attention-backend takes.
+DENSE_BACKENDS = {
+    "CUSTOM": "vllm_ascend.attention.dense.fused.FusedAttentionBackend",
+    "FLASH_ATTN": "vllm_ascend.attention.dense.flash.FlashAttentionBackend",
+}
+LATENT_BACKEND = "vllm_ascend.attention.latent.fused.FusedLatentBackend"
+SPARSE_BACKEND = "vllm_ascend.attention.latent.sparse.SparseLatentBackend"
+
+
+def backend_path(selected: AttentionBackendEnum | None, layer: AttentionSelectorConfig) -> str:
+    if layer.use_mla:
+        return SPARSE_BACKEND if layer.use_sparse else LATENT_BACKEND
+    return DENSE_BACKENDS["CUSTOM" if selected is None else selected.name]
+
+
+def unprofiled_workspace_bytes(config: VllmConfig) -> int:
+    """Profiling skips attention, and so flash-attn-npu's workspace."""
+    if config.attention_config.backend is not AttentionBackendEnum.FLASH_ATTN:
+        return 0
+    model = config.model_config
+    num_heads = model.get_num_attention_heads(config.parallel_config)
+    return flash_workspace_bytes(num_heads, model.get_head_size(), model.max_model_len)
