@@ -268,12 +268,13 @@ class CompressedAttention(AscendLayer, nn.Module):
             store_keys(self._keys(positions, kv, slots))
 
     def _keys(self, positions: Tensor, kv: Tensor, slots: Tensor) -> Keys:
+        norm = self.kv_norm
         return Keys(
             positions=positions,
             cos_sin_cache=self.rotary_emb.cos_sin_cache,
             kv=kv,
-            weight=self.kv_norm.weight,
-            eps=self.kv_norm.variance_epsilon,
+            weight=norm.weight,
+            eps=norm.variance_epsilon,
             window=self.swa_cache_layer.kv_cache,
             slots=slots,
         )
@@ -306,9 +307,10 @@ class CompressedAttention(AscendLayer, nn.Module):
         )
         for compressor in self._compressors:
             compressor(positions, cos_sin_cache, layout)
-        if self.indexer is not None:
+        indexer = self.indexer
+        if indexer is not None:
             index_query, index_weights = index_inputs
-            index_keys = self.indexer.compressor.entries.kv_cache
+            index_keys = indexer.compressor.entries.kv_cache
             # Passed on without a name, so that the choice is freed before attention runs.
             listed = list_keys(
                 layout,

@@ -174,13 +174,14 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             query.new_empty(num_tokens * self.row_width() - held + workspace)
             output = query.new_zeros(output_shape)
         else:
+            norm = self.kv_a_layernorm
             q_nope, q_pe = store_and_rotate(
                 positions,
                 self.rotary_emb._match_cos_sin_cache_dtype(query),
                 query,
                 kv,
-                self.kv_a_layernorm.weight,
-                self.kv_a_layernorm.variance_epsilon,
+                norm.weight,
+                norm.variance_epsilon,
                 slot_mapping,
                 self.planes,
                 index_key,
