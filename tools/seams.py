@@ -30,19 +30,29 @@ def _words(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.keyword) and node.arg:
             words.add(node.arg)
         elif isinstance(node, ast.ClassDef):
-            for member in node.body:
-                target = getattr(member, "targets", [getattr(member, "target", member)])[0]
-                words.add(getattr(target, "name", getattr(target, "id", "")))
+            words.update(_declared(node))
     return words
+
+
+def _declared(node: ast.ClassDef) -> Iterator[str]:
+    for member in node.body:
+        match member:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                yield name
+            case ast.Assign([ast.Name(name), *_]) | ast.AnnAssign(ast.Name(name)):
+                yield name
 
 
 def _spelled(tree: ast.Module) -> Iterator[str]:
     """Full names: imported, reached from an import by dots, or written in a string."""
-    imported, strings = {}, {}
+    imported = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
-            imported |= {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}
+            for alias in node.names:
+                imported[alias.asname or alias.name] = f"{node.module}.{alias.name}"
     yield from imported.values()
+
+    strings: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             root, _, rest = ast.unparse(node).partition(".")
@@ -50,11 +60,14 @@ def _spelled(tree: ast.Module) -> Iterator[str]:
                 yield f"{imported[root]}.{rest}"
         elif isinstance(node, ast.Assign) and (text := _text(node.value, strings)):
             strings[ast.unparse(node.targets[0])] = text
-        elif re.fullmatch(r"vllm\.[\w.:]+", text := _text(node, strings)):
-            yield text.replace(":", ".")
+        else:
+            text = _text(node, strings)
+            if re.fullmatch(r"vllm\.[\w.:]+", text):
+                yield text.replace(":", ".")
 
 
 def _text(node: ast.AST, strings: dict[str, str]) -> str:
+    """The value of a string or an f-string, given those that were assigned before it."""
     if isinstance(node, ast.JoinedStr):
         return "".join(_text(part, strings) for part in node.values)
     if isinstance(node, ast.FormattedValue):
@@ -65,43 +78,64 @@ def _text(node: ast.AST, strings: dict[str, str]) -> str:
 def _ancestry(source: Source, found: Definition) -> Iterator[Definition]:
     """The class and its bases, up to the first that are vLLM's."""
     yield found
-    for base in [] if _is_vllms(found.module) else source.bases(found):
-        yield from _ancestry(source, base)
+    if not _is_vllms(found.module):
+        for base in source.bases(found):
+            yield from _ancestry(source, base)
 
 
-def _types(source: Source, found: Definition) -> Iterator[Definition]:
+def _types(source: Source, member: Definition) -> Iterator[Definition]:
     """The classes that a field is annotated with, or that an attribute is made from."""
-    if isinstance(found.node, ast.Attribute):
-        stores = (n for n in ast.walk(source.find(found.module).node) if hasattr(n, "value"))
-        statement = next((n for n in stores if found.node in ast.iter_child_nodes(n)), None)
-    else:
-        statement = found.node
-    maker = getattr(getattr(statement, "value", None), "func", None)
-    for hint in filter(None, [getattr(statement, "annotation", None), maker]):
+    statement = _statement_of(source, member)
+    hints = []
+    if isinstance(statement, ast.AnnAssign):
+        hints.append(statement.annotation)
+    value = getattr(statement, "value", None)
+    if isinstance(value, ast.Call):
+        hints.append(value.func)
+    for hint in hints:
         for name in re.findall(r"[A-Z]\w+", ast.unparse(hint)):
-            if (kind := source.find(f"{found.module}.{name}")) and type(kind.node) is ast.ClassDef:
-                yield kind
+            found = source.find(f"{member.module}.{name}")
+            if found and isinstance(found.node, ast.ClassDef):
+                yield found
+
+
+def _statement_of(source: Source, member: Definition) -> ast.AST | None:
+    """An attribute that is set on `self` is only the target of its statement."""
+    if not isinstance(member.node, ast.Attribute):
+        return member.node
+    for node in ast.walk(source.find(member.module).node):
+        if hasattr(node, "value") and member.node in ast.iter_child_nodes(node):
+            return node
+    return None
 
 
 def _used_by(source: Source, module: Definition) -> Iterator[str]:
     spelled = [name for name in _spelled(module.node) if name.startswith("vllm")]
     yield from filter(_is_vllms, spelled)
-    found = [source.find(name) for name in spelled]
-    found += [Definition(module.module, node) for node in module.node.body]
-    classes = [each for each in found if each and isinstance(each.node, ast.ClassDef)]
-    words, reached = _words(module.node) | {"__init__"}, []
-    for each in (ancestor for start in classes for ancestor in _ancestry(source, start)):
-        if _is_vllms(each.module):
-            reached.append(each)
-        else:  # A mixin overrides members of classes that only its users name.
-            words |= _words(each.node)
-    made = {ast.unparse(n.func) for n in ast.walk(module.node) if isinstance(n, ast.Call)}
-    made |= {base.node.name for each in classes for base in source.bases(each)}
-    for owner in reached:  # It grows.
-        for word in words - (set() if owner.node.name in made else {"__init__"}):
+
+    in_scope = [source.find(name) for name in spelled]
+    in_scope += [Definition(module.module, node) for node in module.node.body]
+    classes = [found for found in in_scope if found and isinstance(found.node, ast.ClassDef)]
+    words = _words(module.node) | {"__init__"}
+    reached = []
+    for start in classes:
+        for ancestor in _ancestry(source, start):
+            if _is_vllms(ancestor.module):
+                reached.append(ancestor)
+            else:  # A mixin overrides members of classes that only its users name.
+                words |= _words(ancestor.node)
+
+    # A constructor counts only for a class that is called or derived from.
+    calls = [node for node in ast.walk(module.node) if isinstance(node, ast.Call)]
+    constructed = {ast.unparse(call.func) for call in calls}
+    constructed |= {base.node.name for found in classes for base in source.bases(found)}
+    for owner in reached:  # The list grows as members lead to further classes.
+        for word in words:
+            if word == "__init__" and owner.node.name not in constructed:
+                continue
             if member := source.member(owner, word):
                 yield f"{owner.module}.{owner.node.name}.{word}"
-                reached += {kind for kind in _types(source, member) if kind not in reached}
+                reached += {found for found in _types(source, member) if found not in reached}
 
 
 def _settings(source: Source) -> Iterator[str]:
@@ -119,8 +153,11 @@ def seams() -> str:
     for file in PACKAGE.rglob("*.py"):
         module = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)
         names.update(_used_by(source, source.find(module.removesuffix(".__init__"))))
-    found = {name: source.find(name) for name in sorted(names)}
-    return "".join(f"{n} {parameters(f.node)}".strip() + "\n" for n, f in found.items() if f)
+    lines = []
+    for name in sorted(names):
+        if found := source.find(name):
+            lines.append(f"{name} {parameters(found.node)}".strip() + "\n")
+    return "".join(lines)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 seams.txt lists each name of vLLM's that the plugin uses, with its parameters in the tested
 release. `make seams` writes it.
+
+griffe could look the names up, but it loads the whole of vLLM first, and this runs in every process
+at start-up. `Source` parses only the modules that it is asked about.
 """
 
 import ast
@@ -31,32 +34,50 @@ class Source:
         self._scopes: dict[ast.AST, dict[str, ast.AST]] = {}
 
     def find(self, name: str) -> Definition | None:
-        owner, _, member = name.rpartition(".")
         if module := self._module(name):
             return module
-        return self.member(found, member) if owner and (found := self.find(owner)) else None
+        owner_name, _, member_name = name.rpartition(".")
+        owner = self.find(owner_name) if owner_name else None
+        return self.member(owner, member_name) if owner else None
 
     def member(self, owner: Definition, name: str) -> Definition | None:
         if owner.node not in self._scopes:
             self._scopes[owner.node] = dict(_bindings(owner.node))
         node = self._scopes[owner.node].get(name)
         if isinstance(node, ast.ImportFrom):
-            package = owner.module + ".__init__" * self._folder(owner.module).is_dir()
-            parts = package.split(".")[: -node.level] if node.level else []
-            alias = next(alias for alias in node.names if (alias.asname or alias.name) == name)
-            origin = ".".join(filter(None, [*parts, node.module, alias.name]))
-            if origin != f"{owner.module}.{name}" and origin.split(".")[0] in self._packages:
+            origin = self._origin(owner.module, node, name)
+            imports_itself = origin == f"{owner.module}.{name}"
+            if not imports_itself and origin.split(".")[0] in self._packages:
                 return self.find(origin)
-        if node:
+        if node is not None:
             return Definition(owner.module, node)
-        return next(filter(None, (self.member(base, name) for base in self.bases(owner))), None)
+        for base in self.bases(owner):
+            if inherited := self.member(base, name):
+                return inherited
+        return None
 
     def bases(self, owner: Definition) -> list[Definition]:
-        names = (ast.unparse(base).partition("[")[0] for base in getattr(owner.node, "bases", ()))
-        found = (self.find(f"{owner.module}.{name}") for name in names)
-        return [
-            each for each in found if each and each != owner and type(each.node) is ast.ClassDef
-        ]
+        """The base classes that are defined in these packages."""
+        if not isinstance(owner.node, ast.ClassDef):
+            return []
+        bases = []
+        for expression in owner.node.bases:
+            name = ast.unparse(expression).partition("[")[0]  # Without a generic's arguments.
+            base = self.find(f"{owner.module}.{name}")
+            if base and base != owner and isinstance(base.node, ast.ClassDef):
+                bases.append(base)
+        return bases
+
+    def _origin(self, module: str, statement: ast.ImportFrom, name: str) -> str:
+        """The full name of what this import, in `module`, binds to `name`."""
+        parts = []
+        if statement.level:  # Its dots count up from the file that holds it.
+            file = f"{module}.__init__" if self._folder(module).is_dir() else module
+            parts = file.split(".")[: -statement.level]
+        if statement.module:
+            parts.append(statement.module)
+        alias = next(alias for alias in statement.names if (alias.asname or alias.name) == name)
+        return ".".join([*parts, alias.name])
 
     def _folder(self, module: str) -> Path:
         package, *rest = module.split(".")
@@ -64,18 +85,25 @@ class Source:
 
     def _module(self, name: str) -> Definition | None:
         if name not in self._modules:
-            files = self._folder(name) / "__init__.py", self._folder(name).with_suffix(".py")
-            file = next(filter(Path.exists, files), None)
-            self._modules[name] = Definition(name, ast.parse(file.read_bytes())) if file else None
+            self._modules[name] = None
+            folder = self._folder(name)
+            for file in (folder / "__init__.py", folder.with_suffix(".py")):
+                if file.exists():
+                    self._modules[name] = Definition(name, ast.parse(file.read_bytes()))
+                    break
         return self._modules[name]
 
 
 def _bindings(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """A later one wins, as when Python runs them. A class's include what it sets on `self`."""
-    for node in ast.walk(scope) if isinstance(scope, ast.ClassDef) else ():
-        match node:
-            case ast.Attribute(ast.Name("self"), name, ast.Store()):
-                yield name, node
+    """The names that a scope binds, in order, so that a later one wins as it does in Python.
+
+    A class also binds whatever its methods set on `self`.
+    """
+    if isinstance(scope, ast.ClassDef):
+        for node in ast.walk(scope):
+            match node:
+                case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                    yield name, node
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name, node
@@ -88,20 +116,29 @@ def _bindings(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
 
 
 def parameters(node: ast.AST) -> str:
-    """Their names and order, and which are optional. Empty for anything but a function."""
+    """A function's parameters in order, with "=" after the optional ones. Otherwise it is empty."""
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return ""
-    given = node.args
-    names = [each.arg for each in given.posonlyargs + given.args]
-    names = [name + "=" * (len(names) - i <= len(given.defaults)) for i, name in enumerate(names)]
-    names += ["*"] * bool(given.kwonlyargs and not given.vararg) + ["*args"] * bool(given.vararg)
-    keywords = zip(given.kwonlyargs, given.kw_defaults, strict=True)
-    names += [each.arg + "=" * bool(default) for each, default in keywords]
-    return f"({', '.join(names + ['**kwargs'] * bool(given.kwarg))})"
+    signature = node.args
+    positional = signature.posonlyargs + signature.args
+    num_required = len(positional) - len(signature.defaults)
+    names = [parameter.arg for parameter in positional[:num_required]]
+    names += [f"{parameter.arg}=" for parameter in positional[num_required:]]
+    if signature.vararg:
+        names.append("*args")
+    elif signature.kwonlyargs:
+        names.append("*")
+    for parameter, default in zip(signature.kwonlyargs, signature.kw_defaults, strict=True):
+        names.append(parameter.arg if default is None else f"{parameter.arg}=")
+    if signature.kwarg:
+        names.append("**kwargs")
+    return f"({', '.join(names)})"
 
 
 def vllm_folder() -> Path:
-    return Path(importlib.util.find_spec("vllm").origin).parent  # type: ignore[union-attr,arg-type]
+    spec = importlib.util.find_spec("vllm")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
 
 
 def changes(vllm: Path) -> Iterator[str]:
@@ -120,7 +157,10 @@ def refusal() -> str | None:
     installed = importlib.metadata.version("vllm")
     if installed.partition("+")[0] == TESTED:  # The tests have compared it.
         return None
-    cause = f"it needs {SERIES}.x"
-    if installed.startswith(f"{SERIES}.") and not (cause := next(changes(vllm_folder()), "")):
-        return None
+    if installed.startswith(f"{SERIES}."):
+        cause = next(changes(vllm_folder()), None)
+        if cause is None:
+            return None
+    else:
+        cause = f"it needs {SERIES}.x"
     return f"vllm-ascend-spec cannot serve on vLLM {installed}: {cause}, so install vllm=={TESTED}."
