@@ -3,9 +3,9 @@
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import pydantic
+from pydantic_core import ErrorDetails
 
 
 def refuse(causes: Iterable[str]) -> None:
@@ -15,7 +15,7 @@ def refuse(causes: Iterable[str]) -> None:
 
 
 def sentence_of(error: BaseException) -> str:
-    """Another library's error."""
+    """Puts another library's error in a form that a user can read."""
     if isinstance(error, pydantic.ValidationError):  # Its text dumps the whole configuration.
         return "; ".join(map(_invalid_field, error.errors()))
     if isinstance(error, ValueError | OSError) and str(error):
@@ -27,7 +27,7 @@ def sentence_of(error: BaseException) -> str:
     return f"`{frame.line}` fails in {Path(frame.filename).name}."
 
 
-def _invalid_field(detail: Any) -> str:
+def _invalid_field(detail: ErrorDetails) -> str:
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
     if not detail["loc"]:
         return message

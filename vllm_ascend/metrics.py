@@ -1,13 +1,13 @@
 """Our Prometheus series. vLLM loads this in each API server, whatever its platform."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase
-from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, SchedulerStats
 
 from vllm_ascend import is_active
 from vllm_ascend.deployment.plan.config import plan_of
@@ -17,7 +17,10 @@ MODES = {"FULL": "graph", "PIECEWISE": "piecewise", "NONE": "eager"}
 
 
 class Step(NamedTuple):
-    """It travels as the mode of vLLM's graph statistics, whose fields are fixed."""
+    """How one step ran.
+
+    It travels as text in the mode of vLLM's graph statistics, because their fields are fixed.
+    """
 
     mode: str
     decode_only: bool
@@ -31,52 +34,80 @@ class Step(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Step":
         mode, kind, _, admitted, _, covered = text.replace("=", " ").split()
-        return cls(mode, kind == "decode", int(admitted), int(covered))
+        return cls(mode, decode_only=kind == "decode", admitted=int(admitted), covered=int(covered))
 
 
 def capacity(config: VllmConfig) -> tuple[int, int]:
+    """How many requests are admitted, and up to how many a decode batch has a graph."""
     plan = plan_of(config, current_chip())
     return plan.deployment.admitted, plan.covered
 
 
+class EngineSeries(NamedTuple):
+    """One engine's series, with their labels already bound."""
+
+    steps: dict[tuple[str, bool], Counter]  # By graph mode, and by whether the step only decodes.
+    real_rows: Counter
+    padding_rows: Counter
+    admitted: Gauge
+    covered: Gauge
+
+
 class AscendStatLogger(AggregateStatLoggerBase):
     def __init__(self, vllm_config: VllmConfig, engine_indexes: list[int]) -> None:
-        self._config, self._engines = vllm_config, engine_indexes
-        self._series: dict[int, dict[Any, Any]] = {}
+        self._config = vllm_config
+        self._engines = engine_indexes
+        self._series: dict[int, EngineSeries] = {}
 
     @override
     def log_engine_initialized(self) -> None:
         """vLLM's own logger is built after ours, and removes every `vllm:` series that it finds."""
         if not is_active():
             return
-        usual = ["model_name", "engine"]
-        steps = Counter("vllm:ascend_steps", "Target steps.", [*usual, "mode", "decode_only"])
-        rows = Counter("vllm:ascend_rows", "Rows in target steps.", [*usual, "kind"])
-        gauge = functools.partial(Gauge, labelnames=usual, multiprocess_mode="mostrecent")
+        labelnames = ["model_name", "engine"]
+        steps = Counter("vllm:ascend_steps", "Target steps.", [*labelnames, "mode", "decode_only"])
+        rows = Counter("vllm:ascend_rows", "Rows in target steps.", [*labelnames, "kind"])
+        gauge = functools.partial(Gauge, labelnames=labelnames, multiprocess_mode="mostrecent")
         admitted = gauge("vllm:ascend_admitted_requests", "The most requests that run at once.")
         covered = gauge("vllm:ascend_largest_graph_batch", "Decodes up to this have a graph.")
+
+        model_name = self._config.model_config.served_model_name
+        num_admitted, num_covered = capacity(self._config)
         for engine in self._engines:
-            labels = self._config.model_config.served_model_name, engine
-            self._series[engine] = {
-                (mode, decodes): steps.labels(*labels, name, str(decodes).lower())
-                for mode, name in MODES.items()
-                for decodes in (False, True)
-            } | {kind: rows.labels(*labels, kind) for kind in ("real", "padding")}
-            self._series[engine]["gauges"] = admitted.labels(*labels), covered.labels(*labels)
-            self._set_gauges(engine, *capacity(self._config))
+            series = EngineSeries(
+                steps={
+                    (mode, decode_only): steps.labels(
+                        model_name, engine, label, str(decode_only).lower()
+                    )
+                    for mode, label in MODES.items()
+                    for decode_only in (False, True)
+                },
+                real_rows=rows.labels(model_name, engine, "real"),
+                padding_rows=rows.labels(model_name, engine, "padding"),
+                admitted=admitted.labels(model_name, engine),
+                covered=covered.labels(model_name, engine),
+            )
+            series.admitted.set(num_admitted)
+            series.covered.set(num_covered)
+            self._series[engine] = series
 
     @override
     def record(
-        self, scheduler_stats: SchedulerStats | None, *args: Any, engine_idx: int = 0, **kwargs: Any
+        self,
+        scheduler_stats: SchedulerStats | None,
+        iteration_stats: IterationStats | None,
+        mm_cache_stats: MultiModalCacheStats | None = None,
+        engine_idx: int = 0,
     ) -> None:
-        stats = scheduler_stats and scheduler_stats.cudagraph_stats
-        if stats and (series := self._series.get(engine_idx)):
-            step = Step.parse(stats.runtime_mode)
-            series[step.mode, step.decode_only].inc()
-            series["real"].inc(stats.num_unpadded_tokens)
-            series["padding"].inc(stats.num_paddings)
-            self._set_gauges(engine_idx, step.admitted, step.covered)
-
-    def _set_gauges(self, engine: int, *values: int) -> None:
-        for gauge, value in zip(self._series[engine]["gauges"], values, strict=True):
-            gauge.set(value)
+        if scheduler_stats is None:
+            return
+        stats = scheduler_stats.cudagraph_stats
+        if stats is None or engine_idx not in self._series:
+            return
+        series = self._series[engine_idx]
+        step = Step.parse(stats.runtime_mode)
+        series.steps[step.mode, step.decode_only].inc()
+        series.real_rows.inc(stats.num_unpadded_tokens)
+        series.padding_rows.inc(stats.num_paddings)
+        series.admitted.set(step.admitted)
+        series.covered.set(step.covered)

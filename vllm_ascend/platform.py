@@ -1,7 +1,7 @@
 """The Ascend platform. vLLM imports this very early, so most imports here are local."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from typing_extensions import override
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
     from vllm.inputs import EngineInput
+    from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+    from vllm.v1.attention.backends.mla.prefill.selector import MLAPrefillSelectorConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
     from vllm_ascend.deployment.memory.logprobs import Limits
 
@@ -52,7 +56,8 @@ class AscendPlatform(Platform):
         if vllm_config.model_config is not None:
             review.drop_kernel_choices(vllm_config)
             quantization.detect(vllm_config)
-            refuse([*config.causes(vllm_config), *migration.causes(vllm_config.additional_config)])
+            additional_config = cast(dict[str, object], vllm_config.additional_config)
+            refuse([*config.causes(vllm_config), *migration.causes(additional_config)])
             apply_defaults(vllm_config, runtime.current_chip())
 
     @classmethod
@@ -64,15 +69,17 @@ class AscendPlatform(Platform):
 
         if vllm_config.model_config is not None:
             check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())
-        if review_of(vllm_config):  # The copy that vLLM makes for a draft has no say.
+        if review_of(vllm_config):  # The copy that vLLM makes for a draft must not set the limits.
             cls._logprob_limits = logprobs.limits(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.numa_bind and parallel.numa_bind_nodes is None:
             parallel.numa_bind_nodes = cls._numa_nodes(parallel)
         if parallel.nnodes_within_dp > 1 and parallel.assigned_physical_gpu_ids is None:
             # Otherwise vLLM tells a rank's node by the number of cards that it sees.
-            cards = range(min(parallel.local_world_size, torch.npu.device_count()))
-            parallel.assigned_physical_gpu_ids = [*map(cls.device_id_to_physical_device_id, cards)]
+            num_cards = min(parallel.local_world_size, torch.npu.device_count())
+            parallel.assigned_physical_gpu_ids = [
+                cls.device_id_to_physical_device_id(index) for index in range(num_cards)
+            ]
         # A forked child cannot use an initialised runtime, and vLLM checks only for CUDA's.
         if torch.npu.is_initialized():
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -82,8 +89,10 @@ class AscendPlatform(Platform):
         """vLLM does the binding, but asks get_all_device_numa_nodes only of its own platforms."""
         if parallel.numa_bind_cpus:
             return numa.nodes_of_cpu_lists(parallel.numa_bind_cpus)
-        visible = map(cls.visible_device_id_to_physical_device_id, range(torch.npu.device_count()))
-        cards = parallel.assigned_physical_gpu_ids or list(visible)
+        cards = parallel.assigned_physical_gpu_ids or [
+            cls.visible_device_id_to_physical_device_id(index)
+            for index in range(torch.npu.device_count())
+        ]
         return numa.nodes_of_cards(cards, runtime.current_chip())
 
     @classmethod
@@ -92,7 +101,8 @@ class AscendPlatform(Platform):
         cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
     ) -> None:
         if cls._logprob_limits:
-            cls._logprob_limits.check(params)  # Pooling is refused, so these are sampling's.
+            # Pooling is refused at start-up, so every request samples.
+            cls._logprob_limits.check(cast("SamplingParams", params))
 
     # Device
 
@@ -113,7 +123,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     @override
-    def get_current_memory_usage(cls, device: Any = None) -> float:
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
         return torch.npu.memory_allocated(device)
 
     @classmethod
@@ -155,7 +165,10 @@ class AscendPlatform(Platform):
     @classmethod
     @override
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+        cls,
+        selected_backend: "AttentionBackendEnum | None",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
     ) -> str:
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
@@ -173,10 +186,12 @@ class AscendPlatform(Platform):
 
     @classmethod
     @override
-    def get_mla_prefill_backend_cls(cls, *args: Any, **kwargs: Any) -> Any:
+    def get_mla_prefill_backend_cls(
+        cls, mla_selector_config: "MLAPrefillSelectorConfig"
+    ) -> "type[MLAPrefillBackend]":
         from vllm_ascend.attention.latent.base import NoPrefillBackend
 
-        return NoPrefillBackend
+        return cast("type[MLAPrefillBackend]", NoPrefillBackend)
 
     @classmethod
     @override

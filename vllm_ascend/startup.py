@@ -22,7 +22,7 @@ if software_chip():
 else:
     runtime.load_torch_npu()
     patches.apply(*patches.ON_CARD)
-# Piecewise graphs without torch.compile, whose Inductor has no code for this device.
+# This gives piecewise graphs without torch.compile, whose Inductor has no code for this device.
 os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 
 if not refusal():
@@ -31,7 +31,7 @@ else:
     from vllm.platforms.interface import Platform, PlatformEnum
 
     class AscendPlatform(Platform):  # type: ignore[no-redef]
-        """Enough for `vllm --version`, `--help` and the clients."""
+        """Under an unfit vLLM, `vllm --version`, `--help` and the clients still work."""
 
         _enum = PlatformEnum.OOT
         device_type = "npu"

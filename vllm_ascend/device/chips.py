@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-BLOCK_SIZE = 128  # As fused attention documents it.
-MAX_REQUESTS = 4096  # In one call of it.
+BLOCK_SIZE = 128  # The size of a KV block that fused attention documents.
+MAX_REQUESTS = 4096  # The most that one call of fused attention takes.
 # By a card's nominal GB, the GiB that torch_npu's out-of-memory errors give as its capacity.
 CARD_GIB = {64: 60.96, 32: 29.5}
 
@@ -11,7 +11,7 @@ CARD_GIB = {64: 60.96, 32: 29.5}
 @dataclass(frozen=True)
 class Chip:
     name: str
-    soc_prefix: str  # torch_npu's NpuVariables.h
+    soc_prefix: str  # The names are in torch_npu's NpuVariables.h.
     # What a communicator takes unless HCCL expands operators on the vector cores.
     streams_per_communicator: int
 

@@ -22,11 +22,14 @@ def nodes_of_cards(cards: list[int], chip: Chip) -> list[int]:
     def node_of(card: int) -> int:
         if card not in addresses:
             raise _unknown(f"`npu-smi info -m` lists no card {card}")
-        # No node is nearer to an A3's chips than another: the official plugin's cpu_binding.py.
-        near = None if chip is CHIPS["a3"] else _node_of_slot(addresses[card])
+        # No node is nearer to an A3's chips than another (the official plugin's cpu_binding.py).
+        if chip is not CHIPS["a3"]:
+            nearest = _node_of_slot(addresses[card])
+            if nearest in usable:
+                return nearest
         # Spread by place among all cards, so that separate servers do not choose the same node.
-        spread = usable[sorted(addresses).index(card) * len(usable) // len(addresses)]
-        return near if near in usable else spread
+        place = sorted(addresses).index(card)
+        return usable[place * len(usable) // len(addresses)]
 
     return [node_of(card) for card in cards]
 
@@ -45,8 +48,10 @@ def _node_of_cpu(cpu: int) -> int:
 def _node_of_slot(address: tuple[str, ...]) -> int:
     """It is -1 where the firmware does not say, as in most virtual machines."""
     slot = re.search(r"PCIe Bus Info\s*:\s*(\S+)", _npu_smi("-t", "board", *address))
-    file = slot and SYSFS / "bus/pci/devices" / slot[1].lower() / "numa_node"
-    return int(file.read_text()) if file and file.exists() else -1
+    if slot is None:
+        return -1
+    file = SYSFS / "bus/pci/devices" / slot[1].lower() / "numa_node"
+    return int(file.read_text()) if file.exists() else -1
 
 
 def _npu_smi(*options: str) -> str:

@@ -60,11 +60,14 @@ def vector_cores() -> int:
 
 
 def card_memory() -> int:
-    return torch.accelerator.get_memory_info()[1]
+    _, total = torch.accelerator.get_memory_info()
+    return total
 
 
 def driver_version(file: Path = DRIVER_VERSION_FILE) -> str | None:
-    found = re.search(r"^Version=(\S+)", file.read_text(), re.MULTILINE) if file.exists() else None
+    if not file.exists():
+        return None
+    found = re.search(r"^Version=(\S+)", file.read_text(), re.MULTILINE)
     return found[1] if found else None
 
 
@@ -74,5 +77,6 @@ def hccl_uses_vector_cores() -> bool:
 
 def attention_dtypes() -> tuple[torch.dtype, ...]:
     """Tests may add fp32, to compare tokens exactly. A card's attention would reject it."""
-    exact = os.environ.get("VLLM_ASCEND_SIM") and os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1"
-    return (torch.bfloat16, torch.float16, *([torch.float32] if exact else []))
+    if os.environ.get("VLLM_ASCEND_SIM") and os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1":
+        return torch.bfloat16, torch.float16, torch.float32
+    return torch.bfloat16, torch.float16

@@ -27,12 +27,15 @@ class HcclCommunicator(DeviceCommunicatorBase):
         return super().all_gather(input_.contiguous(), dim)
 
     @override
-    def all_gatherv(self, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+    def all_gatherv(
+        self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
+    ) -> Tensor | list[Tensor]:
         if isinstance(input_, list):
             return [self.all_gatherv(tensor, dim, sizes) for tensor in input_]
         if sizes is None or min(sizes) == max(sizes):
             return self.all_gather(input_, dim)
-        shares = self.all_gather(_pad_rows(input_, max(sizes)), 0).split(max(sizes))
+        longest = max(sizes)
+        shares = self.all_gather(_pad_rows(input_, longest), dim=0).split(longest)
         return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
 
     @override
@@ -41,11 +44,14 @@ class HcclCommunicator(DeviceCommunicatorBase):
     ) -> Tensor:
         if sizes is None or min(sizes) == max(sizes):
             return self.reduce_scatter(input_, dim)
-        padded = torch.cat([_pad_rows(share, max(sizes)) for share in input_.split(sizes)])
-        return self.reduce_scatter(padded, 0)[: sizes[self.rank_in_group]]
+        longest = max(sizes)
+        padded = torch.cat([_pad_rows(share, longest) for share in input_.split(sizes)])
+        return self.reduce_scatter(padded, dim=0)[: sizes[self.rank_in_group]]
 
     @override
-    def dispatch_router_logits(self, *args: Any, **kwargs: Any) -> Any:
+    def dispatch_router_logits(
+        self, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, list[Tensor]]:
         assert self.all2all_manager is not None
         return self.all2all_manager.dispatch_router_logits(*args, **kwargs)
 

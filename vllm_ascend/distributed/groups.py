@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 def connect(group: GroupCoordinator) -> None:
     """All of the group's ranks must call it."""
     if group.world_size > 1:
-        group.barrier()  # On the hosts, which wait far longer than HCCL.
+        group.barrier()  # This runs on the hosts, which wait far longer than HCCL does.
         dist.all_reduce(torch.zeros(1, device=group.device), group=group.device_group)
 
 

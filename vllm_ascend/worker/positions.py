@@ -5,11 +5,10 @@ which here would be the card's own: 0.75 GiB at Qwen's defaults. Past a prompt's
 position is the token's index plus an offset, so only a step before that point uploads any.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from typing_extensions import override
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.mm.rope import RopeState
@@ -19,28 +18,48 @@ from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 
 class HostRopeState(RopeState):
     def __init__(self, stock: RopeState) -> None:
-        super().__init__(stock.num_dims, stock.max_num_reqs, stock.max_num_tokens, 1, stock.device)
-        self._prompts: dict[int, Tensor] = {}  # By slot, as far as the offset is not enough.
-        self._pending: list[tuple[int, Tensor]] = []  # By their first row in this step.
+        super().__init__(
+            num_dims=stock.num_dims,
+            max_num_reqs=stock.max_num_reqs,
+            max_num_tokens=stock.max_num_tokens,
+            max_model_len=1,  # This leaves vLLM's own store of prompts all but empty.
+            device=stock.device,
+        )
+        # Each slot's positions, up to the last one that the offset does not give.
+        self._prompts: dict[int, Tensor] = {}
+        # The positions that this step must upload, each with its first row in the batch.
+        self._pending: list[tuple[int, Tensor]] = []
 
     @override
     def init_prefill_positions(
-        self, req_idx: int, model: Any, prefill_token_ids: list[int], mm_features: list, **_: Any
+        self,
+        req_idx: int,
+        model: torch.nn.Module,
+        prefill_token_ids: list[int],
+        mm_features: list[MultiModalFeatureSpec],
+        position_delta: int | None = None,
     ) -> None:
+        """vLLM gives a `position_delta` only under disaggregation, which is refused."""
         self._prompts.pop(req_idx, None)
         self.prefill_delta.np[req_idx] = 0
-        if mm_features:
-            positions, offset = model.get_mrope_input_positions(prefill_token_ids, mm_features)
-            unlike = (positions != torch.arange(positions.shape[1]) + offset).any(dim=0).nonzero()
-            self.prefill_delta.np[req_idx] = offset
-            self._prompts[req_idx] = positions[:, : unlike.max() + 1 if len(unlike) else 0]
+        if not mm_features:
+            return
+        positions, offset = model.get_mrope_input_positions(prefill_token_ids, mm_features)
+        self.prefill_delta.np[req_idx] = offset
+        text_positions = torch.arange(positions.shape[1]) + offset
+        irregular = (positions != text_positions).any(dim=0).nonzero()
+        end = irregular.max() + 1 if len(irregular) else 0
+        self._prompts[req_idx] = positions[:, :end]
 
     def begin_step(self, batch: InputBatch) -> None:
-        for request in batch.is_prefilling_np.nonzero()[0]:
-            if (prompt := self._prompts.get(batch.idx_mapping_np[request])) is not None:
-                first = batch.num_computed_prefill_tokens_np[request]
-                chunk = prompt[:, first : first + batch.num_scheduled_tokens[request]]
-                self._pending += [(batch.query_start_loc_np[request], chunk)] * bool(chunk.numel())
+        for batch_idx in batch.is_prefilling_np.nonzero()[0]:
+            positions = self._prompts.get(batch.idx_mapping_np[batch_idx])
+            if positions is None:
+                continue
+            start = batch.num_computed_prefill_tokens_np[batch_idx]
+            chunk = positions[:, start : start + batch.num_scheduled_tokens[batch_idx]]
+            if chunk.numel():
+                self._pending.append((batch.query_start_loc_np[batch_idx], chunk))
 
     @override
     def prepare_positions(

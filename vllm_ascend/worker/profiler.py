@@ -7,9 +7,10 @@ import torch_npu
 import vllm
 from typing_extensions import override
 from vllm.config import ProfilerConfig
+from vllm.config.profiler import TorchProfilerActivity
 from vllm.profiler.wrapper import TorchProfilerWrapper
 
-ACTIVITIES = {
+ACTIVITIES: dict[TorchProfilerActivity, torch_npu.profiler.ProfilerActivity] = {
     "CPU": torch_npu.profiler.ProfilerActivity.CPU,
     "PrivateUse1": torch_npu.profiler.ProfilerActivity.NPU,
 }
@@ -28,7 +29,8 @@ def check_profiler_config(config: ProfilerConfig) -> None:
 class NpuProfiler(TorchProfilerWrapper):
     def __init__(self, config: ProfilerConfig, local_rank: int) -> None:
         activities = config.torch_profiler_activities or list(ACTIVITIES)
-        super().__init__(config, "worker", local_rank, activities)  # Each start renames it.
+        # vLLM renames the worker at each start.
+        super().__init__(config, "worker", local_rank, activities)
         # torch_npu has no key_averages. Its analysis writes tables of its own.
         self.dump_device_time_total = self.dump_cpu_time_total = False
         self._base_profiler_kwargs.update(
@@ -61,4 +63,4 @@ class NpuProfiler(TorchProfilerWrapper):
 
     @override
     def _maybe_add_version_metadata(self) -> None:
-        """torch_npu takes it before the start."""
+        """torch_npu takes metadata only before it starts, so `_start` has added the version."""

@@ -10,6 +10,7 @@ from vllm.distributed import get_dp_group, get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.lengths import builders_of, read_lengths_from
@@ -29,8 +30,6 @@ from vllm_ascend.worker.steps import StepReportingRunner
 
 
 class AscendModelRunner(StepReportingRunner):
-    rejection_sampler: Any
-
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self._ledger: LengthLedger | None = None
@@ -48,21 +47,33 @@ class AscendModelRunner(StepReportingRunner):
             fuse_attention_inputs(model)
             connect_experts(model)
         if self.model_config.uses_mrope:
-            self._rope = self.model_state.rope_state = HostRopeState(self.model_state.rope_state)
-            if self.supports_mm_inputs and isinstance(self.speculator, FollowsMRope):
-                self.speculator.follow(self._rope.positions)
+            self._keep_positions_on_host()
         if self.rejection_sampler is not None:
-            spec = self.speculative_config
-            self.rejection_sampler = AscendRejectionSampler(self.sampler, spec, self.device)
+            assert self.sampler is not None and self.speculative_config is not None
+            self.rejection_sampler = AscendRejectionSampler(
+                self.sampler, self.speculative_config, self.device
+            )
+
+    def _keep_positions_on_host(self) -> None:
+        model_state = self.model_state
+        assert isinstance(model_state, DefaultModelState) and model_state.rope_state is not None
+        self._rope = HostRopeState(model_state.rope_state)
+        model_state.rope_state = self._rope
+        if self.supports_mm_inputs and isinstance(self.speculator, FollowsMRope):
+            self.speculator.follow(self._rope.positions)
 
     @override
     def initialize_kv_cache(
-        self, kv_cache_config: KVCacheConfig, is_profiling: bool = False, **options: Any
+        self, kv_cache_config: KVCacheConfig, is_profiling: bool = False, *args: Any, **kwargs: Any
     ) -> None:
         if kv_cache_config.has_mamba_layers and not is_profiling:
             self._admit_what_fits(kv_cache_config)
-        super().initialize_kv_cache(kv_cache_config, is_profiling, **options)
+        super().initialize_kv_cache(kv_cache_config, is_profiling, *args, **kwargs)
         self._state_builders = builders_of(self.attn_groups, RecurrentBuilder)
+        self._choose_length_sources()
+
+    def _choose_length_sources(self) -> None:
+        """Keeps a ledger only if some attention builder turns out to read it."""
         if self.speculative_config is None:
             read_lengths_from(lengths.from_host, self.attn_groups)
             return
@@ -77,25 +88,29 @@ class AscendModelRunner(StepReportingRunner):
             needed |= read_lengths_from(ledger.draft_lengths, self.speculator.attn_groups)
         self._ledger = ledger if needed else None
 
-    def _admit_what_fits(self, cache: KVCacheConfig) -> None:
-        drafts = self.vllm_config.num_spec_tokens_for_verification
-        fitting = states.requests_in(cache.num_blocks, cache.kv_cache_groups, drafts)
-        most = torch.tensor(min(fitting, self.max_num_reqs))
+    def _admit_what_fits(self, kv_cache_config: KVCacheConfig) -> None:
+        num_fitting = states.requests_in(
+            blocks=kv_cache_config.num_blocks,
+            groups=kv_cache_config.kv_cache_groups,
+            draft_tokens=self.vllm_config.num_spec_tokens_for_verification,
+        )
+        num_admitted = torch.tensor(min(num_fitting, self.max_num_reqs))
         if self.dp_size > 1:  # Each rank has its own cache, but all must have the same graphs.
-            torch.distributed.all_reduce(most, ReduceOp.MAX, get_dp_group().cpu_group)
-        states.admit(self.vllm_config, int(most))
+            torch.distributed.all_reduce(num_admitted, ReduceOp.MAX, get_dp_group().cpu_group)
+        states.admit(self.vllm_config, int(num_admitted))
 
     def _begin_step(self, batch: InputBatch | None) -> None:
         """A dummy step has no batch."""
         if self._ledger is not None:
             self._ledger.begin_step(batch)
         for builder in self._state_builders:
-            builder.logit_starts = batch and batch.cu_num_logits
+            builder.logit_starts = None if batch is None else batch.cu_num_logits
 
     @torch.inference_mode()
     @override
     def profile_run(self, *args: Any, **kwargs: Any) -> None:
-        outputs = []  # A real step holds them while it samples, the draft's inputs among them.
+        # A real step holds the model's outputs while it samples, the draft's inputs among them.
+        outputs = []
         with self.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
             super().profile_run(*args, **kwargs)
         # With a cache of a given size, nobody is measuring.
@@ -108,12 +123,14 @@ class AscendModelRunner(StepReportingRunner):
         super()._dummy_sampler_run(torch.zeros_like(hidden_states))
 
     @override
-    def capture_model(self, **options: Any) -> int:
+    def capture_model(self, **kwargs: Any) -> int:
         self._begin_step(None)
-        return super().capture_model(**options)
+        return super().capture_model(**kwargs)
 
     @override
-    def prepare_dummy_attn(self, *args: Any, **kwargs: Any) -> Any:
+    def prepare_dummy_attn(
+        self, *args: Any, **kwargs: Any
+    ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         self._begin_step(None)
         return super().prepare_dummy_attn(*args, **kwargs)
 
@@ -124,13 +141,14 @@ class AscendModelRunner(StepReportingRunner):
             slot = self.req_states.req_id_to_index[request.req_id]
             if self._ledger is not None:
                 self._ledger.admit(slot, request.num_computed_tokens)
-            # With one prompt token left, it is padded with drafts that nobody proposed. vLLM
+            # A request with one prompt token left is padded with drafts that nobody proposed. vLLM
             # rejects them, but would count them in its metrics and give them adaptive budget.
             if request.req_id in scheduler_output.scheduled_spec_decode_tokens:
                 self._placeholder_slots.append(slot)
                 if self.adaptive_verification is not None:
-                    self.adaptive_verification.clear_confidence(slot)  # One of our patches.
-                # It would also score them as prompt tokens. The one real row scores none.
+                    # patches/adaptive_confidence.py adds this method.
+                    self.adaptive_verification.clear_confidence(slot)  # type: ignore[attr-defined]
+                # vLLM would also score them as prompt tokens. The one real row scores none.
                 if self.prompt_logprobs_worker is not None:
                     self.prompt_logprobs_worker.uses_prompt_logprobs[slot] = False
 
@@ -140,7 +158,8 @@ class AscendModelRunner(StepReportingRunner):
         self._begin_step(batch)
         if self._rope is not None:
             self._rope.begin_step(batch)
-        while self._placeholder_slots:  # Only now, since -1 has no embedding.
+        # Placeholders are marked only once the input ids are built, since -1 has no embedding.
+        while self._placeholder_slots:
             self.req_states.draft_tokens[self._placeholder_slots.pop()].fill_(-1)
         return batch
 
@@ -151,7 +170,11 @@ class AscendModelRunner(StepReportingRunner):
             self._ledger.end_step(self.req_states.num_computed_tokens.gpu)
 
     @override
-    def _get_num_drafted_and_verified(self, batch: InputBatch) -> tuple[Any, Any]:
-        if batch.num_draft_tokens_per_req is None:
+    def _get_num_drafted_and_verified(
+        self, input_batch: InputBatch
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        if input_batch.num_draft_tokens_per_req is None:
             return None, None
-        return count_drafts(self.req_states.draft_tokens, batch.idx_mapping, batch.cu_num_logits)
+        return count_drafts(
+            self.req_states.draft_tokens, input_batch.idx_mapping, input_batch.cu_num_logits
+        )

@@ -4,33 +4,53 @@ from typing import Any
 
 from typing_extensions import override
 from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
 from vllm_ascend.metrics import Step, capacity
 
 
 class StepReportingRunner(GPUModelRunner):
-    execute_model_state: Any
-
     @override
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        self._capacity = capacity(self.vllm_config)  # A hybrid's is settled only now.
+        # A hybrid's capacity depends on its cache, so it is settled only now.
+        self._num_admitted, self._num_covered = capacity(self.vllm_config)
 
     @override
-    def prepare_inputs(self, scheduled: Any, requests: Any, graph: Any, *args: Any) -> InputBatch:
-        self._graph_mode = graph.cg_mode.name
-        return super().prepare_inputs(scheduled, requests, graph, *args)
+    def prepare_inputs(
+        self,
+        scheduler_output: SchedulerOutput,
+        batch_req_state: BatchReqState,
+        batch_desc: BatchExecutionDescriptor,
+        num_active_loras: int,
+    ) -> InputBatch:
+        self._graph_mode = batch_desc.cg_mode.name
+        return super().prepare_inputs(
+            scheduler_output, batch_req_state, batch_desc, num_active_loras
+        )
 
     @override
-    def sample_tokens(self, grammar_output: Any) -> Any:
-        if (state := self.execute_model_state) is not None:
-            batch, ranks = state.input_batch, state.dp_sync_state
-            # Ranks that step together agree on a bound only if none of them has a prompt.
-            decodes = ranks.max_query_len is not None if ranks else batch.decode_graph_eligible
-            step = Step(self._graph_mode, decodes, *self._capacity)
-            real, padded = batch.num_tokens, batch.num_tokens_after_padding
-            stats = CUDAGraphStat(real, padded, padded - real, str(step))
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
+        state = self.execute_model_state
+        if state is not None:
+            batch = state.input_batch
+            if state.dp_sync_state:
+                # Ranks that step together agree on a bound only if none of them has a prompt.
+                decode_only = state.dp_sync_state.max_query_len is not None
+            else:
+                decode_only = batch.decode_graph_eligible
+            step = Step(self._graph_mode, decode_only, self._num_admitted, self._num_covered)
+            stats = CUDAGraphStat(
+                num_unpadded_tokens=batch.num_tokens,
+                num_padded_tokens=batch.num_tokens_after_padding,
+                num_paddings=batch.num_tokens_after_padding - batch.num_tokens,
+                runtime_mode=str(step),
+            )
             self.execute_model_state = state._replace(cudagraph_stats=stats)
         return super().sample_tokens(grammar_output)

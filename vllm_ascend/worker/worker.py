@@ -15,8 +15,10 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_utils import MemorySnapshot, format_gib
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend import patches
 from vllm_ascend.deployment.memory import logprobs
@@ -38,8 +40,6 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 class AscendWorker(Worker):
-    local_rank: int
-
     @override
     def _validate_profiler_config(self) -> None:
         check_profiler_config(self.profiler_config)
@@ -63,7 +63,11 @@ class AscendWorker(Worker):
         self.device = torch.device("npu", index)
         current_platform.set_device(self.device)
         init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, index, "hccl"
+            self.vllm_config,
+            rank=self.rank,
+            distributed_init_method=self.distributed_init_method,
+            local_rank=index,
+            backend="hccl",
         )
         for note in notes(self.vllm_config):  # Every process rebuilds the configuration.
             logger.warning_once("%s", note, scope="global")
@@ -81,32 +85,34 @@ class AscendWorker(Worker):
         return AscendModelRunner(self.vllm_config, self.device)
 
     @override
-    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()  # Pools serve sleep mode, which is refused.
 
     def _plan_memory(self) -> None:
         """Refuses what `plan` is sure of, before any weights are downloaded."""
         self._account: Account | None = None
-        self._doubt: Unbuildable | None = None
+        self._planning_error: Unbuildable | None = None
         try:
             stages = count_stages(self.vllm_config, self.init_snapshot.total_memory)
         except Unbuildable as error:
-            self._doubt = error
+            self._planning_error = error
             return
         self._account = stages[get_pp_group().rank_in_group]
-        check_fit(tightest(stages), trust_estimates=False)
-        if self.rank == 0 and (limit := state_limit(tightest(stages))):
+        tightest_stage = tightest(stages)
+        check_fit(tightest_stage, trust_estimates=False)
+        if self.rank == 0 and (limit := state_limit(tightest_stage)):
             logger.warning("%s", limit)
         limit_sequences(self.vllm_config, min(stage.most_sequences for stage in stages))
 
     @override
-    def load_model(self, **options: Any) -> None:
+    def load_model(self, **kwargs: Any) -> None:
         try:
             with self._explaining_shortage():
-                super().load_model(**options)
+                super().load_model(**kwargs)
         except Exception as error:
-            if self._doubt and type(error) is type(self._doubt.__cause__):
-                raise ValueError(str(self._doubt)) from error
+            # If planning failed in the same way, its error is the one that explains the cause.
+            if self._planning_error and type(error) is type(self._planning_error.__cause__):
+                raise ValueError(str(self._planning_error)) from error
             raise
 
     @contextmanager
@@ -123,12 +129,15 @@ class AscendWorker(Worker):
         with self._explaining_shortage():
             available = self._profile()
         account = self._account
-        if account and not account.fixed_cache and available < account.cache_needed:
+        if account is None:
+            return available
+        if not account.fixed_cache and available < account.cache_needed:
             # Where the estimate was too low, the advice must follow the profile.
             missed = max(account.room - available, 0)
             account = replace(account, activations=account.activations + missed)
             check_fit(account, trust_estimates=True)
-        if account and (addressable := account.addressable(available)) < available:
+        addressable = account.addressable(available)
+        if addressable < available:
             logger.info_once(
                 "The KV cache takes only the %s GiB that attention can address.",
                 format_gib(addressable),
@@ -139,11 +148,12 @@ class AscendWorker(Worker):
     def _profile(self) -> int:
         """vLLM sets nothing aside for wide log-probabilities, nor here for graphs."""
         available = super().determine_available_memory()
-        profiled = not self.cache_config.kv_cache_memory_bytes
-        if profiled and get_pp_group().is_last_rank:
+        if self.cache_config.kv_cache_memory_bytes:  # The user has sized the cache.
+            return available
+        if get_pp_group().is_last_rank:
             available -= logprobs.reserve(self.vllm_config)
             self.available_kv_cache_memory_bytes = available
-        if profiled and envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+        if envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
             self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory()
             available -= self.cudagraph_memory_estimate
             self.available_kv_cache_memory_bytes = available
@@ -151,22 +161,23 @@ class AscendWorker(Worker):
         return available
 
     @override
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         with self._explaining_shortage():
             super().initialize_from_config(kv_cache_config)
 
     @override
-    def compile_or_warm_up_model(self) -> Any:
+    def compile_or_warm_up_model(self) -> CompilationTimes:
         stage = stages_of(self.vllm_config)[get_pp_group().rank_in_group]
         if not stage.is_last:
             warm_up_updates(self.model_runner)
         with self._explaining_shortage():
             times = super().compile_or_warm_up_model()
-        chip, runner = current_chip(), self.model_runner
+        chip = current_chip()
         plan = plan_of(self.vllm_config, chip, stage)
         if self.rank == 0:
             logger.info("%s plan: %s.", chip.name, report.summary(plan))
-        captured = [*graphs_of(runner)], [*graphs_of(runner.speculator)]
-        for sentence in report.departures(plan, *captured):
+        target_graphs = list(graphs_of(self.model_runner))
+        draft_graphs = list(graphs_of(self.model_runner.speculator))
+        for sentence in report.departures(plan, target_graphs, draft_graphs):
             logger.warning_once("%s", sentence)
         return times
