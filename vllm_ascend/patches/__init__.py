@@ -6,7 +6,7 @@ tests/ut/patches holds a test for each, which fails once it is unneeded or its t
 import functools
 import importlib
 
-# Before vLLM imports Triton. The software NPU builds no launchers.
+# These apply before vLLM imports Triton. The software NPU builds no launchers, and needs none.
 ON_CARD = ("launcher_cxx20",)
 # Any process may build a configuration or run the scheduler.
 EVERYWHERE = (
@@ -43,6 +43,6 @@ def _apply(name: str) -> None:
 
 
 def apply(*names: str) -> None:
-    """Each only once."""
+    """Applies each patch that this process has not applied yet."""
     for name in names:
         _apply(name)

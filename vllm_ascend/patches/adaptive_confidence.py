@@ -8,9 +8,9 @@ from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerific
 
 
 def _clear_confidence(self: AdaptiveVerificationManager, slot: int) -> None:
-    self._stale_confidences[self._stale_idx].np[slot] = 0  # The host's copy.
+    self._stale_confidences[self._stale_idx].np[slot] = 0  # This is the host's copy.
     self._confidence_probs[slot].zero_()
 
 
 def apply() -> None:
-    AdaptiveVerificationManager.clear_confidence = _clear_confidence
+    AdaptiveVerificationManager.clear_confidence = _clear_confidence  # type: ignore[attr-defined]

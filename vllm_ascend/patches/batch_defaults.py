@@ -6,6 +6,7 @@ that default from a user's value. Remove when vLLM's default allows for draft to
 
 from typing import Any
 
+from vllm.config import SpeculativeConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ascend.deployment.plan.model import PLAIN_DECODES, default_token_budget
@@ -14,17 +15,20 @@ create_speculative_config = EngineArgs.create_speculative_config
 set_batch_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
 
 
-def _remember_draft_tokens(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _remember_draft_tokens(self: EngineArgs, *args: Any, **kwargs: Any) -> SpeculativeConfig | None:
     config = create_speculative_config(self, *args, **kwargs)
-    self._draft_tokens = config.num_speculative_tokens if config else 0
+    vars(self)["_draft_tokens"] = config.num_speculative_tokens if config else 0
     return config
 
 
-def _set_batch_defaults(self: Any, *args: Any, **kwargs: Any) -> None:
-    unset = self.max_num_batched_tokens is None
+def _set_batch_defaults(self: EngineArgs, *args: Any, **kwargs: Any) -> None:
+    user_gave_budget = self.max_num_batched_tokens is not None
     set_batch_defaults(self, *args, **kwargs)
     draft_tokens = vars(self).pop("_draft_tokens")
-    if unset and (draft_tokens or self.max_num_seqs > PLAIN_DECODES):
+    if user_gave_budget:
+        return
+    assert self.max_num_batched_tokens is not None and self.max_num_seqs is not None
+    if draft_tokens or self.max_num_seqs > PLAIN_DECODES:
         self.max_num_batched_tokens = default_token_budget(
             self.max_num_batched_tokens, self.max_num_seqs, draft_tokens
         )

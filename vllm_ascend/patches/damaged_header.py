@@ -5,7 +5,7 @@ Remove when they do.
 """
 
 import struct
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 from vllm.transformers_utils import config
@@ -13,7 +13,7 @@ from vllm.transformers_utils import config
 read_header = config.parse_safetensors_file_metadata
 
 
-def _read_sound_header(path: Path) -> dict[str, Any]:
+def _read_sound_header(path: str | PathLike) -> dict[str, Any]:
     try:
         return read_header(path)
     except (struct.error, ValueError, MemoryError, OverflowError):

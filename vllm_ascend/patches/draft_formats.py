@@ -8,17 +8,22 @@ declares. Remove when it has such a hook and follows the model.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from transformers import PreTrainedConfig
+from vllm.config import SpeculativeConfig
 from vllm.transformers_utils.configs.speculators.algos import SUPPORTED_SPECULATORS_TYPES
 from vllm.v1.worker.gpu.spec_decode import speculator_config
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from vllm_ascend.checkpoints import trainers
 
+HfOverrides = Callable[[PreTrainedConfig], PreTrainedConfig]
+ConfigClass = type[DraftModelSpeculatorConfig]
+
 CONVERTERS = dict(SUPPORTED_SPECULATORS_TYPES)
-draft_hf_overrides = DraftModelSpeculatorConfig.draft_hf_overrides.__func__
+# The class method is unbound here, so that a subclass can be passed to it.
+draft_hf_overrides = DraftModelSpeculatorConfig.draft_hf_overrides.__func__  # type: ignore[attr-defined]
 resolve_class = speculator_config._resolve_checkpoint_config_class
 
 
@@ -30,30 +35,35 @@ def _keep_settings(
     pre_trained_config["speculators"] = settings
 
 
-def _convert(upstream: Callable[..., Any], config: PreTrainedConfig, **facts: Any) -> Any:
+def _convert(
+    upstream: HfOverrides, config: PreTrainedConfig, method: str | None, target_layers: int
+) -> PreTrainedConfig:
     config = upstream(config)
-    trainers.convert_config(config, **facts)
+    trainers.convert_config(config, method=method, target_layers=target_layers)
     return config
 
 
-def _draft_hf_overrides(cls: type, spec: Any) -> Callable[..., Any]:
+def _draft_hf_overrides(cls: ConfigClass, spec: SpeculativeConfig) -> HfOverrides:
     layers = spec.target_model_config.get_total_num_hidden_layers()
     upstream = draft_hf_overrides(cls, spec)
     return functools.partial(_convert, upstream, method=spec.method, target_layers=layers)
 
 
-def _resolve_class(spec: Any, configured: type) -> type:
-    config = spec.draft_model_config.hf_config
-    if spec.custom_method or not (hasattr(config, "saved") or spec.method == "mtp"):
-        return resolve_class(spec, configured)
-    if spec.method == "dspark" and getattr(config, "is_headless_dspark", False):
-        spec.method = "dflash"
-    resolved = resolve_class(spec, configured)  # It refuses a method that is not the draft's.
-    return speculator_config._get_draft_declared_config_class(spec) or resolved
+def _resolve_class(spec_config: SpeculativeConfig, configured_cls: ConfigClass) -> ConfigClass:
+    config = spec_config.draft_model_config.hf_config
+    is_ours = hasattr(config, "saved") or spec_config.method == "mtp"
+    if spec_config.custom_method or not is_ours:
+        return resolve_class(spec_config, configured_cls)
+    if spec_config.method == "dspark" and getattr(config, "is_headless_dspark", False):
+        spec_config.method = "dflash"
+    # This call also refuses a method that is not the draft's.
+    resolved = resolve_class(spec_config, configured_cls)
+    declared = speculator_config._get_draft_declared_config_class(spec_config)
+    return cast(ConfigClass, declared or resolved)
 
 
 def apply() -> None:
     for name, convert in CONVERTERS.items():
         SUPPORTED_SPECULATORS_TYPES[name] = functools.partial(_keep_settings, convert)
-    DraftModelSpeculatorConfig.draft_hf_overrides = classmethod(_draft_hf_overrides)
+    DraftModelSpeculatorConfig.draft_hf_overrides = classmethod(_draft_hf_overrides)  # type: ignore[assignment]
     speculator_config._resolve_checkpoint_config_class = _resolve_class

@@ -8,6 +8,7 @@ import copy
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.dflash.cudagraph import DFlashCudaGraphManager
 
 from vllm_ascend.deployment.plan.config import draft_token_cap
@@ -15,7 +16,9 @@ from vllm_ascend.deployment.plan.config import draft_token_cap
 initialize = DFlashCudaGraphManager.__init__
 
 
-def _initialize_with_room(self: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+def _initialize_with_room(
+    self: CudaGraphManager, vllm_config: VllmConfig, *args: Any, **kwargs: Any
+) -> None:
     config = copy.copy(vllm_config)
     config.compilation_config = copy.copy(config.compilation_config)
     config.compilation_config.max_cudagraph_capture_size = draft_token_cap(vllm_config)

@@ -14,9 +14,10 @@ from vllm_ascend.graph.sizes import graph_sizes
 one_row_sizes = VllmConfig.get_draft_decode_cudagraph_request_sizes
 
 
-def _admitted_sizes(config: VllmConfig) -> list[int]:
-    active, sizes = config.scheduler_config.max_num_active_seqs, one_row_sizes(config)
-    return graph_sizes(active) if active and sizes else sizes
+def _admitted_sizes(self: VllmConfig) -> list[int]:
+    max_num_active_seqs = self.scheduler_config.max_num_active_seqs
+    sizes = one_row_sizes(self)
+    return graph_sizes(max_num_active_seqs) if max_num_active_seqs and sizes else sizes
 
 
 def apply() -> None:

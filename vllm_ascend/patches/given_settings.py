@@ -11,13 +11,13 @@ from vllm_ascend.deployment.settings.review import reviewing
 post_init = VllmConfig.__post_init__
 
 
-def _review_first(config: VllmConfig) -> None:
-    is_copy = bool(config.instance_id)  # vLLM assigns one below, and its copies inherit it.
-    if is_copy or config.model_config is None:
-        post_init(config)
+def _review_first(self: VllmConfig) -> None:
+    is_copy = bool(self.instance_id)  # vLLM assigns one below, and its copies inherit it.
+    if is_copy or self.model_config is None:
+        post_init(self)
         return
-    with reviewing(config):
-        post_init(config)
+    with reviewing(self):
+        post_init(self)
 
 
 def apply() -> None:

@@ -19,7 +19,8 @@ upstream = GroupCoordinator.graph_capture
 def _graph_capture(
     self: GroupCoordinator, graph_capture_context: GraphCaptureContext | None = None
 ) -> Iterator[GraphCaptureContext]:
-    outer, stream = torch.npu.current_stream(), capture_stream()
+    outer = torch.npu.current_stream()
+    stream = capture_stream()
     stream.wait_stream(outer)
     with torch.npu.stream(stream):
         yield graph_capture_context or GraphCaptureContext(stream)

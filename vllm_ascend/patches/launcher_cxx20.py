@@ -15,7 +15,7 @@ WRAPPED = "_VLLM_ASCEND_CC"
 
 def environment() -> dict[str, str]:
     compiler = os.environ.get("CC")
-    if compiler and Path(compiler).name == Path(WRAPPER).name:  # From a parent process.
+    if compiler and Path(compiler).name == Path(WRAPPER).name:  # A parent process has set it.
         compiler = os.environ.get(WRAPPED)
     # triton-ascend would prefer clang++, but g++ is what `make contract` builds it with.
     return {"CC": WRAPPER, WRAPPED: compiler or shutil.which("g++") or "clang++"}

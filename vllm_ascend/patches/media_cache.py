@@ -5,13 +5,17 @@ If its request is then refused or abandoned, the next request with that picture 
 selects the other cache. Remove when an item counts as sent only once it has been.
 """
 
+from typing import Literal
+
 from vllm.config import VllmConfig
 from vllm.multimodal.cache import factories
 
 get_cache_type = factories._get_cache_type
 
 
-def _get_unmirrored_cache_type(vllm_config: VllmConfig) -> str | None:
+def _get_unmirrored_cache_type(
+    vllm_config: VllmConfig,
+) -> Literal["processor_only", "lru", "shm"] | None:
     cache_type = get_cache_type(vllm_config)
     return "processor_only" if cache_type == "lru" else cache_type
 

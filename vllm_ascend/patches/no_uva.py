@@ -8,4 +8,4 @@ from vllm.v1.worker.gpu import buffer_utils
 
 
 def apply() -> None:
-    buffer_utils.is_uva_available = lambda: False
+    buffer_utils.is_uva_available = lambda: False  # type: ignore[assignment]

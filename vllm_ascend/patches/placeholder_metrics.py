@@ -24,10 +24,10 @@ def _observe_real_drafts(
 
 
 def _observe_real_drafts_for_request(
-    self: RequestSpecDecodeMetrics, num_draft_tokens: int, **counts: Any
+    self: RequestSpecDecodeMetrics, num_draft_tokens: int, *args: Any, **kwargs: Any
 ) -> None:
     if num_draft_tokens:
-        observe_for_request(self, num_draft_tokens, **counts)
+        observe_for_request(self, num_draft_tokens, *args, **kwargs)
 
 
 def apply() -> None:

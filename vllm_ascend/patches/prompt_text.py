@@ -8,7 +8,7 @@ drops the character that the answer completes. Remove when both emit just what t
 import functools
 from collections.abc import Callable
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import TokenizersBackend
 from typing_extensions import override
@@ -24,6 +24,8 @@ from vllm.v1.engine.detokenizer import (
 UNFINISHED = "\ufffd"
 MOST_UNFINISHED_TOKENS = 3  # A character has up to four bytes.
 
+Token = TypeVar("Token", int, str)  # The fast detokenizer holds ids, and the slow one strings.
+
 
 class _DropsHeldPrompt(BaseIncrementalDetokenizer):
     """A mixin, for a detokenizer that emits the prompt's tail with the answer's first text."""
@@ -32,20 +34,21 @@ class _DropsHeldPrompt(BaseIncrementalDetokenizer):
         super().__init__(*args)
         self._held_texts: list[str] = []
 
-    def _expect_tail(self, tail: list[Any], decode: Callable[[list[Any]], str]) -> None:
+    def _expect_tail(self, tail: list[Token], decode: Callable[[list[Token]], str]) -> None:
         """Notes its text, and then its text without each token that may be part of a character."""
         cuts = range(min(MOST_UNFINISHED_TOKENS, len(tail)) + 1)
         self._held_texts = [decode(tail[: len(tail) - cut]) for cut in cuts]
 
     @override
     def decode_next(self, next_token_id: int) -> str:
-        text = super().decode_next(next_token_id)
+        text = super().decode_next(next_token_id)  # type: ignore[safe-super]
         if not (text and self._held_texts):
             return text
-        held, self._held_texts = self._held_texts, []
-        # The two part where the answer completes the prompt's last character.
+        held = self._held_texts
+        self._held_texts = []
+        # The two texts diverge where the answer completes the prompt's last character.
         common = commonprefix([text, held[0]])
-        # Under byte fallback they part earlier, as that character garbles the ones before it.
+        # Under byte fallback they diverge earlier, as that character garbles those before it.
         finished = next(filter(text.startswith, held), "")
         return text[max(len(common), len(finished)) :]
 
@@ -61,9 +64,6 @@ class _Fast(_DropsHeldPrompt, FastIncrementalDetokenizer):
 
 
 class _Slow(_DropsHeldPrompt, SlowIncrementalDetokenizer):
-    prefix_offset: int
-    read_offset: int
-
     def __init__(self, tokenizer: TokenizerLike, request: EngineCoreRequest) -> None:
         super().__init__(tokenizer, request)
         tail = self.tokens[self.prefix_offset : self.read_offset]
@@ -78,5 +78,5 @@ class _Slow(_DropsHeldPrompt, SlowIncrementalDetokenizer):
 
 
 def apply() -> None:
-    detokenizer.FastIncrementalDetokenizer = _Fast
-    detokenizer.SlowIncrementalDetokenizer = _Slow
+    detokenizer.FastIncrementalDetokenizer = _Fast  # type: ignore[misc]
+    detokenizer.SlowIncrementalDetokenizer = _Slow  # type: ignore[misc]

@@ -17,15 +17,17 @@ apply_overrides = ModelConfig._apply_dict_overrides
 
 
 def _keep_the_base(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
-    text = config.get_text_config()
-    saved = dict(getattr(text, "rope_parameters", None) or {})
-    if base := getattr(text, "rope_theta", None):  # Older commands give it beside rope_scaling.
-        saved["rope_theta"] = base
-    apply_overrides(config, {key: new for key, new in overrides.items() if key not in SPELLINGS})
+    text_config = config.get_text_config()
+    saved = dict(getattr(text_config, "rope_parameters", None) or {})
+    # Older commands give the base beside rope_scaling.
+    if rope_theta := getattr(text_config, "rope_theta", None):
+        saved["rope_theta"] = rope_theta
+    other_overrides = {key: value for key, value in overrides.items() if key not in SPELLINGS}
+    apply_overrides(config, other_overrides)
+    kept = {key: saved[key] for key in NOT_SCALING if key in saved}
     for spelling in SPELLINGS:
         if scaling := overrides.get(spelling):
-            kept = {key: saved[key] for key in NOT_SCALING if key in saved}
-            text.rope_parameters = kept | scaling
+            text_config.rope_parameters = kept | scaling
 
 
 def apply() -> None:

@@ -13,7 +13,8 @@ resolve_mode = CompilationConfig.resolve_cudagraph_mode_and_sizes
 
 
 def _resolve_for_any_slots(self: CompilationConfig, *args: Any, **kwargs: Any) -> CUDAGraphMode:
-    return resolve_mode(self, *args, **kwargs | {"max_num_reqs": None})  # Only that check reads it.
+    kwargs["max_num_reqs"] = None  # Only that check reads it.
+    return resolve_mode(self, *args, **kwargs)
 
 
 def apply() -> None:

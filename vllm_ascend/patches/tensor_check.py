@@ -5,10 +5,13 @@ and safetensors' errors name no file. A registered loader would miss reloads fro
 Remove when vLLM accounts for both parameters and tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import DefaultModelLoader, RunaiModelStreamerLoader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.v1.worker.gpu import model_runner
 
 from vllm_ascend.checkpoints import tensors
@@ -17,25 +20,32 @@ prepare_weights = DefaultModelLoader._prepare_weights
 reload_weights = model_runner.reload_weights
 
 
-def _prepare_sound_weights(*args: Any, **kwargs: Any) -> Any:
+def _prepare_sound_weights(*args: Any, **kwargs: Any) -> tuple[str, list[str], bool, str]:
     prepared = prepare_weights(*args, **kwargs)
-    tensors.check_files(path for path in prepared[1] if path.endswith(".safetensors"))
+    weight_files = prepared[1]
+    tensors.check_files(path for path in weight_files if path.endswith(".safetensors"))
     return prepared
 
 
 def _accounting(load_weights: Callable[..., None]) -> Callable[..., None]:
-    def load(loader: Any, model: Any, model_config: Any) -> None:
+    def load(loader: BaseModelLoader, model: torch.nn.Module, model_config: ModelConfig) -> None:
         with tensors.accounted(model, model_config):
             load_weights(loader, model, model_config)
 
     return load
 
 
-def _reload(config: Any, model: Any, weights: Any, *args: Any, **kwargs: Any) -> None:
-    model_config = kwargs.get("model_config") or config.model_config
+def _reload(
+    vllm_config: VllmConfig,
+    model: torch.nn.Module,
+    weights_iterator: Iterable[tuple[str, torch.Tensor]] | None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    model_config = kwargs.get("model_config") or vllm_config.model_config
     advice = " Some weights have already changed: reload a whole checkpoint before serving."
-    with tensors.accounted(model, model_config, whole=weights is None, advice=advice):
-        reload_weights(config, model, weights, *args, **kwargs)
+    with tensors.accounted(model, model_config, whole=weights_iterator is None, advice=advice):
+        reload_weights(vllm_config, model, weights_iterator, *args, **kwargs)
 
 
 def apply() -> None:

@@ -11,19 +11,19 @@ from vllm.config.speculative import _yarn_cache_positions
 verify_length = ModelConfig.get_and_verify_max_len
 
 
-def _verify_within_yarn(model: ModelConfig, max_model_len: int) -> int:
-    reach = _yarn_cache_positions(model.hf_text_config)
-    unscaled, _ = model.model_arch_config.derived_max_model_len_and_key
+def _verify_within_yarn(self: ModelConfig, max_model_len: int) -> int:
+    reach = _yarn_cache_positions(self.hf_text_config)
+    unscaled, _ = self.model_arch_config.derived_max_model_len_and_key
     if reach and max_model_len and max_model_len > unscaled:
         if max_model_len <= reach:
-            model.hf_text_config.max_position_embeddings = reach
-            model.model_arch_config = model.get_model_arch_config()
+            self.hf_text_config.max_position_embeddings = reach
+            self.model_arch_config = self.get_model_arch_config()
         elif not envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN:
             raise ValueError(
                 f"--max-model-len {max_model_len} is beyond the {reach} tokens that YaRN gives "
-                f"{model.model}. Use at most {reach}, or a larger factor."
+                f"{self.model}. Use at most {reach}, or a larger factor."
             )
-    return verify_length(model, max_model_len)
+    return verify_length(self, max_model_len)
 
 
 def apply() -> None:
