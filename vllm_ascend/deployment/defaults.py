@@ -19,7 +19,8 @@ WORKER = "vllm_ascend.worker.worker.AscendWorker"
 # A 64-layer model takes 65 graphs for each piecewise size, and one for each FULL size.
 DEFAULT_MODE = CUDAGraphMode.FULL_DECODE_ONLY
 MODE_BY_LEVEL = {0: CUDAGraphMode.NONE, 1: CUDAGraphMode.PIECEWISE}
-# torch_npu's NPUGraph.cpp, and the official plugin's design notes on ACL graphs.
+# These rule out capture, by torch_npu's NPUGraph.cpp and the official plugin's design notes on
+# ACL graphs.
 NO_CAPTURE = {"TASK_QUEUE_ENABLE": "2", "ASCEND_LAUNCH_BLOCKING": "1"}
 
 
@@ -29,20 +30,25 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     compilation.mode = CompilationMode.NONE
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
-    cache, kind = config.cache_config, cache_kind_of(config.model_config)
-    # vLLM enlarges the blocks until one holds a state.
-    cache.block_size = max(cache.block_size, BLOCK_SIZE) if kind.holds_states else BLOCK_SIZE
+    cache = config.cache_config
+    kind = cache_kind_of(config.model_config)
+    if kind.holds_states:  # vLLM enlarges the blocks until one holds a state.
+        cache.block_size = max(cache.block_size, BLOCK_SIZE)
+    else:
+        cache.block_size = BLOCK_SIZE
     cache.kv_cache_layout = kind.kv_cache_layout.name
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = WORKER
-    if (spec := config.speculative_config) is not None and spec.attention_backend is None:
+    spec = config.speculative_config
+    if spec is not None and spec.attention_backend is None:
         spec.attention_backend = config.attention_config.backend  # vLLM would choose afresh.
     _fit_scheduler_to_drafts(config, chip)
     _choose_graph_sizes(config, chip)
 
 
 def _fit_scheduler_to_drafts(config: VllmConfig, chip: Chip) -> None:
-    scheduler, deployment = config.scheduler_config, deployment_of(config, chip)
+    scheduler = config.scheduler_config
+    deployment = deployment_of(config, chip)
     verify_len = deployment.verify_len
     if deployment.admitted < deployment.max_active_seqs:
         if scheduler.max_num_active_seqs is not None:
@@ -59,25 +65,27 @@ def _fit_scheduler_to_drafts(config: VllmConfig, chip: Chip) -> None:
 
 
 def _choose_graph_sizes(config: VllmConfig, chip: Chip) -> None:
-    options = config.compilation_config
-    legacy = (options.cudagraph_capture_sizes, options.max_cudagraph_capture_size)
-    if not options.cudagraph_mode or legacy != (None, None):
+    """Each kind of graph gets our sizes only if the user gave neither its sizes nor its largest."""
+    compilation = config.compilation_config
+    has_legacy_sizes = (
+        compilation.cudagraph_capture_sizes is not None
+        or compilation.max_cudagraph_capture_size is not None
+    )
+    if not compilation.cudagraph_mode or has_legacy_sizes:
         return
     sizes = default_sizes(deployment_of(config, chip))
-    decode = (
-        options.decode_cudagraph_capture_request_sizes,
-        options.max_decode_cudagraph_capture_requests,
-    )
-    if decode == (None, None):
-        options.decode_cudagraph_capture_request_sizes = sizes.decode_requests
-    if options.max_decode_cudagraph_capture_tokens is None:
-        options.max_decode_cudagraph_capture_tokens = sizes.decode_token_cap
-    prefill = (
-        options.prefill_cudagraph_capture_token_sizes,
-        options.max_prefill_cudagraph_capture_tokens,
-    )
-    if prefill == (None, None):
-        options.prefill_cudagraph_capture_token_sizes = sizes.prefill_tokens
+    if (
+        compilation.decode_cudagraph_capture_request_sizes is None
+        and compilation.max_decode_cudagraph_capture_requests is None
+    ):
+        compilation.decode_cudagraph_capture_request_sizes = sizes.decode_requests
+    if compilation.max_decode_cudagraph_capture_tokens is None:
+        compilation.max_decode_cudagraph_capture_tokens = sizes.decode_token_cap
+    if (
+        compilation.prefill_cudagraph_capture_token_sizes is None
+        and compilation.max_prefill_cudagraph_capture_tokens is None
+    ):
+        compilation.prefill_cudagraph_capture_token_sizes = sizes.prefill_tokens
 
 
 def check_plan(config: VllmConfig, chip: Chip, driver: str | None) -> None:

@@ -46,8 +46,8 @@ def notes(additional_config: dict[str, object]) -> Iterator[str]:
         if fnmatchcase(key, VLLMS_OWN):
             yield f"{key} is ignored on Ascend: it chooses among kernels of other devices."
         else:
-            replaced = key in REPLACED and any(_switched_on({key: value}))
-            advice = f" Use {REPLACED[key]}." if replaced else ""
+            is_replaced = key in REPLACED and any(_switched_on({key: value}))
+            advice = f" Use {REPLACED[key]}." if is_replaced else ""
             yield f"{key!r} in --additional-config is not needed here, and does nothing.{advice}"
     for name in sorted(os.environ):
         if name.startswith("VLLM_ASCEND_") and not name.startswith(OUR_VARIABLES):
@@ -58,5 +58,5 @@ def _switched_on(settings: dict[str, object], prefix: str = "") -> Iterator[str]
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _switched_on(value, f"{prefix}{key}.")
-        elif value and str(value).lower() not in ("0", "false"):  # As its users also write them.
+        elif value and str(value).lower() not in ("0", "false"):  # Users also write them as text.
             yield prefix + key

@@ -27,7 +27,7 @@ from vllm_ascend.device.runtime import current_chip
 class Cache:
     size: int
     tokens: int
-    requests: float  # Of `max_model_len` tokens.
+    requests: float  # How many it holds of `max_model_len` tokens each.
     max_model_len: int
 
 
@@ -40,7 +40,7 @@ class Account:
     card: int
     activations: int
     graphs: int
-    _groups: list[KVCacheGroup]  # Of all pipeline stages.
+    groups: list[KVCacheGroup]  # These are the groups of all pipeline stages.
 
     @property
     def fixed_cache(self) -> tuple[str, int] | None:
@@ -57,8 +57,12 @@ class Account:
 
     def addressable(self, size: int) -> int:
         """As much of a cache of this size as attention can address."""
-        blocks = max_num_blocks(self.config, self._groups)
+        blocks = max_num_blocks(self.config, self.groups)
         return size if blocks is None else min(size, blocks * self.block_bytes)
+
+    def _cache_bytes(self, room: int) -> int:
+        """What the cache takes when this much is left for it."""
+        return self.addressable(self._fixed_or(room))
 
     @property
     def budget(self) -> int:
@@ -76,14 +80,15 @@ class Account:
     @property
     def blocks(self) -> int:
         """Every stage gets as many as the one with room for the fewest."""
-        return self.addressable(self._fixed_or(self.room)) // self.block_bytes
+        return self._cache_bytes(self.room) // self.block_bytes
 
     @property
     def least_len(self) -> int:
         """vLLM starts only if the cache holds one request of this length."""
         model = self.config.model_config
-        shortens = model.original_max_model_len == -1  # --max-model-len auto
-        return min(model.max_model_len, BLOCK_SIZE) if shortens else model.max_model_len
+        if model.original_max_model_len == -1:  # Under --max-model-len auto, vLLM shortens it.
+            return min(model.max_model_len, BLOCK_SIZE)
+        return model.max_model_len
 
     @property
     def cache_needed(self) -> int:
@@ -96,7 +101,7 @@ class Account:
     def request_bytes(self, length: int) -> int:
         """The smallest cache that holds one request, with the block that vLLM keeps for padding."""
         config = self._with_len(length)
-        blocks = sum(group.max_allocated_blocks_per_request(config) for group in self._groups)
+        blocks = sum(group.max_allocated_blocks_per_request(config) for group in self.groups)
         return (blocks + 1) * self.block_bytes
 
     def longest_request(self, cache_bytes: int) -> int:
@@ -107,7 +112,7 @@ class Account:
     def state_bytes(self) -> int:
         """What each request of a hybrid holds, whatever its length."""
         drafts = self.config.num_spec_tokens_for_verification
-        return states.state_blocks(self._groups, drafts) * self.block_bytes
+        return states.state_blocks(self.groups, drafts) * self.block_bytes
 
     @property
     def most_sequences(self) -> int:
@@ -121,25 +126,29 @@ class Account:
     def admitted(self, draft_tokens: int | None = None) -> int:
         return self._requests_in(self.room, draft_tokens)
 
-    def _requests_in(self, room: int, drafts: int | None = None) -> int:
-        seqs = self.config.scheduler_config.max_num_seqs
+    def _requests_in(self, room: int, draft_tokens: int | None = None) -> int:
+        max_num_seqs = self.config.scheduler_config.max_num_seqs
         if not cache_kind_of(self.config.model_config).holds_states:
-            return seqs
-        blocks = self.addressable(self._fixed_or(room)) // self.block_bytes
-        drafts = drafts or self.config.num_spec_tokens_for_verification
-        return min(states.requests_in(blocks, self._groups, drafts), seqs)
+            return max_num_seqs
+        blocks = self._cache_bytes(room) // self.block_bytes
+        draft_tokens = draft_tokens or self.config.num_spec_tokens_for_verification
+        return min(states.requests_in(blocks, self.groups, draft_tokens), max_num_seqs)
 
     def cache(self) -> Cache:
         """Call it only for a deployment that fits."""
         config = self._with_len(self.config.model_config.max_model_len)
-        available = self.addressable(self._fixed_or(self.room))
+        available = self._cache_bytes(self.room)
         layers = [self.skeleton.cache_layers]
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.pipeline_parallel_size = 1  # It plans this stage alone.
-        scheduler, (worker,) = plan_kv_cache(config, layers, [available], self._groups)
-        tokens, requests = get_kv_cache_capacity(config, scheduler)
-        size = worker.kv_cache_tensors[0].size
-        return Cache(size, tokens, requests, config.model_config.max_model_len)
+        scheduler_cache, (worker_cache,) = plan_kv_cache(config, layers, [available], self.groups)
+        tokens, requests = get_kv_cache_capacity(config, scheduler_cache)
+        return Cache(
+            size=worker_cache.kv_cache_tensors[0].size,
+            tokens=tokens,
+            requests=requests,
+            max_model_len=config.model_config.max_model_len,
+        )
 
     def _with_len(self, length: int) -> VllmConfig:
         config = copy.copy(self.skeleton.config)
@@ -150,9 +159,10 @@ class Account:
     @cached_property
     def block_bytes(self) -> int:
         config = self.skeleton.config
-        lay_out = get_kv_cache_config_builder(config).get_kv_cache_config_from_groups
-        groups = [group.for_layers(self.skeleton.cache_layers) for group in self._groups]
-        return lay_out(config, groups, 1).kv_cache_tensors[0].size
+        builder = get_kv_cache_config_builder(config)
+        groups = [group.for_layers(self.skeleton.cache_layers) for group in self.groups]
+        one_block = builder.get_kv_cache_config_from_groups(config, groups, 1)
+        return one_block.kv_cache_tensors[0].size
 
 
 def count(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:
@@ -167,22 +177,32 @@ def count_stages(
     config: VllmConfig, card: int, tensor_parallel_size: int | None = None
 ) -> list[Account]:
     stages = _count(config, card, tensor_parallel_size)
-    most = min(stage.most_sequences for stage in stages)
-    if most < config.scheduler_config.max_num_seqs:  # As the worker will.
-        states.limit_sequences(fewer := copy.deepcopy(config), most)
-        return [replace(s, config=config) for s in _count(fewer, card, tensor_parallel_size)]
-    return stages
+    most_sequences = min(stage.most_sequences for stage in stages)
+    if most_sequences >= config.scheduler_config.max_num_seqs:
+        return stages
+    # The worker will lower --max-num-seqs, which shrinks the buffers that were just counted.
+    limited = copy.deepcopy(config)
+    states.limit_sequences(limited, most_sequences)
+    return [replace(stage, config=config) for stage in _count(limited, card, tensor_parallel_size)]
 
 
 def _count(config: VllmConfig, card: int, tensor_parallel_size: int | None) -> list[Account]:
     skeletons = [build(config, stage, tensor_parallel_size) for stage in stages_of(config)]
-    groups = get_global_kv_cache_groups(skeletons[-1].config, [s.cache_layers for s in skeletons])
-
-    def account(skeleton: Skeleton) -> Account:
+    layers_by_stage = [skeleton.cache_layers for skeleton in skeletons]
+    groups = get_global_kv_cache_groups(skeletons[-1].config, layers_by_stage)
+    accounts = []
+    for skeleton in skeletons:
         activations = estimates.activations(config, skeleton)
         if skeleton.stage.is_last:
             activations += logprobs.reserve(config)
-        graphs = estimates.graphs(plan_of(config, current_chip(), skeleton.stage), skeleton)
-        return Account(config, skeleton, card, activations, graphs, groups)
-
-    return list(map(account, skeletons))
+        plan = plan_of(config, current_chip(), skeleton.stage)
+        account = Account(
+            config=config,
+            skeleton=skeleton,
+            card=card,
+            activations=activations,
+            graphs=estimates.graphs(plan, skeleton),
+            groups=groups,
+        )
+        accounts.append(account)
+    return accounts

@@ -18,7 +18,8 @@ def check_fit(account: Account, trust_estimates: bool) -> None:
     """Without `trust_estimates`, it refuses only what could not start whatever the profile says."""
     if account.fixed_cache:
         flag, size = account.fixed_cache
-        if size < (needed := account.request_bytes(account.least_len)):
+        needed = account.request_bytes(account.least_len)
+        if size < needed:
             fixes = ["a larger value", *_shorter(account, size)]
             raise ValueError(
                 f"{flag} gives the KV cache {_size(size)}, and one request of {account.least_len} "
@@ -43,15 +44,25 @@ def _check_addressable(account: Account, flag: str, size: int) -> None:
 
 
 def state_limit(account: Account) -> Limit | None:
-    config, admitted = account.config, account.admitted()
-    scheduler, drafts = config.scheduler_config, config.num_spec_tokens_for_verification
-    if admitted >= (asked := scheduler.max_num_active_seqs or scheduler.max_num_seqs):
+    """If recurrent states leave room for fewer requests than were asked for, it says so."""
+    scheduler = account.config.scheduler_config
+    asked = scheduler.max_num_active_seqs or scheduler.max_num_seqs
+    admitted = account.admitted()
+    if admitted >= asked:
         return None
-    more = {f"num_speculative_tokens {k}": account.admitted(k) for k in (7, 3, 1) if k < drafts}
+
+    admitted_with = {}
+    for draft_tokens in (7, 3, 1):
+        if draft_tokens < account.config.num_spec_tokens_for_verification:
+            admitted_with[f"num_speculative_tokens {draft_tokens}"] = account.admitted(draft_tokens)
     if account.fixed_cache is None:
         for size, wider in _split_over(account, _larger_parallel_sizes(account)[:1]):
-            more[f"--tensor-parallel-size {size}"] = wider.admitted()
-    fixes = [f"{fix} admits about {min(n, asked)}" for fix, n in more.items() if n > admitted]
+            admitted_with[f"--tensor-parallel-size {size}"] = wider.admitted()
+    fixes = [
+        f"{setting} admits about {min(requests, asked)}"
+        for setting, requests in admitted_with.items()
+        if requests > admitted
+    ]
     return Limit(
         f"Each request holds {account.state_bytes / GiB_bytes:.2f} GiB of recurrent states on a "
         f"card, so the cache admits about {admitted} of {asked} requests.",
@@ -63,7 +74,8 @@ def _shortage(account: Account) -> str:
     card = f"a card's {_size(account.card)}"
     if account.fixed_cache:
         cache = f"the KV cache of {account.fixed_cache[0]}"
-        fixes = ["a smaller cache"] * (account.room >= account.request_bytes(account.least_len))
+        one_request_fits = account.room >= account.request_bytes(account.least_len)
+        fixes = ["a smaller cache"] if one_request_fits else []
     else:
         share = account.config.cache_config.resolved_gpu_memory_utilization
         card = f"the {_size(account.budget)} that --gpu-memory-utilization {share} gives of {card}"
@@ -75,30 +87,36 @@ def _shortage(account: Account) -> str:
         fixes = ["a lower --max-num-seqs and --max-num-batched-tokens"]
     stage = account.skeleton.stage
     subject = f"Pipeline stage {stage.number}" if stage.neighbours else "The model"
+    advice = _use(fixes) if fixes else f"No --tensor-parallel-size makes it fit. {MORE_STAGES}"
     return (
         f"{subject} does not fit in {card}: weights take {_size(account.models)}, {cache} "
         f"{_size(account.cache_needed)}, and activations and graphs an estimated "
-        f"{_size(account.activations + account.graphs)}. "
-        + (_use(fixes) if fixes else f"No --tensor-parallel-size makes it fit. {MORE_STAGES}")
+        f"{_size(account.activations + account.graphs)}. {advice}"
     )
 
 
 def _shorter(account: Account, cache_bytes: int) -> list[str]:
     length = account.longest_request(cache_bytes)
-    return [f"--max-model-len {length}"] * (length >= BLOCK_SIZE)
+    return [f"--max-model-len {length}"] if length >= BLOCK_SIZE else []
 
 
 def _smallest_parallel_size(account: Account) -> int | None:
-    now = account.config.parallel_config.tensor_parallel_size
+    tp_size = account.config.parallel_config.tensor_parallel_size
+    sharded_bytes = account.models
+    if not account.fixed_cache:
+        sharded_bytes += account.cache_needed
     # Nothing shrinks faster than evenly, so a size that fails even then needs no building.
-    shared = account.models + (0 if account.fixed_cache else account.cache_needed)
-    sizes = [n for n in _larger_parallel_sizes(account) if shared * now // n <= account.budget]
-    return next((n for n, wider in _split_over(account, sizes) if wider.fits), None)
+    candidates = [
+        size
+        for size in _larger_parallel_sizes(account)
+        if sharded_bytes * tp_size // size <= account.budget
+    ]
+    return next((size for size, wider in _split_over(account, candidates) if wider.fits), None)
 
 
 def _larger_parallel_sizes(account: Account) -> list[int]:
-    now = account.config.parallel_config.tensor_parallel_size
-    return [size for size in tensor_parallel_sizes(account.config) if size > now]
+    tp_size = account.config.parallel_config.tensor_parallel_size
+    return [size for size in tensor_parallel_sizes(account.config) if size > tp_size]
 
 
 def _split_over(account: Account, sizes: list[int]) -> Iterator[tuple[int, Account]]:

@@ -7,6 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv, next_power_of_2
 from vllm.utils.mem_constants import MiB_bytes
+from vllm.utils.torch_utils import get_dtype_size
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
@@ -17,7 +18,7 @@ from vllm_ascend.deployment.memory.skeleton import Skeleton
 from vllm_ascend.deployment.plan.config import communicators
 from vllm_ascend.deployment.plan.model import Plan
 
-# For each logit: the sampler's fp32 copy, then top-k and top-p's sorted values, indices and result.
+# Each logit has the sampler's fp32 copy, and top-k and top-p's sorted value, index and result.
 FILTER_BYTES = 4 * 4
 ATTENTION_MASK_BYTES = 2048 * 2048
 GRAPH_BYTES = MiB_bytes  # The least that vLLM sets aside for each of the target's.
@@ -25,15 +26,20 @@ GRAPH_BYTES = MiB_bytes  # The least that vLLM sets aside for each of the target
 
 def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     """What the runner keeps between steps, and the peak of a step. See worker/peak.py."""
-    tokens = config.scheduler_config.max_num_batched_tokens
     model = config.model_config
-    outputs = tokens * (skeleton.output_width + model.get_hidden_size()) * model.dtype.itemsize
-    sampling = _sampling(skeleton.config) * skeleton.stage.is_last
-    held = outputs + max(sampling, _attention_workspace(skeleton.config))
-    floor = current_platform.kv_cache_transient_reserve_bytes(config)
+    num_tokens = config.scheduler_config.max_num_batched_tokens
+    output_width = skeleton.output_width + model.get_hidden_size()
+    outputs = num_tokens * output_width * get_dtype_size(model.dtype)
     images = media.count(skeleton.config)
-    forward = _forward(skeleton, tokens) + skeleton.workspace
-    peak = max(images.cache + max(forward, held), images.tower, floor)
+
+    forward = _forward(skeleton, num_tokens) + skeleton.workspace
+    sampling = _sampling(skeleton.config) if skeleton.stage.is_last else 0
+    after_forward = outputs + max(sampling, _attention_workspace(skeleton.config))
+    peak = max(
+        images.cache + max(forward, after_forward),
+        images.tower,
+        current_platform.kv_cache_transient_reserve_bytes(config),
+    )
     buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
     return _kept(skeleton.config) + images.kept + buffers + peak
 
@@ -45,37 +51,46 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
     config = skeleton.config
     rows = max(graph.rows for graph in plan.target_graphs + plan.draft_graphs)
     pool = _forward(skeleton, rows) + _graph_workspace(config) + _draft_logits(plan, config)
-    outputs = rows * skeleton.output_width * config.model_config.dtype.itemsize
+    outputs = rows * skeleton.output_width * get_dtype_size(config.model_config.dtype)
     return pool + outputs + len(plan.target_graphs) * GRAPH_BYTES
 
 
 def _draft_logits(plan: Plan, config: VllmConfig) -> int:
-    if not plan.draft_graphs:
+    spec = config.speculative_config
+    if spec is None or not plan.draft_graphs:
         return 0
-    spec, vocabulary = config.speculative_config, config.model_config.get_vocab_size()
     rows = max(graph.rows for graph in plan.draft_graphs)
-    if plan.deployment.eagle_layers:  # It scores one row of each request.
+    if plan.deployment.eagle_layers:  # Such a draft scores one row of each request.
         rows = min(rows, plan.deployment.max_num_seqs)
-    columns = getattr(spec.draft_model_config.hf_config, "draft_vocab_size", None)
-    if not columns or spec.draft_sample_method == "probabilistic":  # Those are widened.
-        columns = vocabulary
-    return _logits(config, rows) * columns // vocabulary
+    vocab_size = config.model_config.get_vocab_size()
+    draft_vocab_size = getattr(spec.draft_model_config.hf_config, "draft_vocab_size", None)
+    # Logits that are sampled from are first widened to the target's vocabulary.
+    if not draft_vocab_size or spec.draft_sample_method == "probabilistic":
+        draft_vocab_size = vocab_size
+    return _logits(config, rows) * draft_vocab_size // vocab_size
 
 
 def _kept(config: VllmConfig) -> int:
     model = config.model_config
-    seqs, vocabulary = config.scheduler_config.max_num_seqs, model.get_vocab_size()
-    histories = 4 * seqs * (model.max_model_len + vocabulary)  # Tokens, and counts for penalties.
-    mask_rows = next_power_of_2(seqs * config.uniform_decode_query_len)
-    masks = (mask_rows * max(config.max_concurrent_batches, 2) + seqs) * cdiv(vocabulary, 8)
-    return histories + masks + communicators(config) * _hccl_buffers() + ATTENTION_MASK_BYTES
+    max_num_seqs = config.scheduler_config.max_num_seqs
+    vocab_size = model.get_vocab_size()
+    # Each request has its tokens, and a count of each id for the penalties, in int32.
+    histories = 4 * max_num_seqs * (model.max_model_len + vocab_size)
+    grammar_rows = next_power_of_2(max_num_seqs * config.uniform_decode_query_len)
+    bitmask_rows = grammar_rows * max(config.max_concurrent_batches, 2) + max_num_seqs
+    bitmasks = bitmask_rows * cdiv(vocab_size, 8)
+    return histories + bitmasks + communicators(config) * _hccl_buffers() + ATTENTION_MASK_BYTES
 
 
 def _between_stages(skeleton: Skeleton, outputs: int) -> int:
     """A stage's inputs have buffers of their own. torch_npu gives a pair of ranks 20 MB."""
     stage = skeleton.stage
-    pairs = stage.neighbours * 2 * int(os.environ.get("P2P_HCCL_BUFFSIZE") or 20) * MiB_bytes
-    return outputs * (stage.number > 0) + pairs + _hccl_buffers() * bool(stage.neighbours)
+    if not stage.neighbours:
+        return 0
+    inputs = outputs if stage.number > 0 else 0
+    pair_buffers = 2 * int(os.environ.get("P2P_HCCL_BUFFSIZE") or 20) * MiB_bytes
+    # One more communicator returns the samples to the earlier stages.
+    return inputs + stage.neighbours * pair_buffers + _hccl_buffers()
 
 
 def _hccl_buffers() -> int:
@@ -86,7 +101,7 @@ def _hccl_buffers() -> int:
 def _forward(skeleton: Skeleton, rows: int) -> int:
     model = skeleton.config.model_config
     width = skeleton.row_width + skeleton.output_width + 2 * model.get_hidden_size()
-    return rows * width * model.dtype.itemsize
+    return rows * width * get_dtype_size(model.dtype)
 
 
 def _attention_workspace(config: VllmConfig) -> int:
@@ -109,7 +124,8 @@ def _graph_workspace(config: VllmConfig) -> int:
 
 def _attention_of(config: VllmConfig) -> list[tuple[AttentionKind, ModelConfig]]:
     """The target's kinds, and then those of a draft that has layers of its own making."""
-    target, spec = config.model_config, config.speculative_config
+    target = config.model_config
+    spec = config.speculative_config
     models = [target]
     if spec is not None and spec.uses_target_hidden_states:
         repeats_target = spec.method == "mtp" or needs_own_draft(target)
@@ -119,33 +135,43 @@ def _attention_of(config: VllmConfig) -> list[tuple[AttentionKind, ModelConfig]]
 
 
 def _logits(config: VllmConfig, rows: int) -> int:
-    """Under tensor parallelism: this rank's columns, the gathered shards, and their rows joined."""
-    model, tp = config.model_config, config.parallel_config.tensor_parallel_size
-    whole = rows * model.get_vocab_size() * model.dtype.itemsize
-    return whole if tp == 1 else 2 * whole + whole // tp
+    model = config.model_config
+    tp_size = config.parallel_config.tensor_parallel_size
+    whole = rows * model.get_vocab_size() * get_dtype_size(model.dtype)
+    if tp_size == 1:
+        return whole
+    # A rank holds its own columns, the gathered shards, and those joined into rows.
+    return whole // tp_size + 2 * whole
 
 
 def _verified_at_once(config: VllmConfig) -> int:
-    """Requests. vLLM verifies more in chunks, to bound its fp32 copy of their logits."""
+    """How many requests go in a chunk. vLLM cuts a batch up to bound its fp32 copy of logits."""
     rows = rejection_sampler.get_max_chunk_logits(config.model_config.get_vocab_size())
     return max(rows // config.uniform_decode_query_len, 1)
 
 
 def most_sampled(config: VllmConfig) -> int:
     """The most requests whose rows of logits exist at once."""
-    scheduler, spec = config.scheduler_config, config.speculative_config
+    scheduler = config.scheduler_config
     fitting = scheduler.max_num_batched_tokens // config.uniform_decode_query_len
-    adaptive = spec is not None and spec.enable_adaptive_verification
-    return min(scheduler.max_num_seqs, fitting, _verified_at_once(config) if adaptive else fitting)
+    num_reqs = min(scheduler.max_num_seqs, fitting)
+    spec = config.speculative_config
+    if spec is not None and spec.enable_adaptive_verification:
+        return min(num_reqs, _verified_at_once(config))
+    return num_reqs
 
 
 def _sampling(config: VllmConfig) -> int:
-    model, scheduler = config.model_config, config.scheduler_config
-    vocabulary, length = model.get_vocab_size(), config.uniform_decode_query_len
-    rows = chunk = most_sampled(config) * length
+    model = config.model_config
+    scheduler = config.scheduler_config
+    query_len = config.uniform_decode_query_len
+    rows = most_sampled(config) * query_len
+    filtered_rows = rows
     if config.speculative_config is not None:
-        chunk = min(rows, _verified_at_once(config) * length)
-    chunk = max(chunk, scheduler.max_num_seqs)  # vLLM's own profile filters a row of each.
-    filtering = vocabulary * (max(rows, chunk) * model.dtype.itemsize + chunk * FILTER_BYTES)
-    prompt = min(scheduler.max_num_batched_tokens, prompt_logprob.CHUNK_SIZE)
-    return max(filtering, _logits(config, max(rows, prompt)))
+        filtered_rows = min(rows, _verified_at_once(config) * query_len)
+    # vLLM's own profile filters a row of each request.
+    filtered_rows = max(filtered_rows, scheduler.max_num_seqs)
+    logit_bytes = max(rows, filtered_rows) * get_dtype_size(model.dtype)
+    filtering = model.get_vocab_size() * (logit_bytes + filtered_rows * FILTER_BYTES)
+    prompt_rows = min(scheduler.max_num_batched_tokens, prompt_logprob.CHUNK_SIZE)
+    return max(filtering, _logits(config, max(rows, prompt_rows)))

@@ -64,11 +64,14 @@ def limits(config: VllmConfig) -> Limits:
 
 
 def reserve(config: VllmConfig) -> int:
-    """Bytes, on a rank that samples."""
-    if (allowed := _allowed(config)) <= PROFILED:
+    """The bytes to set aside on a rank that samples."""
+    allowed = _allowed(config)
+    if allowed <= PROFILED:
         return 0
-    columns = _answer_column_bytes(config), _prompt_column_bytes(config)
-    return sum(min((allowed + 1) * size, ALLOWANCE) for size in columns)
+    num_columns = allowed + 1
+    for_answers = min(num_columns * _answer_column_bytes(config), ALLOWANCE)
+    for_prompts = min(num_columns * _prompt_column_bytes(config), ALLOWANCE)
+    return for_answers + for_prompts
 
 
 def note(config: VllmConfig) -> str | None:
@@ -91,19 +94,19 @@ def _answer_column_bytes(config: VllmConfig) -> int:
     scheduler = config.scheduler_config
     rows = scheduler.max_num_seqs * config.uniform_decode_query_len
     earlier_steps = max(config.max_concurrent_batches - 1, 1)
-    return min(rows, scheduler.max_num_batched_tokens) * (
-        WORKING_BYTES + earlier_steps * RESULT_BYTES
-    )
+    row_bytes = WORKING_BYTES + earlier_steps * RESULT_BYTES
+    return min(rows, scheduler.max_num_batched_tokens) * row_bytes
 
 
 def _prompt_column_bytes(config: VllmConfig) -> int:
-    scheduler, length = config.scheduler_config, config.model_config.max_model_len
+    scheduler = config.scheduler_config
+    max_model_len = config.model_config.max_model_len
     budget = scheduler.max_num_batched_tokens
     chunk = min(
         budget,
         scheduler.max_num_scheduled_tokens or budget,
         scheduler.long_prefill_token_threshold or budget,
     )
-    steps = cdiv(length, chunk) + config.max_concurrent_batches
-    held_rows = steps * budget + length  # At its end, a prompt's rows are copied together.
+    steps = cdiv(max_model_len, chunk) + config.max_concurrent_batches
+    held_rows = steps * budget + max_model_len  # At its end, a prompt's rows are copied together.
     return held_rows * HELD_BYTES + min(budget, prompt_logprob.CHUNK_SIZE) * WORKING_BYTES

@@ -46,9 +46,11 @@ class Member(parallel_state.GroupCoordinator):
 
     def __init__(self, size: int, rank: int = 0) -> None:
         self.rank = self.local_rank = self.rank_in_group = self.device_index = rank
-        self.world_size, self.ranks = size, list(range(size))
+        self.world_size = size
+        self.ranks = list(range(size))
         self.cpu_group = self.device_group = torch.distributed.ProcessGroup(rank, size)
-        self.device, self.device_communicator = META, None
+        self.device = META
+        self.device_communicator = None
 
 
 @contextmanager
@@ -60,27 +62,39 @@ def on_meta(
     Without `stage`, the layers of all pipeline stages are built together.
     """
     config = copy.deepcopy(config)
-    parallel, spec = config.parallel_config, config.speculative_config
-    tp = parallel.tensor_parallel_size = tensor_parallel_size or parallel.tensor_parallel_size
-    dp = parallel.data_parallel_size if config.model_config.is_moe else 1
+    parallel = config.parallel_config
+    parallel.tensor_parallel_size = tensor_parallel_size or parallel.tensor_parallel_size
     if stage is None:
         parallel.pipeline_parallel_size = 1
     config.device_config.device = META
     config.load_config = LoadConfig(load_format=LOAD_FORMAT)
-    config.attention_config.backend = None  # Both keep the same cache, and FLASH_ATTN needs a card.
-    if spec is not None:
-        spec.attention_backend = spec.draft_load_config = None
+    # Every backend of a kind keeps the same cache, and the default one needs no card.
+    config.attention_config.backend = None
+    if config.speculative_config is not None:
+        config.speculative_config.attention_backend = None
+        config.speculative_config.draft_load_config = None
 
-    sizes = {"_WORLD": tp * dp, "_EP": tp * dp, "_TP": tp, "_ETP": tp, "_DP": dp}
-    sizes |= {"_PP_SINGLE_STAGE": 1, "_DCP": 1, "_PCP": 1}
-    members = {name: Member(size) for name, size in sizes.items()}
-    members["_PP"] = Member(parallel.pipeline_parallel_size, stage or 0)
-    groups = {name: getattr(parallel_state, name) for name in members}
-    tables, rotary_embedding._ROPE_DICT = rotary_embedding._ROPE_DICT, {}
+    tp_size = parallel.tensor_parallel_size
+    dp_size = parallel.data_parallel_size if config.model_config.is_moe else 1
+    members = {
+        "_WORLD": Member(tp_size * dp_size),
+        "_EP": Member(tp_size * dp_size),
+        "_TP": Member(tp_size),
+        "_ETP": Member(tp_size),
+        "_DP": Member(dp_size),
+        "_PP": Member(parallel.pipeline_parallel_size, rank=stage or 0),
+        "_PP_SINGLE_STAGE": Member(1),
+        "_DCP": Member(1),
+        "_PCP": Member(1),
+    }
+    real_groups = {name: getattr(parallel_state, name) for name in members}
+    # vLLM shares rotary embeddings between models, and a real model must get none of these.
+    real_ropes = rotary_embedding._ROPE_DICT
+    rotary_embedding._ROPE_DICT = {}
     vars(parallel_state).update(members)
     try:
         with set_current_vllm_config(config):
             yield config
     finally:
-        vars(parallel_state).update(groups)
-        rotary_embedding._ROPE_DICT = tables
+        vars(parallel_state).update(real_groups)
+        rotary_embedding._ROPE_DICT = real_ropes

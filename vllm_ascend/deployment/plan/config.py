@@ -1,5 +1,7 @@
 """Reads a deployment and its plan out of vLLM's configuration."""
 
+from typing import TYPE_CHECKING, cast
+
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
@@ -9,25 +11,36 @@ from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
 from vllm_ascend.graph.streams import stream_budget
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+
 
 def communicators(config: VllmConfig) -> int:
-    """Within a stage. A dense model's data-parallel ranks are separate engines, and share none."""
-    parallel, is_moe = config.parallel_config, config.model_config.is_moe
-    return (parallel.tensor_parallel_size > 1) + (is_moe and parallel.data_parallel_size > 1)
+    """How many a rank has within its stage."""
+    parallel = config.parallel_config
+    count = 0
+    if parallel.tensor_parallel_size > 1:
+        count += 1
+    # A dense model's data-parallel ranks are separate engines, and share none.
+    if config.model_config.is_moe and parallel.data_parallel_size > 1:
+        count += 1
+    return count
 
 
 def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Deployment:
     stage = stage or upper_bound(config)
-    scheduler, spec = config.scheduler_config, config.speculative_config
+    scheduler = config.scheduler_config
+    spec = config.speculative_config
     mode = config.compilation_config.cudagraph_mode
     adaptive = spec is not None and spec.enable_adaptive_verification
-    if adaptive and mode == CUDAGraphMode.FULL:  # As vLLM's runner will.
+    if adaptive and mode == CUDAGraphMode.FULL:  # vLLM's runner will make the same change.
         breakable = config.compilation_config.use_breakable_cudagraph
         mode = CUDAGraphMode.FULL_AND_PIECEWISE if breakable else CUDAGraphMode.FULL_DECODE_ONLY
-    draft_block = eagle_layers = 0
+    draft_block = 0
+    eagle_layers = 0
     if spec is not None and not spec.enforce_eager and stage.is_last:
         if spec.method in ("dflash", "dspark"):
-            draft_block = spec.speculator_config.num_query_tokens
+            draft_block = cast("DFlashSpeculatorConfig", spec.speculator_config).num_query_tokens
         elif spec.method == "eagle3":
             eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
         elif spec.method == "mtp":

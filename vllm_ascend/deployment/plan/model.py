@@ -1,6 +1,7 @@
 """The plan: what is admitted, which graphs are captured, and what limits either."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -32,15 +33,18 @@ class Deployment:
     verify_lens: Mapping[int, int] | None = None
     adaptive: bool = False
     draft_block: int = 0  # A request's rows in a DFlash or DSpark pass.
-    eagle_layers: int = 0  # In a pass of EAGLE3 or MTP.
-    batched_tokens: int = 0  # Above `token_budget` where --max-num-scheduled-tokens sets that.
+    eagle_layers: int = 0  # The layers in a pass of EAGLE3 or MTP.
+    # It is above `token_budget` where --max-num-scheduled-tokens sets that.
+    batched_tokens: int = 0
 
     def budget_flags(self, needed: int) -> list[str]:
         """The flags that hold a step below `needed` tokens."""
-        flags = ["--max-num-scheduled-tokens"] * (
-            self.token_budget < min(self.batched_tokens, needed)
-        )
-        return flags + ["--max-num-batched-tokens"] * (self.batched_tokens < needed)
+        flags = []
+        if self.token_budget < min(self.batched_tokens, needed):
+            flags.append("--max-num-scheduled-tokens")
+        if self.batched_tokens < needed:
+            flags.append("--max-num-batched-tokens")
+        return flags
 
     @property
     def admitted(self) -> int:
@@ -74,29 +78,42 @@ class Graph:
 
 
 def default_sizes(deployment: Deployment) -> Sizes:
-    admitted, verify_len = deployment.admitted, deployment.verify_len
-    cap = admitted * verify_len
+    """Sizes that give every admitted batch a graph, thinned out until the streams hold them."""
+    admitted = deployment.admitted
+    max_decode_tokens = admitted * deployment.verify_len
+    max_graphs = deployment.streams.max_graphs
 
-    def graphs(decode: list[int], prefill: list[int]) -> int:
-        return Plan(deployment, Sizes(decode, prefill, cap, cap)).num_graphs
+    def sizes_of(decode_requests: list[int], prefill_tokens: list[int]) -> Sizes:
+        return Sizes(
+            decode_requests=decode_requests,
+            prefill_tokens=prefill_tokens,
+            decode_token_cap=max_decode_tokens,
+            draft_token_cap=max_decode_tokens,
+        )
 
-    most, decode = deployment.streams.max_graphs, graph_sizes(admitted)
-    while len(decode) > 1 and graphs(decode, []) > most:
+    def num_graphs(decode_requests: list[int], prefill_tokens: list[int]) -> int:
+        return Plan(deployment, sizes_of(decode_requests, prefill_tokens)).num_graphs
+
+    decode = graph_sizes(admitted)
+    while len(decode) > 1 and num_graphs(decode, []) > max_graphs:
         decode = graph_sizes(admitted, at_most=len(decode) - 1)
     if not deployment.mode.mixed_mode():
-        return Sizes(decode, [], cap, cap)
+        return sizes_of(decode, [])
 
     # Graphs keyed by rows come out of the streams that the decode graphs leave.
+    num_decode_graphs = num_graphs(decode, [])
+    graphs_per_size = num_graphs(decode, [1]) - num_decode_graphs
+    max_sizes = (max_graphs - num_decode_graphs) // graphs_per_size
     longest = min(deployment.token_budget, deployment.max_num_seqs * deployment.max_model_len)
-    prefill = [size for size in PREFILL_SIZES if size <= longest]
-    taken = graphs(decode, [])
-    room = (most - taken) // (graphs(decode, [1]) - taken)
-    sizes = []
-    if not deployment.has_decode_graphs:
-        sizes = [count * verify_len for count in graph_sizes(admitted, at_most=room)]
-        prefill = [size for size in prefill if size > cap]
-    spare = max(room - len(sizes), 0)
-    return Sizes(decode, sizes + prefill[len(prefill) - min(spare, len(prefill)) :], cap, cap)
+    for_prompts = [size for size in PREFILL_SIZES if size <= longest]
+    for_decodes = []
+    if not deployment.has_decode_graphs:  # Decodes run in these graphs too, and come first.
+        batch_sizes = graph_sizes(admitted, at_most=max_sizes)
+        for_decodes = [num_reqs * deployment.verify_len for num_reqs in batch_sizes]
+        for_prompts = [size for size in for_prompts if size > max_decode_tokens]
+    num_spare = max_sizes - len(for_decodes)
+    largest_for_prompts = for_prompts[-num_spare:] if num_spare > 0 else []
+    return sizes_of(decode, for_decodes + largest_for_prompts)
 
 
 @dataclass(frozen=True)
@@ -112,21 +129,25 @@ class Plan:
 
     @property
     def draft_graphs(self) -> list[Graph]:
-        deployment, sizes = self.deployment, self.sizes
+        deployment = self.deployment
+        sizes = self.sizes
+        # The first pass of EAGLE3 or MTP has the shape of the target's step.
         graphs = self._verifier_graphs(deployment.eagle_layers) if deployment.eagle_layers else []
         if deployment.mode.decode_mode() != CUDAGraphMode.FULL:
             return graphs
-        seqs = deployment.max_num_seqs
         if deployment.draft_block:
-            lens = {deployment.draft_block: seqs}
-            return _uniform_graphs(sizes.decode_requests, lens, sizes.draft_token_cap)
+            query_lens = {deployment.draft_block: deployment.max_num_seqs}
+            return _uniform_graphs(sizes.decode_requests, query_lens, sizes.draft_token_cap)
         if deployment.eagle_layers and deployment.verify_len > 2 and sizes.decode_requests:
-            one_row = graph_sizes(deployment.admitted)
-            graphs += _uniform_graphs(one_row, {1: seqs}, sizes.decode_token_cap)
+            # Its later passes have one row for each request.
+            batch_sizes = graph_sizes(deployment.admitted)
+            query_lens = {1: deployment.max_num_seqs}
+            graphs += _uniform_graphs(batch_sizes, query_lens, sizes.decode_token_cap)
         return graphs
 
     def _verifier_graphs(self, layers: int) -> list[Graph]:
-        deployment, sizes = self.deployment, self.sizes
+        deployment = self.deployment
+        sizes = self.sizes
         graphs = []
         if deployment.has_decode_graphs and deployment.adaptive:
             rows = max(sizes.decode_requests, default=0) * deployment.verify_len
@@ -135,10 +156,12 @@ class Plan:
         elif deployment.has_decode_graphs:
             lens = deployment.verify_lens or {deployment.verify_len: deployment.max_num_seqs}
             graphs = _uniform_graphs(sizes.decode_requests, lens, sizes.decode_token_cap)
-        if mixed := deployment.mode.mixed_mode():
-            pieces = layers + 1 if mixed == CUDAGraphMode.PIECEWISE else 1
+        if mixed_mode := deployment.mode.mixed_mode():
+            pieces = layers + 1 if mixed_mode == CUDAGraphMode.PIECEWISE else 1
             longest = deployment.max_num_seqs * deployment.max_model_len
-            graphs += [Graph(n, None, pieces) for n in sizes.prefill_tokens if n <= longest]
+            graphs += [
+                Graph(rows, pieces=pieces) for rows in sizes.prefill_tokens if rows <= longest
+            ]
         return graphs
 
     @property
@@ -154,40 +177,53 @@ class Plan:
         return self.streams <= self.deployment.streams.available
 
     def verify_len_at(self, batch: int) -> int:
-        tiers = sorted((top, n) for n, top in (self.deployment.verify_lens or {}).items())
-        return next((n for top, n in tiers if batch <= top), self.deployment.verify_len)
+        """The rows that each request has in a step of this many requests."""
+        verify_lens = self.deployment.verify_lens or {}
+        tiers = sorted((largest_batch, length) for length, largest_batch in verify_lens.items())
+        for largest_batch, length in tiers:
+            if batch <= largest_batch:
+                return length
+        return self.deployment.verify_len
 
     def padded_rows(self) -> list[int | None]:
         """For each admitted batch size, the rows of the target graph that decodes it."""
-        graphs = self.target_graphs
-        # vLLM prefers a graph of the batch's own shape, then a whole graph, then pieces.
-        kinds: dict[tuple[int | None, bool], list[int]] = {}
-        for graph in sorted(graphs, key=lambda graph: graph.rows):
-            kinds.setdefault((graph.rows_per_request, graph.pieces > 1), []).append(graph.rows)
-        padded = []
-        for batch in range(1, self.deployment.admitted + 1):
+        # The sizes of each kind of graph, by its rows for a request and whether it is piecewise.
+        sizes_by_kind: dict[tuple[int | None, bool], list[int]] = defaultdict(list)
+        for graph in sorted(self.target_graphs, key=lambda graph: graph.rows):
+            sizes_by_kind[graph.rows_per_request, graph.pieces > 1].append(graph.rows)
+
+        def graph_rows(batch: int) -> int | None:
             length = self.verify_len_at(batch)
-            rows = batch * length
-            choices = (kinds.get(key, []) for key in ((length, False), (None, False), (None, True)))
-            fitting = (c[bisect.bisect_left(c, rows)] for c in choices if c and c[-1] >= rows)
-            padded.append(next(fitting, None))
-        return padded
+            # vLLM prefers a graph of the batch's own shape, then a whole graph, then pieces.
+            for kind in ((length, False), (None, False), (None, True)):
+                sizes = sizes_by_kind[kind]
+                index = bisect.bisect_left(sizes, batch * length)
+                if index < len(sizes):
+                    return sizes[index]
+            return None
+
+        return [graph_rows(batch) for batch in range(1, self.deployment.admitted + 1)]
 
     @property
     def covered(self) -> int:
         """Every decode batch of up to this many requests has a target graph."""
-        return [*self.padded_rows(), None].index(None)
+        padded_rows = self.padded_rows()
+        return padded_rows.index(None) if None in padded_rows else len(padded_rows)
 
     @property
     def padding(self) -> float:
         """Padding rows over real rows, across the batch sizes that have a graph."""
-        pairs = [
-            (padded, batch * self.verify_len_at(batch))
-            for batch, padded in enumerate(self.padded_rows(), start=1)
-            if padded
-        ]
-        return sum(a - b for a, b in pairs) / sum(b for _, b in pairs) if pairs else 0.0
+        real_rows = 0
+        graph_rows = 0
+        for batch, padded in enumerate(self.padded_rows(), start=1):
+            if padded:
+                real_rows += batch * self.verify_len_at(batch)
+                graph_rows += padded
+        return (graph_rows - real_rows) / real_rows if real_rows else 0.0
 
 
-def _uniform_graphs(requests: list[int], lens: Mapping[int, int], cap: int) -> list[Graph]:
-    return [Graph(n * rows, n) for n, rows in decode_cudagraph_capture_shapes(requests, lens, cap)]
+def _uniform_graphs(
+    batch_sizes: list[int], query_lens: Mapping[int, int], max_tokens: int
+) -> list[Graph]:
+    shapes = decode_cudagraph_capture_shapes(batch_sizes, query_lens, max_tokens)
+    return [Graph(rows=num_reqs * query_len, requests=num_reqs) for num_reqs, query_len in shapes]

@@ -36,7 +36,7 @@ def summary(plan: Plan) -> str:
 
 def departures(plan: Plan, target: list[Graph], draft: list[Graph]) -> Iterator[str]:
     """How the graphs that were captured differ from the plan's."""
-    models = ("target", plan.target_graphs, target), ("draft", plan.draft_graphs, draft)
+    models = [("target", plan.target_graphs, target), ("draft", plan.draft_graphs, draft)]
     for name, planned, captured in models:
         if Counter(planned) != Counter(captured):
             yield (
@@ -68,38 +68,43 @@ def dropped_schedule(plan: Plan) -> Limit:
 
 
 def budget_limit(deployment: Deployment) -> Limit | None:
-    budget, seqs, rows = deployment.token_budget, deployment.max_num_seqs, deployment.verify_len
+    budget = deployment.token_budget
+    verify_len = deployment.verify_len
+    decode_tokens = deployment.max_num_seqs * verify_len
+    prefill_room = budget - deployment.admitted * verify_len
     # With less than this beside the decodes, even a short prompt takes many eager steps.
-    enough = min(BLOCK_SIZE, deployment.max_model_len - rows)
-    room = budget - deployment.admitted * rows
-    if budget >= seqs * rows and room >= enough:
+    enough_room = min(BLOCK_SIZE, deployment.max_model_len - verify_len)
+    admits_all = budget >= decode_tokens
+    if admits_all and prefill_room >= enough_room:
         return None
-    flags = deployment.budget_flags(seqs * rows + enough)
+
+    flags = deployment.budget_flags(decode_tokens + enough_room)
     default = f"Drop {' and '.join(flags)}: the default admits all and leaves room for prefill."
-    if budget >= seqs * rows:
+    if admits_all:
         return Limit(
-            f"A budget of {budget} tokens leaves {room or 'none'} for prefill beside "
+            f"A budget of {budget} tokens leaves {prefill_room or 'none'} for prefill beside "
             f"{deployment.admitted} decoding requests, so prompts take many eager steps.",
             default,
         )
-    least = " ".join(f"{flag} {seqs * rows}" for flag in deployment.budget_flags(seqs * rows))
+    least = " ".join(f"{flag} {decode_tokens}" for flag in deployment.budget_flags(decode_tokens))
     return Limit(
-        f"A budget of {budget} tokens admits {deployment.admitted} of {seqs} requests, "
-        f"at {rows} rows each.",
+        f"A budget of {budget} tokens admits {deployment.admitted} of {deployment.max_num_seqs} "
+        f"requests, at {verify_len} rows each.",
         f"{default} {least} is the least that admits all, and leaves none.",
     )
 
 
 def limits(plan: Plan) -> list[Limit]:
     deployment = plan.deployment
-    admitted, seqs = deployment.admitted, deployment.max_num_seqs
+    admitted = deployment.admitted
+    max_num_seqs = deployment.max_num_seqs
     found = []
     if limit := budget_limit(deployment):
         found.append(limit)
-    if admitted < seqs and deployment.token_budget >= seqs * deployment.verify_len:
+    if admitted < max_num_seqs and deployment.token_budget >= max_num_seqs * deployment.verify_len:
         found.append(
             Limit(
-                f"--max-num-active-seqs admits {admitted} of {seqs} requests.",
+                f"--max-num-active-seqs admits {admitted} of {max_num_seqs} requests.",
                 "Drop it to admit all.",
             )
         )

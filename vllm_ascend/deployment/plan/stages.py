@@ -7,27 +7,38 @@ from vllm.distributed.utils import get_pp_indices
 
 
 class Stage(NamedTuple):
-    number: int  # From 0.
+    number: int  # The first is 0.
     layers: int
-    is_last: bool  # That one samples, and holds the draft.
+    is_last: bool  # The last stage samples, and holds the draft.
     neighbours: int
 
     @property
     def communicators(self) -> int:
         """One for each neighbour (torch_npu's pointToPoint), and one that returns the samples."""
-        return self.neighbours + bool(self.neighbours)
+        return self.neighbours + 1 if self.neighbours else 0
 
 
 def stages_of(config: VllmConfig) -> list[Stage]:
-    layers = config.model_config.get_total_num_hidden_layers()
-    count = config.parallel_config.pipeline_parallel_size
-    shares = (range(*get_pp_indices(layers, number, count)) for number in range(count))
-    return [
-        Stage(n, len(share), n == count - 1, neighbours=(n > 0) + (n < count - 1))
-        for n, share in enumerate(shares)
-    ]
+    num_layers = config.model_config.get_total_num_hidden_layers()
+    pp_size = config.parallel_config.pipeline_parallel_size
+    stages = []
+    for pp_rank in range(pp_size):
+        start, end = get_pp_indices(num_layers, pp_rank, pp_size)
+        neighbours = [rank for rank in (pp_rank - 1, pp_rank + 1) if 0 <= rank < pp_size]
+        stage = Stage(
+            number=pp_rank,
+            layers=end - start,
+            is_last=pp_rank == pp_size - 1,
+            neighbours=len(neighbours),
+        )
+        stages.append(stage)
+    return stages
 
 
 def upper_bound(config: VllmConfig) -> Stage:
     """All stages capture the same sizes, so these are chosen for one that has the most of all."""
-    return Stage(*map(max, zip(*stages_of(config), strict=True)))
+    stages = stages_of(config)
+    return stages[-1]._replace(
+        layers=max(stage.layers for stage in stages),
+        neighbours=max(stage.neighbours for stage in stages),
+    )

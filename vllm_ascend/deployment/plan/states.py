@@ -8,29 +8,36 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 
 
 def state_blocks(groups: Sequence[KVCacheGroup], draft_tokens: int) -> int:
-    return sum(map(is_mamba_group, groups)) * (1 + draft_tokens)
+    """The blocks that one request's states take: a state for its token, and one for each draft."""
+    state_groups = [group for group in groups if is_mamba_group(group)]
+    return len(state_groups) * (1 + draft_tokens)
 
 
 def requests_in(blocks: int, groups: Sequence[KVCacheGroup], draft_tokens: int) -> int:
     """No more can run at once, however short they are. One block is vLLM's null block."""
-    others = sum(not is_mamba_group(group) for group in groups)
-    return max((blocks - 1) // (state_blocks(groups, draft_tokens) + others), 1)
+    attention_groups = [group for group in groups if not is_mamba_group(group)]
+    blocks_per_request = state_blocks(groups, draft_tokens) + len(attention_groups)
+    return max((blocks - 1) // blocks_per_request, 1)
 
 
 def limit_sequences(config: VllmConfig, requests: int) -> None:
-    """Before a runner is built, so that its buffers and its profile are for no more."""
+    """Call it before a runner is built, so that its buffers and its profile are for no more."""
     admit(config, requests)
     config.scheduler_config.max_num_seqs = min(config.scheduler_config.max_num_seqs, requests)
 
 
 def admit(config: VllmConfig, requests: int) -> None:
-    """Drops the decode graphs of larger batches."""
-    scheduler, options = config.scheduler_config, config.compilation_config
+    """Admits no more than this many requests, and drops the decode graphs of larger batches."""
+    scheduler = config.scheduler_config
     if requests >= (scheduler.max_num_active_seqs or scheduler.max_num_seqs):
         return
     scheduler.max_num_active_seqs = requests
-    if sizes := options.decode_cudagraph_capture_request_sizes:
-        options.decode_cudagraph_capture_request_sizes = sorted({min(n, requests) for n in sizes})
-        # vLLM derives these two, and refuses to copy a configuration in which they are stale.
-        options.cudagraph_capture_sizes = options.max_cudagraph_capture_size = None
+    compilation = config.compilation_config
+    if sizes := compilation.decode_cudagraph_capture_request_sizes:
+        capped_sizes = {min(size, requests) for size in sizes}
+        compilation.decode_cudagraph_capture_request_sizes = sorted(capped_sizes)
+        # vLLM derives these two where they are None, and refuses to copy a configuration in which
+        # they are stale.
+        compilation.cudagraph_capture_sizes = None  # type: ignore[assignment]
+        compilation.max_cudagraph_capture_size = None  # type: ignore[assignment]
         config._set_cudagraph_sizes()

@@ -20,7 +20,8 @@ PACKAGES = {
 
 def causes(config: VllmConfig) -> Iterator[str]:
     yield from _loader_causes(config.load_config, "--load-format")
-    if (spec := config.speculative_config) and spec.draft_load_config:
+    spec = config.speculative_config
+    if spec is not None and spec.draft_load_config:
         flag = "--speculative-config.draft_load_config.load_format"
         yield from _loader_causes(spec.draft_load_config, flag)
     parallel = config.parallel_config
@@ -28,14 +29,16 @@ def causes(config: VllmConfig) -> Iterator[str]:
         yield from _class_causes("--worker-cls", parallel.worker_cls, base=WORKER)
     if parallel.worker_extension_cls:
         yield from _class_causes("--worker-extension-cls", parallel.worker_extension_cls)
-    if isinstance(scheduler := config.scheduler_config.scheduler_cls, str):
-        yield from _class_causes("--scheduler-cls", scheduler)
+    scheduler_cls = config.scheduler_config.scheduler_cls
+    if isinstance(scheduler_cls, str):
+        yield from _class_causes("--scheduler-cls", scheduler_cls)
 
 
 def _loader_causes(load: LoadConfig, flag: str) -> Iterator[str]:
     if load.load_format in CUDA_LOADERS:  # The settings table refuses these.
         return
-    if (package := PACKAGES.get(load.load_format)) and not find_spec(package):
+    package = PACKAGES.get(load.load_format)
+    if package and not find_spec(package):
         yield f"{flag} {load.load_format} needs the package {package}. Install it."
         return
     try:

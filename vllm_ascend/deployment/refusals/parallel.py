@@ -24,7 +24,8 @@ def causes(config: VllmConfig) -> Iterator[str]:
             f"{sum(stage.layers for stage in stages)} layers. Use fewer stages."
         )
     # vLLM's other scheduler takes a request's drafts while its token is still in the pipeline.
-    if stages[1:] and config.speculative_config and not config.scheduler_config.async_scheduling:
+    is_async = config.scheduler_config.async_scheduling
+    if len(stages) > 1 and config.speculative_config and not is_async:
         yield (
             "Speculation across pipeline stages needs async scheduling, or vLLM 0.36.0 crashes. "
             "Drop --no-async-scheduling, or use --distributed-executor-backend mp."
@@ -33,7 +34,9 @@ def causes(config: VllmConfig) -> Iterator[str]:
 
 def check_hidden_states(target: torch.nn.Module, config: VllmConfig) -> None:
     """For a draft that reads the states of some of the target's layers."""
-    model, method = config.model_config.architecture, config.speculative_config.method
+    assert config.speculative_config is not None
+    model = config.model_config.architecture
+    method = config.speculative_config.method
     decoder = get_eagle_decoder(target)
     relays = decoder is not None and decoder.supports_aux_hidden_states_over_pp
     if config.parallel_config.pipeline_parallel_size > 1 and not relays:
@@ -49,32 +52,44 @@ def tensor_parallel_sizes(config: VllmConfig) -> list[int]:
     return [size for size in range(1, heads + 1) if not any(_uneven(config, size))]
 
 
-def _uneven(config: VllmConfig, size: int) -> Iterator[str]:
-    parallel, spec = config.parallel_config, config.speculative_config
-    models: dict[str, ModelConfig] = {"model": config.model_config}
+def _uneven(config: VllmConfig, tp_size: int) -> Iterator[str]:
+    """Names each part of the target and the draft that this many ranks cannot share out."""
+    models = {"model": config.model_config}
+    spec = config.speculative_config
     if spec is not None and spec.uses_target_hidden_states:
         models["draft"] = spec.draft_model_config  # vLLM shards it as it does the target.
     for name, model in models.items():
-        shape = model.hf_text_config
-        parts = {"attention heads": model.model_arch_config.total_num_attention_heads}
-        if size % (kv_heads := model.get_total_num_kv_heads() or 1):  # Otherwise they are copied.
-            parts["key-value heads"] = kv_heads
-        for kind in kinds_of(model):
-            parts |= kind.sharded_sizes(model)
-        dense_widths = _widths(getattr(shape, "intermediate_size", None))
-        if not model.is_moe or getattr(shape, "first_k_dense_replace", False):
-            parts["MLP columns"] = next((width for width in dense_widths if width % size), 0)
-        if model.is_moe and not parallel.enable_expert_parallel:
-            dp = parallel.data_parallel_size
-            replicas = f" in {dp} data-parallel replicas" if dp > 1 else ""
-            for width in _widths(getattr(shape, "moe_intermediate_size", None)) or dense_widths:
-                if width % (size * dp):
-                    yield (
-                        f"the {width} columns of each expert{replicas} without "
-                        "--enable-expert-parallel"
-                    )
-        parts["padded vocabulary rows"] = pad_vocab_size(model.get_vocab_size())
-        yield from (f"the {name}'s {n} {part}" for part, n in parts.items() if n % size)
+        if model.is_moe and not config.parallel_config.enable_expert_parallel:
+            yield from _uneven_experts(model, tp_size, config.parallel_config.data_parallel_size)
+        for part, count in _sharded_sizes(model, tp_size).items():
+            if count % tp_size:
+                yield f"the {name}'s {count} {part}"
+
+
+def _sharded_sizes(model: ModelConfig, tp_size: int) -> dict[str, int]:
+    text_config = model.hf_text_config
+    sizes = {"attention heads": model.model_arch_config.total_num_attention_heads}
+    num_kv_heads = model.get_total_num_kv_heads() or 1
+    if tp_size % num_kv_heads:  # Otherwise vLLM copies each to several ranks.
+        sizes["key-value heads"] = num_kv_heads
+    for kind in kinds_of(model):
+        sizes |= kind.sharded_sizes(model)
+    if not model.is_moe or getattr(text_config, "first_k_dense_replace", False):
+        widths = _widths(getattr(text_config, "intermediate_size", None))
+        sizes["MLP columns"] = next((width for width in widths if width % tp_size), 0)
+    sizes["padded vocabulary rows"] = pad_vocab_size(model.get_vocab_size())
+    return sizes
+
+
+def _uneven_experts(model: ModelConfig, tp_size: int, dp_size: int) -> Iterator[str]:
+    """Without expert parallelism, each expert is cut across the ranks of all replicas."""
+    text_config = model.hf_text_config
+    widths = _widths(getattr(text_config, "moe_intermediate_size", None))
+    widths = widths or _widths(getattr(text_config, "intermediate_size", None))
+    replicas = f" in {dp_size} data-parallel replicas" if dp_size > 1 else ""
+    for width in widths:
+        if width % (tp_size * dp_size):
+            yield f"the {width} columns of each expert{replicas} without --enable-expert-parallel"
 
 
 def _widths(saved: int | list[int] | None) -> list[int]:

@@ -25,8 +25,8 @@ KERNEL_CHOICES = (
 class Setting:
     """One field of a configuration."""
 
-    owner: Any  # Any of vLLM's config classes.
-    path: str  # From VllmConfig.
+    owner: Any  # It is an instance of any of vLLM's config classes.
+    path: str  # The attributes that lead to it from VllmConfig, with dots between them.
     rule: Rule
 
     @property
@@ -57,7 +57,7 @@ class Setting:
             return getattr(CompilationConfig(), self.name)
         if self.path == "parallel_config.eplb_config":
             return EPLBConfig(num_redundant_experts=0)
-        field = next(each for each in dataclasses.fields(self.owner) if each.name == self.name)
+        field = self.owner.__dataclass_fields__[self.name]
         if isinstance(field.default, FieldInfo):
             return field.default.get_default(call_default_factory=True)
         if field.default_factory is not dataclasses.MISSING:
@@ -72,7 +72,7 @@ class Setting:
 class Review:
     """Sentences about what the user gave."""
 
-    causes: dict[str, str]  # By path.
+    causes: dict[str, str]  # Each is under its setting's path.
     notes: list[str]
 
 
@@ -87,8 +87,9 @@ def settings_of(owner: object, prefix: str = "") -> Iterator[Setting]:
 @contextmanager
 def reviewing(config: VllmConfig) -> Iterator[None]:
     """vLLM fills the configuration in within this, by when the ignored settings are gone."""
-    # It travels to the workers, but not into vLLM's copies.
-    review = config.ascend_review = _review(config)
+    review = _review(config)
+    # As an attribute that is no field, it travels to the workers but not into vLLM's copies.
+    config.ascend_review = review  # type: ignore[attr-defined]
     try:
         yield
     except Exception as error:
@@ -141,7 +142,8 @@ def notes(config: VllmConfig) -> list[str]:
 
 
 def _chosen_by_vllm(config: VllmConfig) -> Iterator[tuple[Setting, Refused]]:
-    if (review := review_of(config)) is None:
+    review = review_of(config)
+    if review is None:
         return
     for setting in settings_of(config):
         rule = setting.rule
@@ -157,7 +159,8 @@ def _is_unserved(setting: Setting, rule: Refused, config: VllmConfig) -> bool:
         return False
     if rule.only:
         return value in rule.only
-    return any(each not in rule.values for each in (value if isinstance(value, list) else [value]))
+    choices = value if isinstance(value, list) else [value]
+    return any(choice not in rule.values for choice in choices)
 
 
 def _ignore(setting: Setting, because: str, review: Review) -> None:
