@@ -33,13 +33,18 @@ def main(argv: list[str]) -> None:
     if not register_platform():
         print("No Ascend card found: using the software NPU, which runs on the CPU.")
         settings["VLLM_ASCEND_SIM"] = "a2"
-    command = [
-        *("serve", MODEL, "--host", "127.0.0.1", "--port", "8000"),
-        *("--max-num-seqs", "4", "--max-num-batched-tokens", "256"),
-        *("--kv-cache-memory-bytes", "512M"),
-        *("--speculative-config", json.dumps(speculation(options.method))),
-        *extra,
-    ]
+    flags = {
+        "--host": "127.0.0.1",
+        "--port": "8000",
+        "--max-num-seqs": "4",
+        "--max-num-batched-tokens": "256",
+        "--kv-cache-memory-bytes": "512M",
+        "--speculative-config": json.dumps(speculation(options.method)),
+    }
+    command = ["serve", MODEL]
+    for flag, value in flags.items():
+        command += [flag, value]
+    command += extra
     assignments = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
     print(*assignments, shlex.join(["vllm", *command]), flush=True)
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]  # The `vllm` beside this plugin.

@@ -12,7 +12,8 @@ from vllm_ascend.device.chips import CARD_GIB, CHIPS
 
 
 def _gib(text: str) -> float:
-    if not 0 < (size := float(text)) < math.inf:
+    size = float(text)
+    if not 0 < size < math.inf:
         raise ValueError(text)
     return size
 
@@ -25,9 +26,13 @@ def main(argv: list[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--chip", type=str.lower, choices=CHIPS, help="default: this card, or a2")
-    size = parser.add_mutually_exclusive_group().add_argument
-    size("--card-gb", type=int, choices=CARD_GIB, help="as it is sold; default: this card, or 64")
-    size("--card-gib", type=_gib, metavar="GIB", help="any other card's memory, as torch sees it")
+    card = parser.add_mutually_exclusive_group()
+    card.add_argument(
+        "--card-gb", type=int, choices=CARD_GIB, help="as it is sold; default: this card, or 64"
+    )
+    card.add_argument(
+        "--card-gib", type=_gib, metavar="GIB", help="any other card's memory, as torch sees it"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options, serve_arguments = parser.parse_known_args(argv)
     if not serve_arguments:
@@ -46,10 +51,10 @@ def main(argv: list[str]) -> int:
         gib = CARD_GIB[64]
     try:
         with runtime.assuming(CHIPS.get(options.chip)):
-            deployment = read(serve_arguments)
+            arguments, config = read(serve_arguments)
             from vllm_ascend.cli.plan_facts import facts_of  # Reading has brought up the device.
 
-            facts = facts_of(*deployment, gib)
+            facts = facts_of(arguments, config, gib)
     except Exception as error:  # Whatever stops vLLM here would stop the server too.
         print(f"`vllm serve` would refuse this: {sentence_of(error)}", file=sys.stderr)
         return 1

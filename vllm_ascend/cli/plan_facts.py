@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.utils.mem_constants import GiB_bytes
 
 from vllm_ascend import patches
+from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
 from vllm_ascend.deployment.memory.advice import check_fit, state_limit
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
@@ -20,37 +20,54 @@ from vllm_ascend.device.chips import Chip
 from vllm_ascend.spec_decode.configs import trained_block_advice
 
 
-def facts_of(arguments: Namespace, config: VllmConfig, card_gib: float | None) -> dict[str, Any]:
+def facts_of(arguments: Namespace, config: VllmConfig, card_gib: float | None) -> Facts:
     """Without `card_gib`, it asks this machine's card."""
     patches.apply(*patches.IN_WORKER)  # The models are built as a worker would build them.
     chip = runtime.current_chip()
     plan = plan_of(config, chip)
-    limits, spec = report.limits(plan), config.speculative_config
-    if spec is not None and (advice := trained_block_advice(spec)):
-        limits.append(report.Limit(advice, ""))
-    key = "num_speculative_tokens_per_batch_size"
-    if (arguments.speculative_config or {}).get(key) and not getattr(spec, key):
-        limits.append(report.dropped_schedule(plan))
+    limits = report.limits(plan) + _draft_limits(arguments, config, plan)
+    stages = []
     try:
         card = int(card_gib * GiB_bytes) if card_gib else runtime.card_memory()
-        stages = count_stages(config, card)
-        check_fit(account := tightest(stages), trust_estimates=True)
-        memory = _memory(account)
-        if limit := state_limit(account):
+        accounts = count_stages(config, card)
+        tightest_account = tightest(accounts)
+        check_fit(tightest_account, trust_estimates=True)
+        memory = _memory(tightest_account)
+        if limit := state_limit(tightest_account):
             limits.append(limit)
-            states.admit(config, account.admitted())
+            states.admit(config, tightest_account.admitted())
             plan = plan_of(config, chip)
+        for account in accounts:
+            stage_plan = plan_of(config, chip, account.skeleton.stage)
+            stages.append(_stage(account, tightest_account, stage_plan))
     except Unbuildable as error:
         if not error.needs_values:
             raise
-        memory, stages = None, []
+        memory = None
         limits.append(report.UNCOUNTED)
-    said = {"limits": list(map(asdict, limits)), "notes": list(notes(config))}
-    by_stage = [_stage(s, account, plan_of(config, chip, s.skeleton.stage)) for s in stages]
-    return _graphs(plan, chip) | {"memory": memory, "stages": by_stage} | said
+    return _graphs(plan, chip) | {
+        "memory": memory,
+        "stages": stages,
+        "limits": [asdict(limit) for limit in limits],
+        "notes": list(notes(config)),
+    }
 
 
-def _stage(account: Account, tightest: Account, plan: Plan) -> dict[str, Any]:
+def _draft_limits(arguments: Namespace, config: VllmConfig, plan: Plan) -> list[report.Limit]:
+    spec = config.speculative_config
+    if spec is None:
+        return []
+    limits = []
+    if advice := trained_block_advice(spec):
+        limits.append(report.Limit(advice, ""))
+    given = arguments.speculative_config or {}
+    gave_schedule = given.get("num_speculative_tokens_per_batch_size")
+    if gave_schedule and not spec.num_speculative_tokens_per_batch_size:
+        limits.append(report.dropped_schedule(plan))
+    return limits
+
+
+def _stage(account: Account, tightest: Account, plan: Plan) -> Facts:
     return {
         "layers": account.skeleton.stage.layers,
         "weights_gib": account.skeleton.weights / GiB_bytes,
@@ -62,7 +79,7 @@ def _stage(account: Account, tightest: Account, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _memory(account: Account) -> dict[str, Any]:
+def _memory(account: Account) -> Facts:
     cache = account.cache()
     sizes = {
         "card": account.card,
@@ -74,7 +91,7 @@ def _memory(account: Account) -> dict[str, Any]:
         "kv_cache": cache.size,
     }
     estimated = ["activations_gib", "graphs_gib"]
-    if not account.fixed_cache:  # It gets what the estimates leave.
+    if not account.fixed_cache:  # The cache gets what the estimates leave.
         estimated += ["kv_cache_gib", "kv_cache_tokens", "full_length_requests"]
     return {f"{name}_gib": size / GiB_bytes for name, size in sizes.items()} | {
         "kv_cache_tokens": cache.tokens,
@@ -84,7 +101,7 @@ def _memory(account: Account) -> dict[str, Any]:
     }
 
 
-def _graphs(plan: Plan, chip: Chip) -> dict[str, Any]:
+def _graphs(plan: Plan, chip: Chip) -> Facts:
     deployment = plan.deployment
     return {
         "chip": chip.name,
@@ -93,8 +110,8 @@ def _graphs(plan: Plan, chip: Chip) -> dict[str, Any]:
         "token_budget": deployment.token_budget,
         "graph_mode": deployment.mode.name,
         "requests_with_graphs": plan.covered,
-        "target_graphs": list(map(asdict, plan.target_graphs)),
-        "draft_graphs": list(map(asdict, plan.draft_graphs)),
+        "target_graphs": [asdict(graph) for graph in plan.target_graphs],
+        "draft_graphs": [asdict(graph) for graph in plan.draft_graphs],
         "padding": plan.padding,
         "batches": [
             {"requests": batch, "rows": batch * plan.verify_len_at(batch), "graph_rows": rows}

@@ -3,23 +3,17 @@
 import itertools
 from typing import Any
 
+Facts = dict[str, Any]  # An object of the JSON that plan_facts.py makes.
 
-def table(facts: dict[str, Any]) -> str:
-    def count(graphs: list[dict[str, Any]]) -> str:
-        pieces = sum(graph["pieces"] for graph in graphs)
-        sizes = f", of {', '.join(str(graph['rows']) for graph in graphs)} rows" if graphs else ""
-        return f"{len(graphs)}{f' in {pieces} pieces' if pieces > len(graphs) else ''}{sizes}"
 
-    def span(values: list[int]) -> str:
-        return f"{values[0]}-{values[-1]}" if len(values) > 1 else str(values[0])
-
+def table(facts: Facts) -> str:
     head = {
         "Chip": facts["chip"],
         "Admitted requests": f"{facts['admitted_requests']} of {facts['max_num_seqs']}",
         "Token budget": facts["token_budget"],
         "Graph mode": facts["graph_mode"],
-        "Target graphs": count(facts["target_graphs"]),
-        "Draft graphs": count(facts["draft_graphs"]),
+        "Target graphs": _graphs(facts["target_graphs"]),
+        "Draft graphs": _graphs(facts["draft_graphs"]),
         "Padding": f"{facts['padding']:.1%} of real rows",
         "Streams": "{used} of {available}".format(**facts["streams"]),
     }
@@ -28,34 +22,58 @@ def table(facts: dict[str, Any]) -> str:
         lines += ["", *_memory(facts["memory"])]
     if len(facts["stages"]) > 1:
         lines += ["", *_stages(facts["stages"])]
-    row = "{:>10}{:>12}{:>12}{:>15}".format
-    lines += ["", row("Requests", "Real rows", "Graph rows", "Padding rows")]
-    for rows, group in itertools.groupby(facts["batches"], lambda batch: batch["graph_rows"]):
-        requests, real = zip(*((b["requests"], b["rows"]) for b in group), strict=True)
-        padding = span([rows - n for n in reversed(real)]) if rows else "-"
-        lines.append(row(span([*requests]), span([*real]), rows or "eager", padding))
+    lines += ["", *_batches(facts["batches"])]
     for limit in facts["limits"]:
         lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}".rstrip()]
-    lines += ["", *(f"Note: {note}" for note in facts["notes"])]
+    lines.append("")
+    lines += [f"Note: {note}" for note in facts["notes"]]
     return "\n".join(lines).rstrip()
 
 
-def _stages(stages: list[dict[str, Any]]) -> list[str]:
+def _graphs(graphs: list[Facts]) -> str:
+    text = str(len(graphs))
+    pieces = sum(graph["pieces"] for graph in graphs)
+    if pieces > len(graphs):
+        text += f" in {pieces} pieces"
+    if graphs:
+        text += f", of {', '.join(str(graph['rows']) for graph in graphs)} rows"
+    return text
+
+
+def _batches(batches: list[Facts]) -> list[str]:
+    """A line for each run of batch sizes that share a graph."""
+
+    def span(values: list[int]) -> str:
+        return f"{values[0]}-{values[-1]}" if len(values) > 1 else str(values[0])
+
+    row = "{:>10}{:>12}{:>12}{:>15}".format
+    lines = [row("Requests", "Real rows", "Graph rows", "Padding rows")]
+    for graph_rows, group in itertools.groupby(batches, lambda batch: batch["graph_rows"]):
+        run = list(group)
+        requests = [batch["requests"] for batch in run]
+        real_rows = [batch["rows"] for batch in run]
+        padding = span([graph_rows - rows for rows in reversed(real_rows)]) if graph_rows else "-"
+        lines.append(row(span(requests), span(real_rows), graph_rows or "eager", padding))
+    return lines
+
+
+def _stages(stages: list[Facts]) -> list[str]:
     row = "{:>5}{:>8}{:>11}{:>11}{:>21}{:>11}{:>9}  {}".format
     titles = ("Weights", "Draft", "Activations, graphs", "KV cache")
     lines = [row("Stage", "Layers", *titles, "Streams", "")]
     for number, stage in enumerate(stages):
         sizes = (f"{size:.2f} GiB" for key, size in stage.items() if key.endswith("_gib"))
-        remark = "(shown above)" * stage["limits_the_cache"]
+        remark = "(shown above)" if stage["limits_the_cache"] else ""
         lines.append(row(number, stage["layers"], *sizes, stage["streams"], remark))
     return [line.rstrip() for line in lines]
 
 
-def _memory(memory: dict[str, Any]) -> list[str]:
+def _memory(memory: Facts) -> list[str]:
     def line(name: str, key: str) -> str:
-        return f"{name:<19}{memory[key]:6.2f} GiB" + ", estimated" * (key in memory["estimated"])
+        remark = ", estimated" if key in memory["estimated"] else ""
+        return f"{name:<19}{memory[key]:6.2f} GiB{remark}"
 
-    about = "about " * ("kv_cache_tokens" in memory["estimated"])
+    about = "about " if "kv_cache_tokens" in memory["estimated"] else ""
     return [
         line("Each card may use", "budget_gib") + f" of {memory['card_gib']:.2f}",
         line("  Weights", "weights_gib"),

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NoReturn
 
 import yaml
 from typing_extensions import override
@@ -18,7 +19,7 @@ from vllm_ascend.errors import sentence_of
 
 
 class Parser(FlexibleArgumentParser):
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.hints: list[str] = []
 
@@ -37,8 +38,8 @@ class Parser(FlexibleArgumentParser):
         return super().load_config_file(file_path)
 
     @override
-    def error(self, message: str) -> None:
-        raise ValueError(message)  # In place of a page of usage.
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)  # argparse would print a page of usage.
 
 
 def _without_value(settings: dict[str, object]) -> Iterator[str]:
@@ -72,5 +73,6 @@ def _configure(arguments: argparse.Namespace) -> VllmConfig:
     folder = Path(engine.tokenizer or engine.model)
     if folder.is_dir() and not any(folder.glob("tokenizer*")):
         # vLLM would look up the parser's tokens, and no plan depends on them.
-        engine.reasoning_parser, engine.reasoning_config = "", None
+        engine.reasoning_parser = ""
+        engine.reasoning_config = None
     return engine.create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -25,7 +25,8 @@ LISTENING = ("--host", "--port", "--uds", "--ssl-keyfile", "--ssl-certfile", "--
 def take(argv: list[str], flags: Container[str]) -> tuple[list[str], list[str]]:
     """These flags with their values, and the rest. vLLM also takes --a_b and --a-b.key=value."""
     taken: list[str] = []
-    rest = side = list[str]()
+    rest: list[str] = []
+    side = rest  # A value goes where the flag before it went.
     for word in argv:
         if flag := re.match(r"--?[a-zA-Z][\w-]*(?=[.=]|$)", word):
             side = taken if flag[0].replace("_", "-") in flags else rest
@@ -35,7 +36,7 @@ def take(argv: list[str], flags: Container[str]) -> tuple[list[str], list[str]]:
 
 @dataclass(frozen=True)
 class Arguments:
-    serve: list[str]  # Without speculation.
+    serve: list[str]  # The arguments of `vllm serve`, without those of speculation.
     draft: dict[str, Any]  # What --speculative-config holds, without what is being tuned.
     given_tokens: int | None
     bench: list[str]
@@ -43,41 +44,68 @@ class Arguments:
     client: argparse.Namespace
 
     def serving(self, setting: Setting) -> list[str]:
-        speculation = ["--speculative-config", json.dumps(self.draft | setting.speculation())]
-        return self.serve + speculation * (setting != OFF)
+        if setting == OFF:
+            return list(self.serve)
+        return [*self.serve, "--speculative-config", json.dumps(self.draft | setting.speculation())]
 
 
 def share(argv: list[str]) -> Arguments:
     """A flag that both commands know is the server's."""
-    vllm, bench_parser = Parser(prog="vllm"), Parser(prog="vllm bench serve")
-    serve_parser = ServeSubcommand().subparser_init(vllm.add_subparsers())
+    vllm_parser = Parser(prog="vllm")
+    serve_parser = ServeSubcommand().subparser_init(vllm_parser.add_subparsers())
+    bench_parser = Parser(prog="vllm bench serve")
     add_cli_args(bench_parser)
     flags = bench_parser._option_string_actions.keys() - serve_parser._option_string_actions.keys()
     bench, serve = take(argv, flags)
     if "--config" in serve:
-        serve = vllm._pull_args_from_config(["serve", *serve])[1:]
-    server = vllm.parse_args(["serve", *serve])
+        serve = vllm_parser._pull_args_from_config(["serve", *serve])[1:]
+
+    server = vllm_parser.parse_args(["serve", *serve])
     if server.model_tag and server.model_tag != serve[0] and "--model" not in serve:
         raise ValueError(f"Put the model, {server.model_tag}, before the other arguments.")
     if server.nnodes > 1:
         raise ValueError("tune starts servers on this machine only. Drop --nnodes.")
-    draft = {key: value for key, name in SHORTHANDS.items() if (value := getattr(server, name))}
-    draft |= {key.replace("-", "_"): v for key, v in (server.speculative_config or {}).items()}
+    draft = _speculative_config(server)
     if not draft:
         raise ValueError("""Name the draft, as in --speculative-config '{"model": "DRAFT"}'.""")
-    tokens = draft.pop("num_speculative_tokens", None)
+    given_tokens = draft.pop("num_speculative_tokens", None)
     for key in (SCHEDULE, "enable_adaptive_verification"):
         draft.pop(key, None)
+
     bench_parser.set_defaults(
         model=server.model_tag or server.model,
-        served_model_name=(server.served_model_name or [None])[0],
-        **{k: getattr(server, k) for k in ("tokenizer", "tokenizer_mode", "trust_remote_code")},
-        **{"backend": "openai-chat", "endpoint": "/v1/chat/completions"},
-        **{"dataset_name": None, "num_prompts": None, "disable_tqdm": True},
+        served_model_name=server.served_model_name[0] if server.served_model_name else None,
+        tokenizer=server.tokenizer,
+        tokenizer_mode=server.tokenizer_mode,
+        trust_remote_code=server.trust_remote_code,
+        backend="openai-chat",
+        endpoint="/v1/chat/completions",
+        dataset_name=None,
+        num_prompts=None,
+        disable_tqdm=True,
     )
     client = bench_parser.parse_args(bench)
     if client.max_concurrency:
         raise ValueError("Use --concurrency in place of --max-concurrency.")
     if client.dataset_path and not client.dataset_name:
         raise ValueError("--dataset-path needs a --dataset-name, such as custom or sharegpt.")
-    return Arguments(take(serve, SPECULATION)[1], draft, tokens, bench, server.api_key, client)
+    _, without_speculation = take(serve, SPECULATION)
+    return Arguments(
+        serve=without_speculation,
+        draft=draft,
+        given_tokens=given_tokens,
+        bench=bench,
+        api_keys=server.api_key,
+        client=client,
+    )
+
+
+def _speculative_config(server: argparse.Namespace) -> dict[str, Any]:
+    """What --speculative-config and its shorthands give together."""
+    config = {}
+    for key, shorthand in SHORTHANDS.items():
+        if value := getattr(server, shorthand):
+            config[key] = value
+    for key, value in (server.speculative_config or {}).items():
+        config[key.replace("-", "_")] = value
+    return config

@@ -25,8 +25,8 @@ from vllm_ascend.cli.tune.choice import Setting
 Runs = dict[int, list[dict[str, Any]]]
 START_SECONDS = 3600  # The first start may download the weights.
 # The kernel ends the server even if this process is killed.
-SERVE = ["setpriv", "--pdeathsig", "TERM", "env", "VLLM_LOGGING_LEVEL=INFO", sys.executable]
-SERVE += ["-m", "vllm.entrypoints.cli.main", "serve"]
+LAUNCHER = ["setpriv", "--pdeathsig", "TERM", "env", "VLLM_LOGGING_LEVEL=INFO"]
+SERVE = [*LAUNCHER, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 
 
 class DidNotStart(RuntimeError):
@@ -35,29 +35,37 @@ class DidNotStart(RuntimeError):
 
 class Bench:
     def __init__(self, arguments: Arguments, folder: Path, loads: list[int], repeats: int) -> None:
-        self._arguments, self._loads, self._repeats = arguments, loads, repeats
-        self._client = client = copy.copy(arguments.client)
+        client = copy.copy(arguments.client)
+        self._arguments = arguments
+        self._client = client
+        self._loads = loads
+        self._repeats = repeats
         self.folder = folder
         if client.dataset_name:
             self._try_dataset()
         self.folder.mkdir(parents=True, exist_ok=True)
         if not client.dataset_name:  # vLLM's default is random tokens, which no draft predicts.
             chats = [{"conversations": [{"value": text}, {"value": ""}]} for text in PROMPTS]
-            (prompts := self.folder / "prompts.json").write_text(json.dumps(chats))
-            client.dataset_name, client.dataset_path = "sharegpt", str(prompts)
+            prompts = self.folder / "prompts.json"
+            prompts.write_text(json.dumps(chats))
+            client.dataset_name = "sharegpt"
+            client.dataset_path = str(prompts)
             client.output_len = client.output_len or 128
         if keys := arguments.api_keys or os.environ.get("VLLM_API_KEY", "").split():
             os.environ["OPENAI_API_KEY"] = keys[0]
 
-    def _prompts(self, load: int) -> int:
+    def _num_prompts(self, load: int) -> int:
         return max(self._client.num_prompts or max(4 * load, 8), load)
 
     def _try_dataset(self) -> None:
-        """A server can take many minutes to start."""
+        """Finds a bad dataset now, since a server can take many minutes to start."""
         client = copy.copy(self._client)
-        client.num_prompts = self._prompts(max(self._loads))
-        options = {key: getattr(client, key) for key in ("tokenizer_mode", "trust_remote_code")}
-        tokenizer = get_tokenizer(client.tokenizer or client.model, **options)
+        client.num_prompts = self._num_prompts(max(self._loads))
+        tokenizer = get_tokenizer(
+            client.tokenizer or client.model,
+            tokenizer_mode=client.tokenizer_mode,
+            trust_remote_code=client.trust_remote_code,
+        )
         try:
             get_samples(client, tokenizer)
         except Exception as error:
@@ -67,28 +75,37 @@ class Bench:
     def measure(self, setting: Setting) -> Runs:
         stem = re.sub(r"\W+", "-", str(setting))
         # A concurrency's repeats are apart in time, so that their spread shows any drift.
-        cases = [(load, repeat) for repeat in range(self._repeats) for load in self._loads]
-        files = {case: self.folder / "{}.c{}.r{}.json".format(stem, *case) for case in cases}
-        missing = [case for case in cases if not files[case].exists()]
-        print(f"  {len(cases) - len(missing)} of {len(cases)} results are saved.", flush=True)
-        log, warm = self.folder / f"{stem}.log", set()
-        with self._server(setting, log) if missing else contextlib.nullcontext("") as url:
-            for load, repeat in missing:
-                result = self._run(url, load, repeat, warm_up=load not in warm)
-                warm.add(load)
-                (part := self.folder / "result.part").write_text(json.dumps(result, default=str))
-                part.replace(files[load, repeat])
-                rate = f"{result['output_throughput']:.1f} tokens/s"
-                print(f"  Concurrency {load}, repeat {repeat + 1}: {rate}", flush=True)
-        return {
-            load: [json.loads(files[load, n].read_text()) for n in range(self._repeats)]
+        files = {
+            (load, repeat): self.folder / f"{stem}.c{load}.r{repeat}.json"
+            for repeat in range(self._repeats)
             for load in self._loads
         }
+        missing = {case: file for case, file in files.items() if not file.exists()}
+        print(f"  {len(files) - len(missing)} of {len(files)} results are saved.", flush=True)
+        if missing:
+            with self._server(setting, log=self.folder / f"{stem}.log") as url:
+                self._save_runs(url, missing)
+        return {
+            load: [json.loads(files[load, repeat].read_text()) for repeat in range(self._repeats)]
+            for load in self._loads
+        }
+
+    def _save_runs(self, url: str, files: dict[tuple[int, int], Path]) -> None:
+        warmed_up: set[int] = set()
+        for (load, repeat), file in files.items():
+            result = self._run(url, load, repeat, warm_up=load not in warmed_up)
+            warmed_up.add(load)
+            # An interruption must not leave half a result under its final name.
+            partial = self.folder / "result.part"
+            partial.write_text(json.dumps(result, default=str))
+            partial.replace(file)
+            rate = f"{result['output_throughput']:.1f} tokens/s"
+            print(f"  Concurrency {load}, repeat {repeat + 1}: {rate}", flush=True)
 
     @contextlib.contextmanager
     def _server(self, setting: Setting, log: Path) -> Iterator[str]:
         print(f"  Starting a server, which logs to {log}", flush=True)
-        flags = take(self._arguments.serving(setting), LISTENING)[1]
+        _, flags = take(self._arguments.serving(setting), LISTENING)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = "--host", "127.0.0.1", "--port", str(probe.getsockname()[1])
         server = ServerProcess([*SERVE, *flags, *address], [], show_stdout=False)
@@ -105,9 +122,12 @@ class Bench:
 
     def _run(self, url: str, load: int, repeat: int, warm_up: bool) -> dict[str, Any]:
         client = copy.deepcopy(self._client)
-        client.base_url, client.max_concurrency, client.save_detailed = url, load, True
-        client.num_prompts = self._prompts(load)
-        client.num_warmups = max(client.num_warmups, load * warm_up)
+        client.base_url = url
+        client.max_concurrency = load
+        client.save_detailed = True
+        client.num_prompts = self._num_prompts(load)
+        if warm_up:
+            client.num_warmups = max(client.num_warmups, load)
         # No run finds an earlier one's prompts in the prefix cache.
         client.extra_body = (client.extra_body or {}) | {"cache_salt": f"tune-{load}-{repeat}"}
         with (self.folder / "bench.log").open("a") as log, contextlib.redirect_stdout(log):
@@ -115,5 +135,9 @@ class Bench:
         if result["failed"]:
             cause = next(filter(None, result["errors"]), "").strip().rpartition("\n")[2]
             raise RuntimeError(f"{result['failed']} requests failed. {cause}\nSee {self.folder}.")
-        # Lists have an entry for each request, its text among them.
-        return {k: v for k, v in result.items() if type(v) is not list or "position" in k}
+        # All lists but those by draft position have an entry for each request, such as its text.
+        return {
+            key: value
+            for key, value in result.items()
+            if not isinstance(value, list) or "position" in key
+        }

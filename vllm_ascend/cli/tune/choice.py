@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from statistics import geometric_mean, mean, stdev
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 SCHEDULE = "num_speculative_tokens_per_batch_size"
@@ -22,11 +22,18 @@ class Setting:
     def __str__(self) -> str:
         if self.schedule:
             return "K=" + ", ".join(f"{k} at {first}-{last}" for first, last, k in self.schedule)
-        return f"K={self.tokens}" + " adaptive" * self.adaptive if self.tokens else "no speculation"
+        if not self.tokens:
+            return "no speculation"
+        return f"K={self.tokens} adaptive" if self.adaptive else f"K={self.tokens}"
 
-    def speculation(self) -> dict[str, Any]:
-        options = {SCHEDULE: self.schedule, "enable_adaptive_verification": self.adaptive}
-        return {"num_speculative_tokens": self.tokens} | {k: v for k, v in options.items() if v}
+    def speculation(self) -> dict[str, object]:
+        """Its keys of --speculative-config."""
+        config: dict[str, object] = {"num_speculative_tokens": self.tokens}
+        if self.schedule:
+            config[SCHEDULE] = self.schedule
+        if self.adaptive:
+            config["enable_adaptive_verification"] = True
+        return config
 
 
 OFF = Setting()
@@ -34,7 +41,8 @@ Rates = dict[Setting, dict[int, list[float]]]  # Tokens a second, by concurrency
 
 
 def beats(ours: list[float], theirs: list[float]) -> bool:
-    return mean(ours) - mean(theirs) > max(stdev(ours) + stdev(theirs), LEAST_GAIN * mean(theirs))
+    noise = max(stdev(ours) + stdev(theirs), LEAST_GAIN * mean(theirs))
+    return mean(ours) - mean(theirs) > noise
 
 
 def _unbeaten(rates: dict[T, list[float]]) -> set[T]:
@@ -52,17 +60,27 @@ def choose(rates: Rates) -> Setting:
 
 def schedule(rates: Rates, max_num_seqs: int, ranks: int) -> Setting | None:
     """The fewest tiers that give each concurrency an unbeaten K. None if one K does."""
-    fixed = {each.tokens: rates[each] for each in rates if not (each.adaptive or each.schedule)}
-    tiers: list[tuple[int, set[int]]] = []  # Each one's first batch size, and its candidates.
-    before = 0
-    for concurrency in sorted(rates[OFF]):
-        good = _unbeaten({tokens: rows[concurrency] for tokens, rows in fixed.items()})
-        batch = min(math.ceil(concurrency / ranks), max_num_seqs)
-        if tiers and tiers[-1][1] & good:
-            tiers[-1][1].intersection_update(good)
-        elif batch > before:
-            tiers.append((math.isqrt(before * batch) + 1, good))
-        before = batch
-    ends = [first - 1 for first, _ in tiers[1:]] + [max_num_seqs]
-    ranges = tuple((first, end, min(good)) for (first, good), end in zip(tiers, ends, strict=True))
-    return Setting(ranges, tokens=max(k for *_, k in ranges)) if len(ranges) > 1 else None
+    rates_by_tokens = {
+        setting.tokens: by_load
+        for setting, by_load in rates.items()
+        if not setting.adaptive and not setting.schedule
+    }
+    # Each tier has its first batch size, and the Ks that are unbeaten throughout it.
+    starts: list[int] = []
+    candidates: list[set[int]] = []
+    previous_batch = 0
+    for load in sorted(rates[OFF]):
+        unbeaten = _unbeaten({tokens: by_load[load] for tokens, by_load in rates_by_tokens.items()})
+        batch = min(math.ceil(load / ranks), max_num_seqs)
+        if candidates and candidates[-1] & unbeaten:
+            candidates[-1] &= unbeaten
+        elif batch > previous_batch:
+            # A tier starts just past the geometric mean of the two batches that were measured.
+            starts.append(math.isqrt(previous_batch * batch) + 1)
+            candidates.append(unbeaten)
+        previous_batch = batch
+    if len(starts) < 2:
+        return None
+    ends = [start - 1 for start in starts[1:]] + [max_num_seqs]
+    tokens = [min(unbeaten) for unbeaten in candidates]
+    return Setting(schedule=tuple(zip(starts, ends, tokens, strict=True)), tokens=max(tokens))

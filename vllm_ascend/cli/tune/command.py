@@ -1,7 +1,6 @@
 """`vllm-ascend tune`: measures which speculative setting serves fastest."""
 
 import argparse
-import functools
 import os
 import signal
 import sys
@@ -23,13 +22,29 @@ def main(argv: list[str]) -> int:
         epilog="It also takes the dataset and sampling arguments of `vllm bench serve`.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add_numbers = functools.partial(add, type=positive, nargs="+")
-    add_numbers("--concurrency", metavar="N", help="default: 1 8 32 128 and --max-num-seqs")
-    add_numbers("--draft-tokens", metavar="K", help="default: the trained K, halved down to 1")
-    add("--repeats", metavar="N", type=positive, default=3, help="of each measurement: 3")
-    add("--output", metavar="FOLDER", type=Path, default="tune-results", help="tune-results")
-    add("--reuse", metavar="FOLDER", type=Path, help="results from other versions or variables")
+    parser.add_argument(
+        "--concurrency",
+        metavar="N",
+        type=positive,
+        nargs="+",
+        help="default: 1 8 32 128 and --max-num-seqs",
+    )
+    parser.add_argument(
+        "--draft-tokens",
+        metavar="K",
+        type=positive,
+        nargs="+",
+        help="default: the trained K, halved down to 1",
+    )
+    parser.add_argument(
+        "--repeats", metavar="N", type=positive, default=3, help="of each measurement: 3"
+    )
+    parser.add_argument(
+        "--output", metavar="FOLDER", type=Path, default="tune-results", help="tune-results"
+    )
+    parser.add_argument(
+        "--reuse", metavar="FOLDER", type=Path, help="results from other versions or variables"
+    )
     options, rest = parser.parse_known_args(argv)
     if not rest:
         parser.error("name a model, as for `vllm serve`")
@@ -39,7 +54,8 @@ def main(argv: list[str]) -> int:
     if not register_platform():
         print("No Ascend card found: using the software NPU, which runs on the CPU.")
         os.environ["VLLM_ASCEND_SIM"] = "a2"
-    os.environ.update(LOCAL | QUIET | dict(os.environ))
+    for name, value in (LOCAL | QUIET).items():
+        os.environ.setdefault(name, value)
     os.environ["no_proxy"] = f"127.0.0.1,{os.getenv('no_proxy') or os.getenv('NO_PROXY', '')}"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from vllm_ascend.errors import sentence_of

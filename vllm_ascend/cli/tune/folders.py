@@ -61,9 +61,11 @@ def conditions() -> dict[str, object]:
 
 def _question(arguments: Arguments) -> str:
     machine = current_chip().name, vllm_ascend.software_chip(), importlib.metadata.version("vllm")
-    question = machine, take(arguments.serve, LISTENING)[1], arguments.draft, arguments.bench
+    _, serve = take(arguments.serve, LISTENING)
+    question = machine, serve, arguments.draft, arguments.bench
     parts = [json.dumps(question, sort_keys=True).encode()]
-    if os.path.isfile(dataset := arguments.client.dataset_path or ""):
+    dataset = arguments.client.dataset_path
+    if dataset and os.path.isfile(dataset):
         parts.append(Path(dataset).read_bytes())
     return _digest(*parts)
 

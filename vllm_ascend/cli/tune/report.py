@@ -7,12 +7,15 @@ from vllm_ascend.cli.tune.bench import Runs
 from vllm_ascend.cli.tune.choice import OFF, Rates, Setting
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a7f00")
-LEFT, RIGHT, TOP, BOTTOM = 70, 560, 60, 340
+LEFT, RIGHT, TOP, BOTTOM = 70, 560, 60, 340  # The edges of the plot, in pixels.
+TICK_STEPS = (0.05, 0.1, 0.25, 0.5)
 
 
 def rates_of(results: dict[Setting, Runs]) -> Rates:
     return {
-        setting: {load: [run["output_throughput"] for run in each] for load, each in runs.items()}
+        setting: {
+            load: [run["output_throughput"] for run in repeats] for load, repeats in runs.items()
+        }
         for setting, runs in results.items()
     }
 
@@ -21,60 +24,80 @@ def table(results: dict[Setting, Runs]) -> str:
     def spread(values: list[float]) -> str:
         return f"{mean(values):.1f} ± {stdev(values):.1f}"
 
-    rates, width = rates_of(results), max(len(str(setting)) for setting in results)
+    rates = rates_of(results)
+    width = max(len(str(setting)) for setting in results)
     row = f"{{:>11}}  {{:<{width}}}{{:>18}}{{:>7}}{{:>16}}  {{}}".format
     lines = [row("Concurrency", "Setting", "Tokens/s", "Gain", "ms/token", "Accepted by position")]
-    for load, plain in rates[OFF].items():
+    for load, baseline in rates[OFF].items():
         for setting, runs in results.items():
-            rate, delay = rates[setting][load], [run["mean_tpot_ms"] for run in runs[load]]
-            accepted = (r.get("spec_decode_per_position_acceptance_rates", []) for r in runs[load])
-            shares = " ".join(f"{mean(each):3.0%}" for each in zip(*accepted, strict=False))
-            gain = f"{mean(rate) / mean(plain):.2f}×"
-            lines.append(row(load, str(setting), spread(rate), gain, spread(delay), shares))
+            repeats = runs[load]
+            rate = rates[setting][load]
+            gain = f"{mean(rate) / mean(baseline):.2f}×"
+            tpot = [run["mean_tpot_ms"] for run in repeats]
+            accepted = [run.get("spec_decode_per_position_acceptance_rates", []) for run in repeats]
+            shares = " ".join(f"{mean(position):3.0%}" for position in zip(*accepted, strict=False))
+            lines.append(row(load, str(setting), spread(rate), gain, spread(tpot), shares))
         lines.append("")
-    return "\n".join(map(str.rstrip, lines))
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def chart(rates: Rates, chosen: Setting, machine: str) -> str:
     """Each setting's gain over no speculation, as SVG."""
-    gains = {
-        setting: [[rate / mean(rates[OFF][load]) for rate in rows[load]] for load in rows]
-        for setting, rows in rates.items()
+    baseline = rates[OFF]
+    gains = {  # By setting, concurrency and repeat.
+        setting: [[rate / mean(baseline[load]) for rate in by_load[load]] for load in by_load]
+        for setting, by_load in rates.items()
     }
-    every = [gain for loads in gains.values() for repeats in loads for gain in repeats]
-    step = next((s for s in (0.05, 0.1, 0.25, 0.5) if max(every) - min(every) < 7 * s), 1)
-    low, high = math.floor(min(every) / step), math.floor(max(every) / step) + 1
-    xs = [LEFT + (RIGHT - LEFT) * (i + 0.5) / len(rates[OFF]) for i in range(len(rates[OFF]))]
+    all_gains = [gain for by_load in gains.values() for repeats in by_load for gain in repeats]
+    lowest, highest = min(all_gains), max(all_gains)
+    step = next((step for step in TICK_STEPS if highest - lowest < 7 * step), 1)
+    first_tick = math.floor(lowest / step)
+    last_tick = math.floor(highest / step) + 1
+    xs = [LEFT + (RIGHT - LEFT) * (index + 0.5) / len(baseline) for index in range(len(baseline))]
 
-    def y(gain: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (gain / step - low) / (high - low), 1)
+    def y_of(gain: float) -> float:
+        height = (BOTTOM - TOP) * (gain / step - first_tick) / (last_tick - first_tick)
+        return round(BOTTOM - height, 1)
 
-    def text(x: float, y: float, words: object, anchor: str = "start") -> str:
-        return f'<text x="{x:.0f}" y="{y + 4:.0f}" text-anchor="{anchor}">{words}</text>'
+    parts = [
+        _text(LEFT, 20, "Tokens a second, relative to no speculation. Bars span the repeats."),
+        _text(LEFT, 38, machine),
+        _text((LEFT + RIGHT) / 2, BOTTOM + 40, "Concurrency", anchor="middle"),
+    ]
+    for x, load in zip(xs, baseline, strict=True):
+        parts.append(_text(x, BOTTOM + 18, str(load), anchor="middle"))
+    for tick in range(first_tick, last_tick + 1):
+        y = y_of(tick * step)
+        parts.append(_line([(LEFT, y), (RIGHT, y)], "#ddd"))
+        parts.append(_text(LEFT - 8, y, f"{tick * step:.2f}×", anchor="end"))
 
-    def line(points: list[tuple[float, float]], colour: str, width: int = 1) -> str:
-        path = " ".join(f"{x:.0f},{y}" for x, y in points)
-        return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
+    for index, (setting, by_load) in enumerate(gains.items()):
+        colour = COLOURS[(index - 1) % len(COLOURS)] if index else "#000"
+        width = 4 if setting == chosen else 2
+        shift = 4 * index - 2 * len(gains)  # Settings stand apart, so that no bar hides another.
+        points = [(x + shift, y_of(mean(repeats))) for x, repeats in zip(xs, by_load, strict=True)]
+        for (x, y), repeats in zip(points, by_load, strict=True):
+            parts.append(_line([(x, y_of(min(repeats))), (x, y_of(max(repeats)))], colour))
+            parts.append(f'<circle cx="{x:.0f}" cy="{y}" r="3.5" fill="{colour}"/>')
+        parts.append(_line(points, colour, width))
 
-    parts = [text(LEFT, 20, "Tokens a second, relative to no speculation. Bars span the repeats.")]
-    parts.append(text(LEFT, 38, machine))
-    parts.append(text((LEFT + RIGHT) / 2, BOTTOM + 40, "Concurrency", "middle"))
-    parts += [text(x, BOTTOM + 18, load, "middle") for x, load in zip(xs, rates[OFF], strict=True)]
-    for tick in (n * step for n in range(low, high + 1)):
-        parts.append(line([(LEFT, y(tick)), (RIGHT, y(tick))], "#ddd"))
-        parts.append(text(LEFT - 8, y(tick), f"{tick:.2f}×", "end"))
-    for i, (setting, loads) in enumerate(gains.items()):
-        colour = COLOURS[(i - 1) % len(COLOURS)] if i else "#000"
-        width = 2 + 2 * (setting == chosen)
-        shift, key = 4 * i - 2 * len(gains), TOP + 22 * i  # So that no bar hides another.
-        points = [(x + shift, y(mean(repeats))) for x, repeats in zip(xs, loads, strict=True)]
-        for (x, middle), repeats in zip(points, loads, strict=True):
-            parts.append(line([(x, y(min(repeats))), (x, y(max(repeats)))], colour))
-            parts.append(f'<circle cx="{x:.0f}" cy="{middle}" r="3.5" fill="{colour}"/>')
-        parts += [line(points, colour, width), line([(580, key), (604, key)], colour, width)]
-        parts.append(text(612, key, f"{setting}{' (chosen)' * (setting == chosen)}"))
-    size = f'width="{690 + 8 * max(len(str(each)) for each in gains)}" height="{BOTTOM + 60}"'
+        legend_y = TOP + 22 * index
+        label = f"{setting} (chosen)" if setting == chosen else str(setting)
+        parts.append(_line([(580, legend_y), (604, legend_y)], colour, width))
+        parts.append(_text(612, legend_y, label))
+
+    longest_label = max(len(str(setting)) for setting in gains)
+    size = f'width="{690 + 8 * longest_label}" height="{BOTTOM + 60}"'
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     )
     return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
+
+
+def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
+    return f'<text x="{x:.0f}" y="{y + 4:.0f}" text-anchor="{anchor}">{words}</text>'
+
+
+def _line(points: list[tuple[float, float]], colour: str, width: int = 1) -> str:
+    path = " ".join(f"{x:.0f},{y}" for x, y in points)
+    return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'

@@ -4,10 +4,13 @@ import argparse
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+
+from vllm.config import SpeculativeConfig
 
 from vllm_ascend import software_chip
 from vllm_ascend.cli.check.isolation import isolated
+from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.cli.serve_arguments import read
 from vllm_ascend.cli.tune import choice, folders, report
 from vllm_ascend.cli.tune.arguments import Arguments, share, take
@@ -16,12 +19,13 @@ from vllm_ascend.cli.tune.choice import OFF, Rates, Setting
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.errors import sentence_of
 
+BUDGET_FLAG = "--max-num-batched-tokens"
 LOADS = (1, 8, 32, 128)
 UNTRAINED_TOKENS = 4  # For a draft that does not say what it was trained for.
 SOFTWARE = "These are the software NPU's times on this CPU. They say nothing of a card."
 
 
-def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[dict[str, Any] | str]:
+def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[Facts | str]:
     """Each setting's plan, or why it cannot be timed."""
     for setting in settings:
         try:
@@ -32,7 +36,8 @@ def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[dict[str, An
         except Exception as error:
             yield f"`vllm serve` would refuse it: {sentence_of(error)}"
             continue
-        if setting.schedule and not config.speculative_config.uses_dynamic_speculative_decoding():
+        spec = config.speculative_config
+        if setting.schedule and spec is not None and not spec.uses_dynamic_speculative_decoding():
             yield "vLLM drops a schedule in this deployment, so one K must serve every load."
         else:
             yield facts | {"budget": config.scheduler_config.max_num_batched_tokens}
@@ -40,23 +45,24 @@ def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[dict[str, An
 
 class Search:
     def __init__(self, arguments: Arguments, bench: Bench) -> None:
-        self._arguments, self._bench = arguments, bench
-        self.plans: dict[Setting, Any] = {}
+        self._arguments = arguments
+        self._bench = bench
+        self.plans: dict[Setting, Facts | str] = {}
         self.results: dict[Setting, Runs] = {}
         self.skipped: list[str] = []
 
     def time(self, settings: list[Setting]) -> None:
         print(f"Planning {'; '.join(map(str, settings))}.", flush=True)
-        # In a process of its own, since asking for a card's memory takes some of it.
+        # Planning runs in a process of its own, since asking for a card's memory takes some of it.
         plans = isolated(plan, self._arguments, settings, timeout=600)
         self.plans |= zip(settings, plans, strict=True)
-        if all(isinstance(self.plans[each], str) for each in self.plans.keys() - {OFF}):
+        if all(isinstance(self.plans[setting], str) for setting in self.plans.keys() - {OFF}):
             raise ValueError(f"No K can be timed. At {settings[1]}, {self.plans[settings[1]]}")
         for number, setting in enumerate(settings, start=1):
             print(f"[{number}/{len(settings)}] {setting}", flush=True)
             try:
-                if isinstance(refusal := self.plans[setting], str):
-                    raise DidNotStart(refusal)
+                if isinstance(self.plans[setting], str):
+                    raise DidNotStart(self.plans[setting])
                 self.results[setting] = self._bench.measure(setting)
             except DidNotStart as error:
                 if setting == OFF:
@@ -65,20 +71,24 @@ class Search:
                 print(f"  {self.skipped[-1]}", flush=True)
 
 
-def usual_tokens(spec: Any, given: int | None) -> list[int]:
+def usual_tokens(spec: SpeculativeConfig, given: int | None) -> list[int]:
     draft = getattr(spec.draft_model_config, "hf_config", None)
     most = getattr(draft, "trained_tokens", None) or given or UNTRAINED_TOKENS
     return [most >> halvings for halvings in range(most.bit_length())]
 
 
 def verdict(rates: Rates, chosen: Setting) -> Iterator[str]:
-    def where(test: Any) -> str:
-        return ", ".join(str(load) for load, plain in rates[OFF].items() if test(load, plain))
+    def loads_lost_by(settings: list[Setting]) -> str:
+        """The concurrencies at which serving without speculation beats all of these."""
+        return ", ".join(
+            str(load)
+            for load, baseline in rates[OFF].items()
+            if all(choice.beats(baseline, rates[setting][load]) for setting in settings)
+        )
 
-    drafting = [rows for setting, rows in rates.items() if setting != OFF]
-    if loads := where(lambda n, plain: all(choice.beats(plain, rows[n]) for rows in drafting)):
+    if loads := loads_lost_by([setting for setting in rates if setting != OFF]):
         yield f"Speculation loses at concurrency {loads}, with every setting."
-    if loads := where(lambda n, plain: choice.beats(plain, rates[chosen][n])):
+    if loads := loads_lost_by([chosen]):
         yield f"The choice is slower than no speculation at concurrency {loads}."
     if chosen == OFF:
         yield "Over these concurrencies, no setting beats serving without speculation."
@@ -89,38 +99,59 @@ def verdict(rates: Rates, chosen: Setting) -> Iterator[str]:
 def run(options: argparse.Namespace, argv: list[str]) -> None:
     arguments = share(argv)
     _, config = read(arguments.serving(Setting(tokens=1)))
-    spec, seqs = config.speculative_config, config.scheduler_config.max_num_seqs
-    ranks = config.parallel_config.data_parallel_size
-    loads = options.concurrency or [min(n * ranks, seqs * ranks) for n in (*LOADS, seqs)]
+    spec = config.speculative_config
+    assert spec is not None and spec.method is not None
+    max_num_seqs = config.scheduler_config.max_num_seqs
+    dp_size = config.parallel_config.data_parallel_size
+    usual_loads = [min(batch, max_num_seqs) * dp_size for batch in (*LOADS, max_num_seqs)]
+    loads = sorted(set(options.concurrency or usual_loads))
+
     folder = folders.choose(arguments, options.output, options.reuse)
-    bench = Bench(arguments, folder, sorted(set(loads)), options.repeats)
+    bench = Bench(arguments, folder, loads, options.repeats)
     print(f"Saving results in {folder}. The same command resumes an interrupted run.")
     for other in folders.under_other_conditions(folder):
         print(
             f"Other versions or variables gave the results in {other}. --reuse {other} opens them."
         )
+
     search = Search(arguments, bench)
     tokens = options.draft_tokens or usual_tokens(spec, arguments.given_tokens)
-    search.time([OFF, *(Setting(tokens=k) for k in sorted(set(tokens)))])
+    fixed = [Setting(tokens=k) for k in sorted(set(tokens))]
+    search.time([OFF, *fixed])
     if len(search.results) < 2:
         raise RuntimeError("No server with speculation started, so there is nothing to compare.")
 
+    further = []
     # vLLM takes confidences from DSpark's head, or from any other draft model's logits.
-    further = [replace(max(search.results), adaptive=True)] * ("ngram" not in spec.method)
+    if "ngram" not in spec.method:
+        further.append(replace(max(search.results), adaptive=True))
     # A schedule still runs the draft for its largest K, so fixed Ks only suggest its rates.
-    further += filter(None, [choice.schedule(report.rates_of(search.results), seqs, ranks)])
+    if schedule := choice.schedule(report.rates_of(search.results), max_num_seqs, dp_size):
+        further.append(schedule)
     if further:
         search.time(further)
+    _advise(search, arguments, folder)
 
-    notes = search.skipped + [SOFTWARE] * bool(software_chip())
-    if not arguments.client.dataset_name:
-        notes.append("The prompts were eight built-in ones. Give your own with --dataset-name.")
+
+def _advise(search: Search, arguments: Arguments, folder: Path) -> None:
+    """Draws the chart, and prints the results and the command to serve with."""
     rates = report.rates_of(search.results)
     chosen = choice.choose(rates)
+    facts = search.plans[chosen]
+    assert not isinstance(facts, str)  # A setting that was refused has no results.
+
     machine = SOFTWARE if software_chip() else current_chip().name
-    (picture := bench.folder / "chart.svg").write_text(report.chart(rates, chosen, machine))
-    facts, budget = search.plans[chosen], "--max-num-batched-tokens"
+    chart = folder / "chart.svg"
+    chart.write_text(report.chart(rates, chosen, machine))
+
+    notes = list(search.skipped)
+    if software_chip():
+        notes.append(SOFTWARE)
+    if not arguments.client.dataset_name:
+        notes.append("The prompts were eight built-in ones. Give your own with --dataset-name.")
     notes += [f"{limit['binds']} {limit['remedy']}".strip() for limit in facts["limits"]]
-    line = [*take(arguments.serving(chosen), [budget])[1], budget, str(facts["budget"])]
-    print("", report.table(search.results), f"Chart: {picture}", *notes, sep="\n")
-    print(*verdict(rates, chosen), "", shlex.join(["vllm", "serve", *line]), sep="\n")
+
+    _, flags = take(arguments.serving(chosen), [BUDGET_FLAG])
+    command = ["vllm", "serve", *flags, BUDGET_FLAG, str(facts["budget"])]
+    print("", report.table(search.results), f"Chart: {chart}", *notes, sep="\n")
+    print(*verdict(rates, chosen), "", shlex.join(command), sep="\n")
