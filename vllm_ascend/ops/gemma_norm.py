@@ -17,10 +17,13 @@ class AscendGemmaNorm(GemmaRMSNorm):
         self.gamma = torch.ones_like(self.weight)
 
     def process_weights_after_loading(self) -> None:
-        torch.add(self.weight.data, 1, out=self.gamma)  # In place, for graphs across a reload.
+        # A reload must write into the tensor that graphs have captured.
+        torch.add(self.weight.data, 1, out=self.gamma)
 
     @override
-    def forward_oot(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    def forward_oot(
+        self, x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         if residual is None:
             return ir.ops.rms_norm(x, self.gamma, self.variance_epsilon)
         return ir.ops.fused_add_rms_norm(x, residual, self.gamma, self.variance_epsilon)

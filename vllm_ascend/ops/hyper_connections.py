@@ -1,6 +1,7 @@
 """Hyper-connections. Importing this registers them in place of vLLM's.
 
-vLLM's layers hand two mixes from one operator to the next, unread. Here both are one tensor.
+vLLM's layers hand `post_layer_mix` and `comb_res_mix` from one operator to the next, and never
+read them. Here both are one tensor.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from vllm.model_executor.layers import mhc
 from vllm_ascend.kernels.layers.hyper_connections import balance, collapse, expand
 
 
-def enter(
+def mhc_pre(
     residual: Tensor,
     fn: Tensor,
     hc_scale: Tensor,
@@ -23,37 +24,46 @@ def enter(
     hc_sinkhorn_eps: float,
     hc_post_mult_value: float,
     sinkhorn_repeat: int,
-    wide: Tensor | None = None,
+    residual_fp32: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    mixes = fn @ (residual.float() if wide is None else wide).flatten(1).T
-    block, norms = collapse(residual, mixes, hc_scale, hc_base, rms_eps, hc_pre_eps)
+    if residual_fp32 is None:
+        mixes = fn @ residual.float().flatten(1).T
+    else:
+        mixes = fn @ residual_fp32.flatten(1).T
+    layer_input, norms = collapse(residual, mixes, hc_scale, hc_base, rms_eps, hc_pre_eps)
     balance(mixes, hc_scale, hc_base, norms, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat)
-    return mixes, mixes, block
+    return mixes, mixes, layer_input
 
 
 @mhc.MHCPreOp.register_oot
 class AscendPre(mhc.MHCPreOp):
-    forward = staticmethod(enter)
+    forward = staticmethod(mhc_pre)
 
 
 @mhc.MHCPostOp.register_oot
 class AscendPost(mhc.MHCPostOp):
     @override
-    def forward(self, block: Tensor, streams: Tensor, mixes: Tensor, _: Tensor) -> Tensor:
-        return expand(block, streams, mixes)
+    def forward(
+        self, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor
+    ) -> Tensor:
+        return expand(x, residual, post_layer_mix)
 
 
 @mhc.MHCFusedPostPreOp.register_oot
 class AscendPostPre(mhc.MHCFusedPostPreOp):
     @override
-    def forward(self, block: Tensor, streams: Tensor, mixes: Tensor, _: Tensor, *rest: Any) -> Any:
-        wide = torch.empty_like(streams, dtype=torch.float32)
-        streams = expand(block, streams, mixes, wide)
-        return streams, *enter(streams, *rest, wide=wide)  # type: ignore[misc]
+    def forward(
+        self, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, *args: Any
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        residual_fp32 = torch.empty_like(residual, dtype=torch.float32)
+        residual = expand(x, residual, post_layer_mix, residual_fp32)
+        return residual, *mhc_pre(residual, *args, residual_fp32=residual_fp32)  # type: ignore[misc]
 
 
 @mhc.HCHeadOp.register_oot
 class AscendHead(mhc.HCHeadOp):
     @override
-    def forward(self, streams: Tensor, fn: Tensor, *rest: Any) -> Tensor:
-        return collapse(streams.contiguous(), fn @ streams.flatten(1).float().T, *rest)[0]
+    def forward(self, hidden_states: Tensor, hc_fn: Tensor, *args: Any) -> Tensor:
+        return collapse(
+            hidden_states.contiguous(), hc_fn @ hidden_states.flatten(1).float().T, *args
+        )[0]

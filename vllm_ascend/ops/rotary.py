@@ -1,4 +1,4 @@
-"""Rotary embedding. Each call brings its layer's own table, so a draft never gets the target's."""
+"""Rotary embedding. Each call brings its layer's own cache, so a draft never gets the target's."""
 
 from typing import Any
 
@@ -12,11 +12,19 @@ from vllm_ascend.kernels.layers.rotary import rotate
 
 
 def _rotate(
-    positions: Tensor, query: Tensor, key: Tensor | None, *rest: Any
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool,
+    axes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """As `rotate`, but vLLM's layers may keep each row's heads in a dimension of their own."""
-    rows = query.flatten(1), None if key is None else key.flatten(1)
-    new_query, new_key = rotate(positions, *rows, *rest)
+    flat_key = None if key is None else key.flatten(1)
+    new_query, new_key = rotate(
+        positions, query.flatten(1), flat_key, cos_sin_cache, head_size, is_neox, axes
+    )
     return new_query.view_as(query), None if new_key is None else new_key.view_as(key)
 
 
@@ -45,19 +53,22 @@ class AscendMRotaryEmbedding(mrope.MRotaryEmbedding):
 
     axes: Tensor
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         sections = self.mrope_section or [self.rotary_dim // 2]
-        numbers = torch.arange(len(sections), dtype=torch.float32)[:, None]
+        axis_ids = torch.arange(len(sections), dtype=torch.float32)[:, None]
         if self.mrope_interleaved:
-            axes = mrope.apply_interleaved_rope(numbers.expand(-1, sum(sections)), sections)
+            axes = mrope.apply_interleaved_rope(axis_ids.expand(-1, sum(sections)), sections)
         else:
-            axes = torch.cat([each.expand(n) for each, n in zip(numbers, sections, strict=True)])
+            axis_sizes = zip(axis_ids, sections, strict=True)
+            axes = torch.cat([axis_id.expand(size) for axis_id, size in axis_sizes])
         self.register_buffer("axes", axes, persistent=False)
 
     @override
     def forward_oot(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: None = None
     ) -> tuple[Tensor, Tensor | None]:
-        table = self._match_cos_sin_cache_dtype(query)
-        return _rotate(positions, query, key, table, self.head_size, self.is_neox_style, self.axes)
+        cos_sin_cache = self._match_cos_sin_cache_dtype(query)
+        return _rotate(
+            positions, query, key, cos_sin_cache, self.head_size, self.is_neox_style, self.axes
+        )

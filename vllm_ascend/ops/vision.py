@@ -1,6 +1,5 @@
 """A vision tower's attention and rotary embedding. The rest of it is PyTorch's operators."""
 
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,8 @@ from vllm_ascend.device.chips import MAX_REQUESTS
 # Without pages, fused attention is documented for heads of 128 and 192. The official plugin also
 # gives it heads of 64, and pads those between.
 HEAD_MULTIPLE = 64
-# Patches times heads in one call. It fills every core, and keeps the padded copies to 64 MiB.
+# One call takes this many patches times heads. That fills every core, and keeps the
+# padded copies to 64 MiB.
 CALL_SIZE = 65_536
 
 
@@ -30,22 +30,27 @@ def attend_within_frames(
     query: Tensor, key: Tensor, value: Tensor, bounds: list[int], scale: float
 ) -> Tensor:
     """Each is (patches, heads, head size). A patch sees the others between the same two bounds."""
-    (patches, heads, size), output = query.shape, query.new_empty(query.shape)
-    group = heads_per_call(patches)
-    for frame, head in product(range(0, len(bounds) - 1, MAX_REQUESTS), range(0, heads, group)):
-        start, *ends = bounds[frame : frame + MAX_REQUESTS + 1]
-        part = slice(start, ends[-1]), slice(head, head + group)
-        lengths, num_heads = [end - start for end in ends], min(group, heads - head)
-        output[part] = torch_npu.npu_fused_infer_attention_score(
-            *(_padded(each[part]) for each in (query, key, value)),
-            actual_seq_lengths=lengths,
-            actual_seq_lengths_kv=lengths,
-            num_heads=num_heads,
-            # Its default, 0, is documented to mean the same, but CANN's tiling divides by it.
-            num_key_value_heads=num_heads,
-            scale=scale,
-            input_layout="TND",
-        )[0][..., :size]
+    num_patches, num_heads, head_size = query.shape
+    output = query.new_empty(query.shape)
+    group_size = heads_per_call(num_patches)
+    for first_frame in range(0, len(bounds) - 1, MAX_REQUESTS):
+        start, *ends = bounds[first_frame : first_frame + MAX_REQUESTS + 1]
+        seq_ends = [end - start for end in ends]
+        for first_head in range(0, num_heads, group_size):
+            part = slice(start, ends[-1]), slice(first_head, first_head + group_size)
+            heads_in_part = min(group_size, num_heads - first_head)
+            output[part] = torch_npu.npu_fused_infer_attention_score(
+                _padded(query[part]),
+                _padded(key[part]),
+                _padded(value[part]),
+                actual_seq_lengths=seq_ends,
+                actual_seq_lengths_kv=seq_ends,
+                num_heads=heads_in_part,
+                # Its default, 0, is documented to mean the same, but CANN's tiling divides by it.
+                num_key_value_heads=heads_in_part,
+                scale=scale,
+                input_layout="TND",
+            )[0][..., :head_size]
     return output
 
 
@@ -57,20 +62,21 @@ def _padded(heads: Tensor) -> Tensor:
 
 def rotate_patches(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is (batch, patches, heads, head size), and the angles (patches, half a head)."""
-    cos, sin = (torch.cat([half, half], dim=-1)[None, :, None] for half in (cos, sin))
+    cos = torch.cat([cos, cos], dim=-1)[None, :, None]
+    sin = torch.cat([sin, sin], dim=-1)[None, :, None]
     return torch_npu.npu_rotary_mul(x, cos, sin)
 
 
 @MMEncoderAttention.register_oot
 class AscendEncoderAttention(MMEncoderAttention):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.attn_backend = AttentionBackendEnum.CUSTOM  # For the log, which would say SDPA.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.attn_backend = AttentionBackendEnum.CUSTOM  # Otherwise the log would say SDPA.
 
     @classmethod
     @override
     def maybe_recompute_cu_seqlens(
-        cls, attn_backend: Any, cu_seqlens: np.ndarray, *args: Any, **kwargs: Any
+        cls, attn_backend: AttentionBackendEnum, cu_seqlens: np.ndarray, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Fused attention takes them from the host, so they stay there."""
         return torch.from_numpy(cu_seqlens)
@@ -80,7 +86,7 @@ class AscendEncoderAttention(MMEncoderAttention):
         self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, **unused: Any
     ) -> Tensor:
         """Qwen's towers lay all frames end to end, in a batch of one."""
-        query, key, value = (each.squeeze(0) for each in (query, key, value))
+        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
         return attend_within_frames(query, key, value, cu_seqlens.tolist(), self.scale)[None]
 
 

@@ -1,5 +1,5 @@
-"""Shows us a model between building it and loading its weights: to ready it for W8A8, and to
-refuse it by its layers.
+"""Shows us a model between building it and loading its weights, so that we can prepare its
+quantised layers and refuse it by its layers.
 
 Cause: the platform is asked only about a model's name, and a layer that raised by itself would
 give one cause of several. A quantization config is asked about linear layers, but not about norms.

@@ -27,10 +27,14 @@ ROTATED_NORM_FILE = "rot.safetensors"
 
 
 def _file_of(spec: SpeculativeConfig) -> str | None:
-    """MTP is rotated with its target. Only the drafts of checkpoints/trainers.py are apart."""
-    target, config = spec.target_model_config, spec.draft_model_config.hf_config
-    apart = hasattr(config, "saved") and not config.saved.get("trained_on_rotated_target")
-    return _rotation_file(target) if apart else None
+    """The file of the target's rotation, if the draft was trained without it.
+
+    MTP is rotated with its target. Only the drafts of checkpoints/trainers.py are saved apart.
+    """
+    config = spec.draft_model_config.hf_config
+    if not hasattr(config, "saved") or config.saved.get("trained_on_rotated_target"):
+        return None
+    return _rotation_file(spec.target_model_config)
 
 
 def _rotation_file(target: ModelConfig) -> str | None:
@@ -39,7 +43,7 @@ def _rotation_file(target: ModelConfig) -> str | None:
 
 
 def extra_bytes(spec: SpeculativeConfig) -> int:
-    """At most: the matrices before a shared embedding and a shared head."""
+    """The most that `adapt` adds: a matrix for a shared embedding, and one for a shared head."""
     target = spec.target_model_config
     return 2 * target.get_hidden_size() ** 2 * target.dtype.itemsize if _file_of(spec) else 0
 
@@ -47,9 +51,8 @@ def extra_bytes(spec: SpeculativeConfig) -> int:
 def _read(target: ModelConfig, file: str, name: str = "global_rotation") -> Tensor:
     size = target.get_hidden_size()
     try:
-        saved = safetensors.torch.load(
-            get_hf_file_bytes(file, target.model, target.revision) or b""
-        )
+        content = get_hf_file_bytes(file, target.model, target.revision)
+        saved = safetensors.torch.load(content or b"")
         return saved[name].float().view(size, size)
     except (safetensors.SafetensorError, KeyError, RuntimeError):
         raise ValueError(
@@ -58,49 +61,61 @@ def _read(target: ModelConfig, file: str, name: str = "global_rotation") -> Tens
         ) from None
 
 
-class _Turned(torch.nn.Module):
+class _UnrotatedEmbedding(torch.nn.Module):
     def __init__(self, embedding: torch.nn.Module, matrix: Tensor) -> None:
         super().__init__()
-        self.embedding, self.matrix = embedding, matrix
+        self.embedding = embedding
+        self.matrix = matrix
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.embedding(ids) @ self.matrix
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.embedding(input_ids) @ self.matrix
 
 
 @torch.no_grad()
-def adapt(draft: Any, target: Any, spec: SpeculativeConfig) -> None:
+def adapt(draft: torch.nn.Module, target: torch.nn.Module, spec: SpeculativeConfig) -> None:
     """Call it once vLLM has given the draft what it shares."""
     if not (file := _file_of(spec)):
         return
     if not spec.uses_aux_hidden_states:
         raise ValueError("A rotated model needs a draft that reads its layers' states.")
-    language = target.get_language_model() if hasattr(target, "get_language_model") else target
-    embedding, head = language.model.embed_tokens, get_target_lm_head(target, language)
-    rotation = _read(spec.target_model_config, file).to(head.weight.device)
-    config, last = draft.config, spec.target_model_config.get_total_num_hidden_layers()
-    normed = [
-        config.reads_final_norm and n == last for n in config.eagle_aux_hidden_state_layer_ids
+    target_config = spec.target_model_config
+    language_model = (
+        target.get_language_model() if hasattr(target, "get_language_model") else target
+    )
+    embedding = language_model.model.embed_tokens
+    head = get_target_lm_head(target, language_model)
+    rotation = _read(target_config, file).to(head.weight.device)
+    num_layers = target_config.get_total_num_hidden_layers()
+    # For each of the states that the draft reads, whether it has been through the final norm.
+    is_normed = [
+        draft.config.reads_final_norm and layer_id == num_layers
+        for layer_id in draft.config.eagle_aux_hidden_state_layer_ids
     ]
-    ones = gain = rotation.new_ones(len(rotation))
-    if draft.lm_head is head or any(normed):
-        gain = _final_norm(
-            spec.target_model_config, embedding.weight, head.weight, rotation, draft.verifier_norm
+    ones = rotation.new_ones(len(rotation))
+    norm_weight = ones
+    if draft.lm_head is head or any(is_normed):
+        norm_weight = _final_norm(
+            target_config, embedding.weight, head.weight, rotation, draft.verifier_norm
         )
 
-    back = rotation.T.to(head.weight.dtype).contiguous()
-    _turn_states(draft, rotation, back, torch.stack([gain if n else ones for n in normed]))
+    unrotate = rotation.T.to(head.weight.dtype).contiguous()
+    gains = torch.stack([norm_weight if normed else ones for normed in is_normed])
+    _unrotate_states(draft, rotation, unrotate, gains)
     if draft.model.embed_tokens is embedding:
-        draft.model.embed_tokens = _Turned(embedding, back)
+        draft.model.embed_tokens = _UnrotatedEmbedding(embedding, unrotate)
     if draft.lm_head is head:
         # Where the weight is near zero, the head has kept little but rounding.
-        inverse = gain / (gain.square() + 1e-5 * gain.square().mean())
-        forth = (inverse[:, None] * rotation).to(back.dtype)
-        for scorer in (m for m in draft.modules() if isinstance(m, LogitsProcessor)):
-            scorer._apply_head = functools.partial(_score, scorer._apply_head, head, forth)
+        inverse = norm_weight / (norm_weight.square() + 1e-5 * norm_weight.square().mean())
+        rotate = (inverse[:, None] * rotation).to(unrotate.dtype)
+        for module in draft.modules():
+            if isinstance(module, LogitsProcessor):
+                module._apply_head = functools.partial(  # type: ignore[method-assign]
+                    _apply_rotated_head, module._apply_head, head, rotate
+                )
 
 
 @torch.no_grad()
-def adapt_mtp(draft: Any, target: Any, config: ModelConfig) -> None:
+def adapt_mtp(draft: torch.nn.Module, target: torch.nn.Module, config: ModelConfig) -> None:
     """Derives the matrix that gives the MTP layer's own states their final norm's weight back.
 
     Its head and the target's were one matrix before each had a norm folded in.
@@ -119,22 +134,41 @@ def adapt_mtp(draft: Any, target: Any, config: ModelConfig) -> None:
             draft.own_rot.copy_((rotation.T * gain) @ rotation)
 
 
-def _score(apply: Callable, shared: Any, forth: Tensor, head: Any, x: Tensor, *args: Any) -> Tensor:
-    return apply(head, x.to(forth.dtype) @ forth if head is shared else x, *args)
+def _apply_rotated_head(
+    apply_head: Callable[..., Tensor],
+    shared_head: torch.nn.Module,
+    rotate: Tensor,
+    lm_head: torch.nn.Module,
+    hidden_states: Tensor,
+    *args: Any,
+) -> Tensor:
+    if lm_head is shared_head:
+        hidden_states = hidden_states.to(rotate.dtype) @ rotate
+    return apply_head(lm_head, hidden_states, *args)
 
 
-def _turn_states(draft: Any, rotation: Tensor, back: Tensor, gains: Tensor) -> None:
-    """Into `fc`'s weight where that is a float and comes first, and otherwise in every step."""
+def _unrotate_states(
+    draft: torch.nn.Module, rotation: Tensor, unrotate: Tensor, gains: Tensor
+) -> None:
+    """Undoes the rotation of the target's states, and multiplies each by its row of `gains`.
+
+    That is folded into `fc`'s weight where it is a float and comes first. Otherwise every step
+    does it.
+    """
     model = draft.model
     normed_first = getattr(model, "norm_before_fc", False) or getattr(model, "fc_norm", None)
     if model.fc.weight.is_floating_point() and not normed_first:
         for part, gain in zip(model.fc.weight.chunk(len(gains), dim=1), gains, strict=True):
             part.copy_((part.float() * gain) @ rotation)
         return
-    combine, gains = draft.combine_hidden_states, gains.to(back.dtype)
-    draft.combine_hidden_states = lambda states: combine(
-        (states.to(back.dtype).unflatten(-1, gains.shape) @ back * gains).flatten(-2)
-    )
+    combine = draft.combine_hidden_states
+    gains = gains.to(unrotate.dtype)
+
+    def combine_unrotated(hidden_states: Tensor) -> Tensor:
+        by_layer = hidden_states.to(unrotate.dtype).unflatten(-1, gains.shape)
+        return combine((by_layer @ unrotate * gains).flatten(-2))
+
+    draft.combine_hidden_states = combine_unrotated
 
 
 def _unrotated_diagonal(matrix: Tensor, rotation: Tensor) -> Tensor:
@@ -145,10 +179,12 @@ def _unrotated_diagonal(matrix: Tensor, rotation: Tensor) -> Tensor:
 def _column_ratio(before: Tensor, after: Tensor, rotation: Tensor) -> Tensor | None:
     """By what each column was multiplied, if two rotated tables differ only in that way."""
     step = max(len(after) // SAMPLED_ROWS, 1)
-    rows, folded = (weight[::step].float() @ rotation.T for weight in (before, after))
-    sums = [(a * b).sum(dim=0) for a, b in ((rows, rows), (rows, folded), (folded, folded))]
-    plain, cross, scaled = tensor_model_parallel_all_reduce(torch.stack(sums))
-    return cross / plain if (cross.square() / (plain * scaled)).mean() > 0.9 else None
+    old = before[::step].float() @ rotation.T
+    new = after[::step].float() @ rotation.T
+    sums = torch.stack([(old * old).sum(dim=0), (old * new).sum(dim=0), (new * new).sum(dim=0)])
+    old_squares, products, new_squares = tensor_model_parallel_all_reduce(sums)
+    squared_cosines = products.square() / (old_squares * new_squares)
+    return products / old_squares if squared_cosines.mean() > 0.9 else None
 
 
 def _final_norm(
