@@ -12,7 +12,7 @@ from vllm_ascend.compatibility import SEAMS
 
 PACKAGE = Path(vllm_ascend.__file__).parent
 # Settings that our classes bring themselves. Any other class attribute must be vLLM's too.
-OUR_ATTRIBUTES = {"_local_ids", "_logprob_limits", "NAME", "IMPL", "BUILDER"}
+OUR_ATTRIBUTES = {"takes_int8_rows", "_logprob_limits", "NAME", "IMPL", "BUILDER"}
 
 
 def subclasses_of_vllm():

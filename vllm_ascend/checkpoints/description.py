@@ -13,8 +13,9 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from vllm_ascend.checkpoints import Weights
+from vllm_ascend.checkpoints.schemes import MODELSLIM, SCHEMES, Scheme
 
-METHOD, FILE = "ascend", "quant_model_description.json"
+FILE = "quant_model_description.json"
 # ModelSlim's older savers, and the one for MindIE, put the model's type into the file's name.
 NAMED_TYPES = (
     "w8a8",
@@ -29,12 +30,11 @@ NAMED_TYPES = (
 FILES = (FILE, *(f"quant_model_description_{kind}.json" for kind in NAMED_TYPES))
 ROTATED_NORM = "rot.weight"  # Qᵀ diag(w) Q for the final norm's weight w. Only GLM-5 has it.
 
-# What each type of layer reads, besides `weight` and `bias`.
-READS = {
-    "W8A8": ("input_scale", "input_offset", "deq_scale", "quant_bias"),
-    "W8A8_DYNAMIC": ("weight_scale",),
-    "W8A8_MIX": ("weight_scale",),
-}
+TYPES = SCHEMES[MODELSLIM]
+# What the header of a safetensors file calls the dtypes in which quantised weights are saved.
+HEADER_DTYPES = {torch.int8: "I8", torch.uint8: "U8", torch.int32: "I32"}
+QUANTISED_DTYPES = {HEADER_DTYPES[scheme.weight_dtype] for scheme in TYPES.values()}
+# The settings that ask for something that is not served.
 SETTINGS = {
     "group_size": "per-group weights",
     "kv_cache_type": "a quantised KV cache",
@@ -63,11 +63,12 @@ def find(path: str, revision: str | None, hf_config: PreTrainedConfig) -> dict[s
         if isinstance(found, dict):
             return found
     for config in (hf_config, hf_config.get_text_config()):
-        if is_description(found := getattr(config, "quantization_config", None) or {}):
+        found = getattr(config, "quantization_config", None) or {}
+        if is_description(found):
             return found
     raise ValueError(
         f"{path} has no {FILE} that ModelSlim wrote. Fetch it, or if the model is not "
-        f'ModelSlim\'s, drop "{METHOD}" from --quantization and from its config.json.'
+        f'ModelSlim\'s, drop "{MODELSLIM}" from --quantization and from its config.json.'
     )
 
 
@@ -77,7 +78,7 @@ def read(model: ModelConfig) -> dict[str, Any]:
 
 def of(model: ModelConfig) -> dict[str, Any]:
     """Empty for a checkpoint that is not ModelSlim's."""
-    return read(model) if model.quantization == METHOD else {}
+    return read(model) if model.quantization == MODELSLIM else {}
 
 
 def _types(description: dict[str, Any]) -> dict[str, str]:
@@ -86,7 +87,7 @@ def _types(description: dict[str, Any]) -> dict[str, str]:
 
 def unsupported(description: dict[str, Any]) -> Iterator[str]:
     types = _types(description)
-    for kind in sorted(set(types.values()) - {"FLOAT", *READS}):
+    for kind in sorted(set(types.values()) - {"FLOAT", *TYPES}):
         yield f"the type {kind}"
     yield from (what for key, what in SETTINGS.items() if description.get(key))
     if (description.get("metadata") or {}).get("quarot"):
@@ -94,31 +95,54 @@ def unsupported(description: dict[str, Any]) -> Iterator[str]:
     if any(name.endswith(".div.mul_scale") for name in types):
         yield "online smoothing"
     experts = {name: kind for name, kind in types.items() if EXPERT.search(name)}
-    if "W8A8" in experts.values():
-        yield "static experts (W8A8, not W8A8_DYNAMIC)"
-    elif any(kind != types.get(EXPERT.sub("0", name)) for name, kind in experts.items()):
+    linear_only = sorted(k for k in set(experts.values()) if k in TYPES and not TYPES[k].moe_method)
+    for kind in linear_only:
+        if TYPES[kind].is_static:
+            yield f"static experts ({kind}, not {kind}_DYNAMIC)"
+        else:
+            yield f"experts of the type {kind}"
+    is_mixed = any(kind != types.get(EXPERT.sub("0", name)) for name, kind in experts.items())
+    if is_mixed and not linear_only:
         yield "experts of several types in one layer"
 
 
-def disagreements(description: dict[str, Any], files: list[Path], whole: bool) -> Iterator[str]:
-    """With the headers of the files that are at hand, which are all of them if `whole`."""
+def disagreements(
+    description: dict[str, Any], files: list[Path], has_all_files: bool
+) -> Iterator[str]:
+    """Where a description disagrees with itself, or with the headers of the files at hand."""
     types = _types(description)
-    headers = {k: v for file in files for k, v in parse_safetensors_file_metadata(file).items()}
+    headers: dict[str, Any] = {}
+    for file in files:
+        headers |= parse_safetensors_file_metadata(file)
     for name, kind in types.items():
         layer, _, last = name.rpartition(".")
-        is_layer = last == "weight" and not layer.endswith(".module")
-        for needed in (f"{layer}.{part}" for part in READS.get(kind, ()) * is_layer):
+        if kind not in TYPES or last != "weight" or layer.endswith(".module"):
+            continue
+        for needed in (f"{layer}.{part}" for part in TYPES[kind].tensors):
             if types.get(needed) != kind:
                 yield f"{name} is {kind}, but {needed} is not"
-            elif whole and needed not in headers:
+            elif has_all_files and needed not in headers:
                 yield f"the files lack {needed}"
     for name, header in headers.items():
-        kind, last = types.get(name, "not described"), name.rpartition(".")[2]
+        kind = types.get(name, "not described")
+        scheme = TYPES.get(kind)
+        shape = header.get("shape", [])
+        last = name.rpartition(".")[2]
         if last == "weight" and ".module." not in name:
-            if (header["dtype"] == "I8") != (kind in READS):
+            if not _holds_weight(scheme, header["dtype"]):
                 yield f"{name} is {kind}, but holds {header['dtype']}"
-        elif last == "weight_scale" and kind != "W8A8" and header["shape"][1:] != [1]:
-            yield f"{name} is by channel, but has the shape {header['shape']}"
+        elif last == "weight_scale" and _needs_scale_by_channel(scheme) and shape[1:] != [1]:
+            yield f"{name} is by channel, but has the shape {shape}"
+
+
+def _holds_weight(scheme: Scheme | None, header_dtype: str) -> bool:
+    if scheme is None:
+        return header_dtype not in QUANTISED_DTYPES
+    return header_dtype == HEADER_DTYPES[scheme.weight_dtype]
+
+
+def _needs_scale_by_channel(scheme: Scheme | None) -> bool:
+    return scheme is None or ("weight_scale" in scheme.tensors and "channel" in scheme.strategies)
 
 
 def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
@@ -126,19 +150,21 @@ def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
     types = of(model)
     for name, tensor in weights:
         layer, _, last = name.rpartition(".")
-        kind = types.get(f"{layer}.weight")
+        kind = types.get(f"{layer}.weight", "")
+        scheme = TYPES.get(kind)
+        is_matrix = last == "weight" and tensor.ndim > 1
         if last in ("weight_offset", "weight_zero_point"):
             if tensor.any():
                 raise ValueError(f"{name} is not zero. Asymmetric weights are not supported.")
-        elif last == "weight" and kind in READS and tensor.ndim > 1 and tensor.dtype != torch.int8:
+        elif scheme and is_matrix and tensor.dtype != scheme.weight_dtype:
             raise ValueError(f"{name} is described as {kind}, but holds {tensor.dtype}.")
-        elif kind in READS and last not in ("weight", "bias", *READS[kind]):
-            continue  # The other type's tensors.
+        elif scheme and last not in ("weight", "bias", *scheme.tensors):
+            continue  # It serves another way of computing the layer.
         elif kind and layer.endswith(".module"):
             continue  # Older releases save a smoothed norm twice.
         elif last in ("input_scale", "input_zero_point") and EXPERT.search(name):
             continue  # Experts scale their inputs by row, which needs no calibration.
-        elif last == "deq_scale" and tensor.dtype == torch.int64:  # For fp16: fp32's bits.
-            yield name, tensor.int().view(torch.float32)
+        elif last == "deq_scale" and tensor.dtype == torch.int64:
+            yield name, tensor.int().view(torch.float32)  # For fp16 it holds the bits of an fp32.
         else:
             yield name, tensor

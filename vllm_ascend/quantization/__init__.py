@@ -1,4 +1,5 @@
-"""W8A8: int8 weights and activations, from ModelSlim's checkpoints or compressed-tensors'."""
+"""Quantised checkpoints of ModelSlim and compressed-tensors. checkpoints/schemes.py lists the
+formats."""
 
 import os
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from vllm_ascend.checkpoints import description, mindie, tensors
+from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, MODELSLIM, SCHEMES
 
-METHODS = (description.METHOD, "compressed-tensors")
+METHODS = tuple(SCHEMES)
 FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
     "fp8": "uses the quantization fp8, and A2 and A3 have no FP8",
     "deepseek_v4_fp8": "is DeepSeek-V4's FP8 and MXFP4 release, and A2 and A3 have neither format",
@@ -25,11 +27,14 @@ def register() -> None:
 
 def detect(config: VllmConfig) -> None:
     """ModelSlim leaves no mark in config.json, and some savers keep the FP8 original's."""
-    target, spec = config.model_config, config.speculative_config
-    for model in filter(None, (target, spec and spec.draft_model_config)):
+    target = config.model_config
+    models = [target]
+    if config.speculative_config and config.speculative_config.draft_model_config:
+        models.append(config.speculative_config.draft_model_config)
+    for model in models:
         is_unmarked = not model.quantization or model.quantization in FP8_RELEASES
         if is_unmarked and description.file_of(model.model, model.revision):
-            model.quantization = description.METHOD
+            model.quantization = MODELSLIM
             if model is target:
                 config.quant_config = config.get_quantization_config(model, config.load_config)
     # A direct reload writes into the weights in place, and these have been laid out anew.
@@ -39,30 +44,46 @@ def detect(config: VllmConfig) -> None:
 
 def causes(model: ModelConfig, subject: str) -> Iterator[str]:
     """Why a model's quantisation cannot be served, in a sentence each."""
-    subject, found, wrong = f"{subject} {model.model}", [], set()
-    if model.quantization == description.METHOD:
+    subject = f"{subject} {model.model}"
+    unsupported: list[str] = []
+    disagreements: set[str] = set()
+    if model.quantization == MODELSLIM:
         described = description.read(model)
-        if not (found := list(description.unsupported(described))):
-            local = try_get_local_file(model.model, "config.json", model.revision)
-            files = sorted(local.parent.glob("*.safetensors")) if isinstance(local, Path) else []
+        unsupported = list(description.unsupported(described))
+        if not unsupported:
+            files = _local_files(model)
             tensors.check_files(map(str, files))
-            whole = bool(files) and Path(model.model).is_dir()  # A hub's cache may hold some.
-            wrong = set(description.disagreements(described, files, whole))
-    elif model.quantization in METHODS:
-        found = list(VllmConfig.get_quantization_config(model, LoadConfig()).unsupported())
+            # A hub's cache may hold only some of the files.
+            has_all_files = bool(files) and Path(model.model).is_dir()
+            disagreements = set(description.disagreements(described, files, has_all_files))
+    elif model.quantization == COMPRESSED_TENSORS:
+        from vllm_ascend.quantization.compressed_tensors import AscendCompressedConfig
+
+        quant_config = VllmConfig.get_quantization_config(model, LoadConfig())
+        assert isinstance(quant_config, AscendCompressedConfig)
+        unsupported = list(quant_config.unsupported())
     elif model.quantization in FP8_RELEASES:
         yield (
             f"{subject} {FP8_RELEASES[model.quantization]}. Use its W8A8 conversion by ModelSlim "
             "(`msmodelslim quant --quant_type w8a8`)."
         )
     elif model.quantization:
-        found = [f"the quantization {model.quantization}"]
-    if found:
+        unsupported = [f"the quantization {model.quantization}"]
+    if unsupported:
+        names = ", ".join(dict.fromkeys(unsupported))
         yield (
-            f"{subject} uses {', '.join(dict.fromkeys(found))}, which is not supported on Ascend. "
+            f"{subject} uses {names}, which is not supported on Ascend. "
             "Use a W8A8 checkpoint of ModelSlim or compressed-tensors, or an unquantised one."
         )
     if model.quantization and envs.VLLM_RELOAD_MODE == "direct":
         yield f"{subject} is quantised, and so reloads only layer by layer. Unset VLLM_RELOAD_MODE."
-    if wrong:
-        yield f"{subject} disagrees with its ModelSlim description: {tensors.listed(wrong)}."
+    if disagreements:
+        listed = tensors.listed(disagreements)
+        yield f"{subject} disagrees with its ModelSlim description: {listed}."
+
+
+def _local_files(model: ModelConfig) -> list[Path]:
+    config_file = try_get_local_file(model.model, "config.json", model.revision)
+    if not isinstance(config_file, Path):
+        return []
+    return sorted(config_file.parent.glob("*.safetensors"))

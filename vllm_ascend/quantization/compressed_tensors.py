@@ -1,56 +1,84 @@
 """Checkpoints of compressed-tensors. vLLM's class matches their targets to layers."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import torch
+from compressed_tensors.quantization import QuantizationArgs
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 
-from vllm_ascend.quantization.config import Int8Config
-from vllm_ascend.quantization.linear import Scheme
-
-METHOD = "compressed-tensors"
-FORMATS = ("int-quantized", "naive-quantized")
+from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, SCHEMES, Scheme
+from vllm_ascend.quantization.config import AscendQuantConfig
 
 
-@register_quantization_config(METHOD)
-class AscendCompressedConfig(Int8Config, CompressedTensorsConfig):
+@register_quantization_config(COMPRESSED_TENSORS)
+class AscendCompressedConfig(AscendQuantConfig, CompressedTensorsConfig):
     def scheme_of(self, layer: torch.nn.Module, name: str) -> Scheme | None:
         self._add_fused_moe_to_target_scheme_map()
-        found = self.get_scheme_dict(layer, name)
-        if not (found and (inputs := found["input_activations"])):
+        group = self.get_scheme_dict(layer, name)
+        if not group:
             return None
-        offset = None if inputs.symmetric else "input_zero_point"
-        return Scheme(not inputs.dynamic, offset, by_channel=found["weights"].strategy == "channel")
+        weights, inputs = group["weights"], group["input_activations"]
+        if weights is None:
+            return None
+        assert not isinstance(weights, str) and not isinstance(inputs, str)
+        if (scheme := _find_scheme(weights, inputs)) is None:
+            return None  # `unsupported` has refused such a checkpoint.
+        tensors = list(scheme.tensors)
+        if inputs is not None and not inputs.dynamic:
+            tensors.append("input_scale")
+            if not inputs.symmetric:
+                tensors.append("input_zero_point")
+        strategy = next(known for known in scheme.strategies if known == weights.strategy)
+        return replace(scheme, tensors=tuple(tensors), strategies=(strategy,))
 
     def unsupported(self) -> Iterator[str]:
-        yield from ["a quantised KV cache"] * bool(self.kv_cache_scheme)
-        yield from ["online rotations (transform_config)"] * any(self._online_transforms())
+        if self.kv_cache_scheme:
+            yield "a quantised KV cache"
+        if self._has_online_transforms():
+            yield "online rotations (transform_config)"
         for group in self.target_scheme_map.values():
-            if faults := list(_faults(group["weights"], group["input_activations"])):
+            weights, inputs = group["weights"], group["input_activations"]
+            saved_format = group["format"] or self.quant_format
+            if (scheme := _find_scheme(weights, inputs)) is None:
+                yield _scheme_name(weights, inputs)
+            elif faults := list(_faults(scheme, weights, inputs)):
                 yield from faults
-            elif (saved := group["format"] or self.quant_format) not in FORMATS:
-                yield f"the format {saved}"
-            yield from ["quantised outputs"] * bool(group["output_activations"])
+            elif saved_format not in scheme.formats:
+                yield f"the format {saved_format}"
+            if group["output_activations"]:
+                yield "quantised outputs"
 
-    def _online_transforms(self) -> Iterator[bool]:
-        groups = self.transform_config.config_groups.values() if self.transform_config else ()
-        return (use.is_online() for group in groups for use in group.apply)
+    def _has_online_transforms(self) -> bool:
+        if not self.transform_config:
+            return False
+        groups = self.transform_config.config_groups.values()
+        return any(use.is_online() for group in groups for use in group.apply)
 
 
-def _faults(weights: Any, inputs: Any) -> Iterator[str]:
-    kinds = [(part.type, part.num_bits) for part in (weights, inputs) if part]
-    if kinds != [("int", 8)] * 2:
-        floats = f"FP{weights.num_bits} " * (weights.type == "float")
-        yield f"{floats}W{weights.num_bits}A{inputs.num_bits if inputs else 16}"
-        return
-    if weights.strategy not in ("channel", "tensor"):
+def _scheme_name(weights: QuantizationArgs, inputs: QuantizationArgs | None) -> str:
+    name = f"W{weights.num_bits}A{inputs.num_bits if inputs else 16}"
+    return f"FP{weights.num_bits} {name}" if weights.type == "float" else name
+
+
+def _find_scheme(weights: QuantizationArgs, inputs: QuantizationArgs | None) -> Scheme | None:
+    if inputs is not None and inputs.type != weights.type:
+        return None  # The name tells only the weights' type.
+    return SCHEMES[COMPRESSED_TENSORS].get(_scheme_name(weights, inputs))
+
+
+def _faults(
+    scheme: Scheme, weights: QuantizationArgs, inputs: QuantizationArgs | None
+) -> Iterator[str]:
+    if weights.strategy not in scheme.strategies:
         yield f"per-{weights.strategy} weights"
     if not weights.symmetric:
         yield "asymmetric weights"
+    if inputs is None:
+        return
     if inputs.strategy != ("token" if inputs.dynamic else "tensor"):
         yield f"{'dynamic' if inputs.dynamic else 'static'} per-{inputs.strategy} activations"
     elif inputs.dynamic and not inputs.symmetric:

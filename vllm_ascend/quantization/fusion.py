@@ -1,103 +1,83 @@
 """Quantises inside the norm or SwiGLU that feeds int8 layers, and only once for all of them.
 
-On CUDA a torch.compile pass finds these places. Here the model's first pass does: it is vLLM's
-profile run, and shows who reads each result. So no model needs to be known by name.
+On CUDA a torch.compile pass finds these places. Here readers.py states them. The linear layers then
+get vLLM's `QuantizedActivation` in place of a tensor.
 """
 
 import functools
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
 
-from vllm_ascend.quantization.biases import NORMS, check_biases_were_added
-from vllm_ascend.quantization.linear import Int8LinearMethod
 from vllm_ascend.quantization.operators import Quantizer
+from vllm_ascend.quantization.readers import linear_readers
+from vllm_ascend.quantization.w8a8 import Int8LinearMethod
+
+# A subclass with a formula of its own is left alone.
+FORMULAS = (RMSNorm.forward_native, GemmaRMSNorm.forward_native, SiluAndMul.forward_native)
 
 
-@dataclass
-class _Uses:
-    has_operator: bool = True
-    readers: list[Quantizer] = field(default_factory=list)
-    others: set[str] = field(default_factory=set)  # Whatever else touched it, by name.
+def fuse(model: nn.Module) -> None:
+    """Call it once the weights are loaded, since only they tell whether static layers agree."""
+    for producer, quantizer in fusions(model):
+        if isinstance(producer, SiluAndMul):
+            forward: Callable[..., object] = functools.partial(_swiglu_quant, producer, quantizer)
+        else:
+            has_bias = getattr(producer, "bias", None) is not None
+            forward = functools.partial(_norm_quant, producer, quantizer, has_bias)
+        producer.forward = forward
 
 
-class _Watched(Tensor):
-    uses: _Uses
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for value in torch.utils._pytree.tree_leaves((args, kwargs)):
-            if isinstance(value, cls):
-                value.uses.others.add(getattr(func, "__name__", ""))
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+def fusions(model: nn.Module) -> Iterator[tuple[nn.Module, Quantizer]]:
+    """Each norm or SwiGLU that may return int8, with the quantizer that all its readers want."""
+    for producer, readers in linear_readers(model):
+        quantizer = _common_quantizer(readers)
+        if quantizer is not None and _has_operator(producer):
+            yield producer, quantizer
 
 
-def fuse_after_first_pass(model: torch.nn.Module) -> None:
-    seen: dict[torch.nn.Module, _Uses] = {}
-
-    def produced(layer: Any, inputs: Any, output: Any) -> Any:
-        result, *residual = output if isinstance(output, tuple) else (output,)
-        uses = seen.setdefault(layer, _Uses())
-        uses.has_operator &= result.ndim == 2 and _has_operator(layer, result, bool(residual))
-        watched = result.as_subclass(_Watched)
-        watched.uses = uses
-        return (watched, *residual) if residual else watched
-
-    def read(layer: Any, inputs: Any) -> Any:
-        if inputs and isinstance(x := inputs[0], _Watched):
-            x.uses.readers.append(layer.quant_method.quantizer)
-            with torch._C.DisableTorchFunctionSubclass():
-                return (x.as_subclass(Tensor), *inputs[1:])
-
-    def finished(*_: Any) -> None:
-        for hook in hooks:
-            hook.remove()
-        for layer, uses in seen.items():
-            _fuse(layer, uses)
-        check_biases_were_added(model, seen)
-
-    hooks = [model.register_forward_hook(finished)]
-    for layer in model.modules():
-        if isinstance(layer, (*NORMS, SiluAndMul)):
-            hooks.append(layer.register_forward_hook(produced))
-        elif isinstance(getattr(layer, "quant_method", None), Int8LinearMethod):
-            hooks.append(layer.register_forward_pre_hook(read))
+def _has_operator(producer: nn.Module) -> bool:
+    formula = getattr(type(producer), "forward_native", None)
+    return formula in FORMULAS and getattr(producer, "variance_size_override", None) is None
 
 
-def _has_operator(layer: Any, result: Tensor, adds_residual: bool) -> bool:
-    if isinstance(layer, SiluAndMul):
-        return True
-    whole = getattr(layer, "variance_size_override", None) is None
-    gamma = _gamma(layer)
-    return adds_residual and whole and gamma is not None and gamma.dtype == result.dtype
+def _common_quantizer(readers: list[LinearBase]) -> Quantizer | None:
+    methods = [reader.quant_method for reader in readers]
+    quantizers = [method.quantizer for method in methods if isinstance(method, Int8LinearMethod)]
+    if len(quantizers) == len(readers) and len({quantizer.key for quantizer in quantizers}) == 1:
+        return quantizers[0]
+    return None
 
 
-def _gamma(norm: Any) -> Tensor | None:
-    """What a norm multiplies by. Gemma's is not its weight."""
-    return getattr(norm, "gamma", None) if isinstance(norm, GemmaRMSNorm) else norm.weight
+def _swiglu_quant(
+    act_fn: SiluAndMul, quantizer: Quantizer, x: Tensor
+) -> QuantizedActivation | Tensor:
+    if x.ndim != 2:  # An int8 product takes rows, so the linear layer must flatten these itself.
+        return act_fn.forward_oot(x)
+    return quantizer.swiglu(x)
 
 
-def _fuse(layer: Any, uses: _Uses) -> None:
-    keys = {quantizer.key for quantizer in uses.readers}
-    is_changed = any(name[-1:] == "_" != name[0] or name[:3] == "__i" for name in uses.others)
-    if len(keys) == 1 and uses.has_operator and not uses.others:
-        quantizer = uses.readers[0]
-        norm = functools.partial(_add_norm, layer, quantizer)
-        layer.forward = quantizer.swiglu if isinstance(layer, SiluAndMul) else norm
-    elif len(keys) < len(uses.readers) and not is_changed:
-        layer.register_forward_hook(_share)
-
-
-def _add_norm(norm: Any, quantizer: Quantizer, x: Tensor, residual: Tensor) -> Any:
-    bias = getattr(norm, "bias", None)
-    return quantizer.add_norm(x, residual, _gamma(norm), bias, norm.variance_epsilon)
-
-
-def _share(layer: Any, inputs: Any, output: Any) -> None:
-    """The first int8 layer to read this new tensor leaves its int8 form here for the others."""
-    (output[0] if isinstance(output, tuple) else output).int8_forms = {}
+def _norm_quant(
+    norm: RMSNorm | GemmaRMSNorm,
+    quantizer: Quantizer,
+    has_bias: bool,
+    x: Tensor,
+    residual: Tensor | None = None,
+) -> QuantizedActivation | Tensor | tuple[QuantizedActivation | Tensor, Tensor]:
+    """Where this returns floats, the hook of biases.py adds the bias."""
+    if x.ndim != 2:
+        return norm._forward_method(x, residual)
+    bias = norm.bias if has_bias else None
+    if residual is None:
+        # The vendor's quantising norms all add a residual. The readers still share one result.
+        normed = norm._forward_method(x)
+        return quantizer(normed if bias is None else normed.add_(bias))
+    # Gemma's norm multiplies by one more than its weight: see ops/gemma_norm.py.
+    gamma = norm.gamma if isinstance(norm, GemmaRMSNorm) else norm.weight
+    if gamma.dtype != x.dtype:
+        return norm._forward_method(x, residual)
+    return quantizer.add_norm(x, residual, gamma, bias, norm.variance_epsilon)

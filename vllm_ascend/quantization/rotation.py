@@ -45,6 +45,7 @@ def _rotation_file(target: ModelConfig) -> str | None:
 def extra_bytes(spec: SpeculativeConfig) -> int:
     """The most that `adapt` adds: a matrix for a shared embedding, and one for a shared head."""
     target = spec.target_model_config
+    assert isinstance(target.dtype, torch.dtype)
     return 2 * target.get_hidden_size() ** 2 * target.dtype.itemsize if _file_of(spec) else 0
 
 

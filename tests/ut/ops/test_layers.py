@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm import ir
@@ -8,7 +10,8 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from vllm_ascend.attention.dense.limits import HEAD_SIZES
 from vllm_ascend.kernels.layers.rotary import can_rotate
-from vllm_ascend.ops.moe.experts import run_experts
+from vllm_ascend.ops.moe.dispatch import AllGatherDispatcher
+from vllm_ascend.ops.moe.experts import AscendMoEMethod
 from vllm_ascend.ops.moe.routing import Routes
 
 
@@ -97,10 +100,16 @@ def test_the_ranks_shares_of_the_experts_add_up(chosen):
     every = torch.einsum("tei,eih->teh", hidden, down.cpu())
     expected = (every[torch.arange(6)[:, None], ids] * weights[..., None]).sum(1)
 
-    def share(experts, local_ids):
-        table = local_ids and torch.tensor(local_ids, dtype=torch.int32, device="npu")
+    def share(experts, expert_map):
+        w13, w2 = gate_up[experts].mT, down[experts].mT
+        layer = SimpleNamespace(w13_weight=w13, w2_weight=w2, swiglu_limit=None)
+        if expert_map is not None:
+            expert_map = torch.tensor(expert_map, dtype=torch.int32, device="npu")
+        dispatcher = AllGatherDispatcher(len(w2), expert_map)
         routes = Routes(weights.to("npu"), ids.to("npu", torch.int32), None)
-        return run_experts(x, routes, gate_up[experts], down[experts], table)
+        rows, scales, group_list, handle = dispatcher.dispatch(x, routes, quantize=False)
+        rows = AscendMoEMethod.compute(layer, rows, scales, group_list, x.dtype)
+        return dispatcher.combine(rows, routes, group_list, handle)
 
     assert_close(share(slice(4), None), expected)
-    assert_close(share(slice(2), [0, 1, 2, 2]) + share(slice(2, 4), [2, 2, 0, 1]), expected)
+    assert_close(share(slice(2), [0, 1, -1, -1]) + share(slice(2, 4), [-1, -1, 0, 1]), expected)

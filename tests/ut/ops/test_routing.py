@@ -32,7 +32,7 @@ def test_as_transformers(experts, groups, kept):
     router.weight.normal_(std=0.3), router.e_score_correction_bias.uniform_(0, 0.5)
     logits, weights, ids = router(torch.randn(50, 32))
     bias, scale = router.e_score_correction_bias, config.routed_scaling_factor
-    ours = routed(Gating(8, True, True, bias, groups, kept, scale), logits)
+    ours = routed(Gating(8, True, "sigmoid", bias, groups, kept, scale), logits)
     torch.testing.assert_close(ours, spread(weights, ids, experts))
 
 
@@ -46,7 +46,7 @@ def test_as_vllm(biased, sigmoid, renormalize, groups, kept, scale):
     expected = inspect.unwrap(grouped_topk)(
         logits, logits, 4, renormalize, groups, kept, scoring, scale, bias
     )
-    ours = routed(Gating(4, renormalize, sigmoid, bias, groups, kept, scale), logits)
+    ours = routed(Gating(4, renormalize, scoring, bias, groups, kept, scale), logits)
     torch.testing.assert_close(ours, spread(*expected, 24))
 
 
@@ -58,9 +58,9 @@ def test_one_operator_and_one_more_for_padding():
     padding = torch.tensor([False, False, False, True], device="npu")
     for marks, count in [(None, 1), (padding, 2)]:
         with trace.record() as events:
-            routes = Gating(2, True, True, bias, 4, 2, 2.5).route(logits, marks)
+            routes = Gating(2, True, "sigmoid", bias, 4, 2, 2.5).route(logits, marks)
         assert sum(event.kind == "launch" for event in events) == count
-    assert (routes.ids.cpu() == 16).all(dim=1).tolist() == padding.tolist()
+    assert (routes.topk_ids.cpu() == 16).all(dim=1).tolist() == padding.tolist()
 
 
 @pytest.mark.software_npu

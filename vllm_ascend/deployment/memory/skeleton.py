@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -23,8 +22,8 @@ from vllm_ascend.deployment.memory.meta import META, on_meta
 from vllm_ascend.deployment.plan.stages import Stage
 from vllm_ascend.deployment.refusals.parallel import check_hidden_states
 from vllm_ascend.errors import sentence_of
+from vllm_ascend.ops.moe.experts import AscendMoEMethodBase
 from vllm_ascend.quantization import rotation
-from vllm_ascend.quantization.experts import Int8MoEMethod, is_fused
 
 
 class Unbuildable(Exception):
@@ -62,37 +61,44 @@ def build(config: VllmConfig, stage: Stage, tensor_parallel_size: int | None = N
 
 
 def _build(config: VllmConfig, stage: Stage) -> Skeleton:
-    spec, target = config.speculative_config, get_model(vllm_config=config)
+    spec = config.speculative_config
+    target = get_model(vllm_config=config)
     counted: dict[int, torch.UntypedStorage] = {}
     weights = _bytes(target.modules(), counted)
     draft = draft_buffers = 0
-    layers, outputs = list(target.modules()), 1
+    layers = list(target.modules())
+    num_outputs = 1
     if spec is not None and spec.uses_aux_hidden_states:
         check_hidden_states(target, config)
         set_eagle3_aux_hidden_state_layers(target, spec)
-        outputs += max(len(getattr(m, "aux_hidden_state_layers", ())) for m in target.modules())
+        num_outputs += max(len(getattr(layer, "aux_hidden_state_layers", ())) for layer in layers)
     if spec is not None and spec.uses_target_hidden_states and stage.is_last:
-        proposer = init_speculator(config, META, None)
+        # Only proposing needs the states of the requests.
+        proposer = init_speculator(config, META, None)  # type: ignore[arg-type]
+        assert isinstance(proposer, DraftModelSpeculator)
         draft_buffers = _bytes([proposer], counted)
         with single_pp_stage():
             DraftModelSpeculator.load_model(proposer, target)  # Ours goes on to read values.
         parts = [*proposer.model.modules(), *_own_vocabularies(proposer.model, target)]
-        draft = _bytes([proposer, *parts, *filter(None, [proposer.draft_logits])], counted)
-        if (ids := proposer.model.draft_id_to_target_id) is not None:  # ReducedVocabulary's tables
+        draft = _bytes([proposer, *parts], counted)
+        if proposer.draft_logits is not None:
+            draft += _bytes([proposer.draft_logits], counted)
+        if (ids := proposer.model.draft_id_to_target_id) is not None:
+            # These are ReducedVocabulary's two tables.
             draft += (len(ids) + proposer.vocab_size) * ids.itemsize
         draft += rotation.extra_bytes(spec)
         layers += parts
     current_platform.update_block_size_for_backend(config)
     return Skeleton(
-        config,
-        stage,
-        weights,
-        draft,
-        draft_buffers,
+        config=config,
+        stage=stage,
+        weights=weights,
+        draft=draft,
+        draft_buffers=draft_buffers,
         cache_layers=get_kv_cache_layer_configs(config),
         row_width=max(map(_row_width, layers)),
         workspace=max(map(_workspace, layers)),
-        output_width=outputs * config.model_config.get_hidden_size(),
+        output_width=num_outputs * config.model_config.get_hidden_size(),
     )
 
 
@@ -105,7 +111,7 @@ def _own_vocabularies(draft: torch.nn.Module, target: torch.nn.Module) -> Iterat
 
 
 def _bytes(owners: Iterable[object], counted: dict[int, torch.UntypedStorage]) -> int:
-    """Of the tensors that these hold, leaving out what is in `counted` and adding to it."""
+    """The size of the owners' tensors that are not yet in `counted`, to which it adds them."""
     total = 0
     for owner in owners:
         held = list(vars(owner).values())
@@ -114,36 +120,24 @@ def _bytes(owners: Iterable[object], counted: dict[int, torch.UntypedStorage]) -
         for tensor in held:
             if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
                 storage = tensor.untyped_storage()  # Meta storages all have the address 0.
-                total += storage.nbytes() * (storage._cdata not in counted)
-                counted[storage._cdata] = storage
+                if storage._cdata not in counted:
+                    total += storage.nbytes()
+                    counted[storage._cdata] = storage
     return total
 
 
 def _row_width(layer: torch.nn.Module) -> int:
-    """A projection's output, and SwiGLU's half of it. Experts also copy each row to and fro."""
+    """The most 16-bit values that a layer holds at once for each row of a step."""
     if isinstance(layer, LinearBase):
+        # A projection holds its output, and SwiGLU's result is half as wide.
         return sum(layer.output_partition_sizes) * 3 // 2
     if (ours := our_part_of(layer)) is not None:
         return ours.row_width()
     if isinstance(layer, MoERunner):
         experts = layer.routed_experts
-        routed = experts.top_k * _routed_row_width(experts)
-        # The gathered rows are held throughout. The result comes once the first copies are freed.
-        return layer.moe_config.dp_size * (routed + experts.hidden_size)
+        assert isinstance(experts.quant_method, AscendMoEMethodBase)
+        return experts.quant_method.row_width(experts)
     return 0
-
-
-def _routed_row_width(experts: RoutedExperts) -> int:
-    """The inputs of one expert's two products, and the larger of their results."""
-    hidden, middle = experts.hidden_size, experts.intermediate_size_per_partition
-    gate_up = 2 * middle
-    if not isinstance(experts.quant_method, Int8MoEMethod):
-        return hidden + middle + max(gate_up, hidden)
-    codes = (hidden + middle) // 2  # Two int8 values take the room of one.
-    if experts.swiglu_limit is None and is_fused(experts.w13_weight):
-        # Gate and up wait in an int32 workspace (grouped_matmul_swiglu_quant_v2_fusion_tiling.cpp).
-        return codes + max(2 * gate_up, hidden)
-    return codes + gate_up + max(middle, hidden)
 
 
 def _workspace(layer: torch.nn.Module) -> int:

@@ -1,3 +1,8 @@
-"""Mixture of experts on the vendor's routing and grouped-matmul operators."""
+"""Mixture of experts, in three steps that know nothing of each other.
+
+routing.py chooses each row's experts. dispatch.py takes the rows to those experts and brings the
+results back. A format's method computes the experts: experts.py has the one for floats, and
+quantization/ has the others.
+"""
 
 from vllm_ascend.ops.moe import experts  # noqa: F401

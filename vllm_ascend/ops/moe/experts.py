@@ -1,104 +1,84 @@
-"""Unquantised experts, and the way to and from any experts."""
+"""The method that joins the three steps, and the experts that are not quantised."""
 
-from collections.abc import Callable
-from typing import Any
+from abc import abstractmethod
 
 import torch
-import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 from typing_extensions import override
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
 from vllm_ascend.ops.activation import swiglu
-from vllm_ascend.ops.moe.routing import Routes, route_for
+from vllm_ascend.ops.moe.dispatch import AllGatherDispatcher, Dispatcher
+from vllm_ascend.ops.moe.routing import route_for
 
+# A grouped product's groups are runs of rows, given by their lengths, and its result is one tensor.
 GROUPING = {"group_list_type": 1, "split_item": 2, "group_type": 0}
 
 
-class RoutingMethod(FusedMoEMethodBase):
-    _local_ids: Tensor | None = None
+class AscendMoEMethodBase(FusedMoEMethodBase):
+    """A format adds its weights, `compute` and `expert_width`, and works with any dispatcher."""
+
+    takes_int8_rows = False
+    dispatcher: Dispatcher
+
+    @staticmethod
+    @abstractmethod
+    def compute(
+        layer: RoutedExperts, rows: Tensor, scales: Tensor, group_list: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """Runs this rank's experts on what the dispatcher gave. The result is in `dtype`."""
+
+    @abstractmethod
+    def expert_width(self, layer: RoutedExperts) -> int:
+        """The most 16-bit values that `compute` holds at once for a row, its input included."""
+
+    def row_width(self, layer: RoutedExperts) -> int:
+        return self.dispatcher.row_width(layer, self.expert_width(layer))
 
     @property
     @override
     def is_monolithic(self) -> bool:
-        return True  # Routing happens here too: vLLM's own top-k is a CUDA kernel.
+        return True  # Routing happens here too, because vLLM's own top-k is a CUDA kernel.
 
     @override
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """It runs again at a reload, so it leaves alone whatever a graph may have captured."""
-        if layer.expert_map is not None and self._local_ids is None:
-            self._local_ids = number_locally(layer.expert_map, len(layer.w2_weight))
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        # This runs again at a reload, when a graph may have captured the dispatcher's tensors.
+        if not hasattr(self, "dispatcher"):
+            self.dispatcher = AllGatherDispatcher(len(layer.w2_weight), layer.expert_map)
+
+    @override
+    def apply_monolithic(
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        router_logits: Tensor,
+        input_ids: Tensor | None = None,
+    ) -> Tensor:
+        routes = route_for(layer, router_logits, input_ids)
+        rows, scales, group_list, handle = self.dispatcher.dispatch(x, routes, self.takes_int8_rows)
+        rows = self.compute(layer, rows, scales, group_list, x.dtype)
+        return self.dispatcher.combine(rows, routes, group_list, handle)
 
 
 @UnquantizedFusedMoEMethod.register_oot
-class AscendMoEMethod(RoutingMethod, UnquantizedFusedMoEMethod):
-    @override
-    def apply_monolithic(
-        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None
+class AscendMoEMethod(AscendMoEMethodBase, UnquantizedFusedMoEMethod):
+    @staticmethod
+    def compute(
+        layer: RoutedExperts, rows: Tensor, scales: Tensor, group_list: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        routes = route_for(layer, router_logits, input_ids)
-        # The operator takes (E, K, N), and reads a transposed view in place.
-        weights = layer.w13_weight.mT, layer.w2_weight.mT
-        return run_experts(x, routes, *weights, self._local_ids, layer.swiglu_limit)
+        # The operator takes weights of (E, K, N), and reads a transposed view in place.
+        w13, w2 = layer.w13_weight.mT, layer.w2_weight.mT
+        (rows,) = torch_npu.npu_grouped_matmul([rows], [w13], group_list=group_list, **GROUPING)
+        rows = swiglu(rows, layer.swiglu_limit)
+        (rows,) = torch_npu.npu_grouped_matmul([rows], [w2], group_list=group_list, **GROUPING)
+        return rows
 
-
-def number_locally(expert_map: Tensor, num_local: int) -> Tensor:
-    """Other ranks' experts, and padding, share one more number, so that their rows sort last."""
-    return F.pad(expert_map.where(expert_map >= 0, num_local), (0, 1), value=num_local)
-
-
-def run_experts(
-    x: Tensor,
-    routes: Routes,
-    gate_up: Tensor,
-    down: Tensor,
-    local_ids: Tensor | None,
-    limit: float | None = None,
-) -> Tensor:
-    def compute(rows: Tensor, _: Tensor, counts: Tensor) -> Tensor:
-        (rows,) = torch_npu.npu_grouped_matmul([rows], [gate_up], group_list=counts, **GROUPING)
-        rows = swiglu(rows, limit)
-        return torch_npu.npu_grouped_matmul([rows], [down], group_list=counts, **GROUPING)[0]
-
-    return through_experts(compute, x, routes, len(down), local_ids)
-
-
-def through_experts(
-    compute: Callable[[Tensor, Tensor, Tensor], Tensor],
-    x: Tensor,
-    routes: Routes,
-    num_experts: int,
-    local_ids: Tensor | None,
-    quantize: bool = False,
-) -> Tensor:
-    """This rank's share of the sum. No count reaches the host, so it can be captured.
-
-    `compute` gets the rows in their experts' order, their scales if int8, and each expert's count.
-    """
-    weights, ids, padding = routes
-    if local_ids is not None:
-        ids = local_ids.index_select(0, ids.flatten()).view_as(ids)
-    rows, order, counts, scales = torch_npu.npu_moe_init_routing_v2(
-        x,
-        ids,
-        active_num=ids.numel(),
-        expert_num=num_experts + 1,
-        expert_tokens_num_type=1,
-        expert_tokens_num_flag=True,
-        quant_mode=1 if quantize else -1,
-        active_expert_range=[0, num_experts + 1],
-    )
-    counts = counts[:num_experts]
-    rows = compute(rows, scales, counts)
-    # Rows past the last group were never written, and a zero weight would not cancel NaN.
-    if local_ids is not None:
-        unwritten = torch.arange(len(rows), device=rows.device) >= counts.sum()
-        rows.masked_fill_(unwritten[:, None], 0)
-    result = torch_npu.npu_moe_token_unpermute(rows, order, weights.to(rows.dtype))
-    if local_ids is None and padding is not None:
-        result.masked_fill_(padding[:, None], 0)
-    return result
+    def expert_width(self, layer: RoutedExperts) -> int:
+        """The inputs of the two products, and the larger of their results."""
+        hidden_size, intermediate_size = layer.hidden_size, layer.intermediate_size_per_partition
+        return hidden_size + intermediate_size + max(2 * intermediate_size, hidden_size)

@@ -1,6 +1,6 @@
 """Which experts each row goes to. Padding rows go to none, so that they wake no weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,9 @@ import torch_npu
 from torch import Tensor
 from vllm import envs
 from vllm.distributed import get_tp_group
-from vllm.forward_context import ForwardContext, get_forward_context
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from vllm_ascend.distributed.groups import dispatch_group
 from vllm_ascend.graph.acl_graph import AclGraph
@@ -16,79 +18,103 @@ from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplu
 
 
 class Routes(NamedTuple):
-    weights: Tensor
-    ids: Tensor  # A padding row's are all the number of experts.
-    padding: Tensor | None
+    topk_weights: Tensor
+    topk_ids: Tensor  # In a padding row, each of them is the number of experts.
+    is_padding: Tensor | None
 
 
 class Gating(NamedTuple):
-    """How a layer chooses its experts. refusals/routing.py holds it to the operator's limits."""
+    """How a layer chooses its experts.
+
+    deployment/refusals/routing.py holds it to the operator's limits.
+    """
 
     top_k: int
     renormalize: bool
-    sigmoid: bool = False
+    scoring_func: str = "softmax"
     bias: Tensor | None = None  # It sways the choice, but not the weights.
-    groups: int = 1
-    kept_groups: int = 1
-    scale: float = 1.0
-    roots: bool = False  # Of softplus. It is the only score with which `fixed` experts are served.
+    num_expert_group: int = 1
+    topk_group: int = 1
+    routed_scaling_factor: float = 1.0
 
     @classmethod
-    def of(cls, layer: Any) -> "Gating":
-        drops_groups = layer.use_grouped_topk and layer.topk_group < layer.num_expert_group
+    def of(cls, layer: RoutedExperts) -> "Gating":
+        num_expert_group, topk_group = 1, 1
+        if layer.use_grouped_topk:
+            assert layer.num_expert_group is not None and layer.topk_group is not None
+            if layer.topk_group < layer.num_expert_group:  # Otherwise no group is dropped.
+                num_expert_group, topk_group = layer.num_expert_group, layer.topk_group
         return cls(
-            layer.top_k,
-            layer.renormalize,
-            layer.scoring_func == "sigmoid",
-            layer.e_score_correction_bias,
-            layer.num_expert_group if drops_groups else 1,
-            layer.topk_group if drops_groups else 1,
-            layer.routed_scaling_factor,
-            layer.scoring_func == "sqrtsoftplus",
+            top_k=layer.top_k,
+            renormalize=layer.renormalize,
+            scoring_func=layer.scoring_func,
+            bias=layer.e_score_correction_bias,
+            num_expert_group=num_expert_group,
+            topk_group=topk_group,
+            routed_scaling_factor=layer.routed_scaling_factor,
         )
 
     @property
-    def is_plain(self) -> bool:
-        is_softmax = not (self.sigmoid or self.roots)
-        return is_softmax and self.bias is None and self.groups == self.scale == 1
-
-    def route(self, logits: Tensor, padding: Tensor | None, fixed: Tensor | None = None) -> Routes:
-        if self.roots:
-            chosen = route_by_sqrtsoftplus(
-                logits, self.top_k, self.scale, self.bias, fixed, padding
-            )
-            return Routes(*chosen, padding)
-        if self.is_plain:  # Its operator marks the padding itself.
-            weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
-                logits, k=self.top_k, finished=padding, renorm=int(self.renormalize)
-            )
-            return Routes(weights, ids, padding)
-        biased = self.bias is not None
-        weights, ids, _ = torch_npu.npu_moe_gating_top_k(
-            logits.float() if biased else logits,  # The bias shares their type, and needs fp32.
-            self.top_k,
-            bias=None if self.bias is None else self.bias.float(),
-            k_group=self.kept_groups,
-            group_count=self.groups,
-            group_select_mode=int(biased),  # As vLLM: a group's best two with a bias, else one.
-            norm_type=int(self.sigmoid),
-            routed_scaling_factor=self.scale,
+    def is_softmax_alone(self) -> bool:
+        return (
+            self.scoring_func not in ("sigmoid", "sqrtsoftplus")
+            and self.bias is None
+            and self.num_expert_group == 1
+            and self.routed_scaling_factor == 1
         )
-        if self.renormalize and not self.sigmoid:  # The operator normalises only sigmoid scores.
-            weights /= weights.sum(dim=1, keepdim=True) / self.scale
-        if padding is not None:
-            ids.masked_fill_(padding[:, None], logits.shape[1])
-        return Routes(weights, ids, padding)
+
+    def route(
+        self, router_logits: Tensor, is_padding: Tensor | None, hash_ids: Tensor | None = None
+    ) -> Routes:
+        """`hash_ids` fixes each row's experts, which is served only with sqrtsoftplus scores."""
+        if self.scoring_func == "sqrtsoftplus":
+            topk_weights, topk_ids = route_by_sqrtsoftplus(
+                router_logits,
+                self.top_k,
+                self.routed_scaling_factor,
+                self.bias,
+                hash_ids,
+                is_padding,
+            )
+            return Routes(topk_weights, topk_ids, is_padding)
+        if self.is_softmax_alone:  # This operator marks the padding itself.
+            topk_weights, topk_ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
+                router_logits, k=self.top_k, finished=is_padding, renorm=int(self.renormalize)
+            )
+            return Routes(topk_weights, topk_ids, is_padding)
+
+        is_sigmoid = self.scoring_func == "sigmoid"
+        bias = self.bias
+        if bias is not None:  # The bias needs fp32, and the logits must share its type.
+            router_logits, bias = router_logits.float(), bias.float()
+        topk_weights, topk_ids, _ = torch_npu.npu_moe_gating_top_k(
+            router_logits,
+            self.top_k,
+            bias=bias,
+            k_group=self.topk_group,
+            group_count=self.num_expert_group,
+            # As in vLLM, a group is ranked by its best expert, or with a bias by its best two.
+            group_select_mode=0 if bias is None else 1,
+            norm_type=1 if is_sigmoid else 0,
+            routed_scaling_factor=self.routed_scaling_factor,
+        )
+        if self.renormalize and not is_sigmoid:  # The operator normalises only sigmoid scores.
+            topk_weights /= topk_weights.sum(dim=1, keepdim=True) / self.routed_scaling_factor
+        if is_padding is not None:
+            topk_ids.masked_fill_(is_padding[:, None], router_logits.shape[1])
+        return Routes(topk_weights, topk_ids, is_padding)
 
 
-def route_for(layer: Any, logits: Tensor, tokens: Tensor | None = None) -> Routes:
-    moe, fixed = layer.moe_config, None
-    if (table := layer.hash_indices_table) is not None:
-        fixed = table.index_select(0, _of_all_ranks(tokens, moe, filler=0))
-    return Gating.of(layer).route(logits, padding_rows(moe), fixed)
+def route_for(layer: RoutedExperts, router_logits: Tensor, input_ids: Tensor | None) -> Routes:
+    moe = layer.moe_config
+    hash_ids = None
+    if (hash_indices_table := layer.hash_indices_table) is not None:
+        assert input_ids is not None
+        hash_ids = hash_indices_table.index_select(0, _of_all_ranks(input_ids, moe, filler=0))
+    return Gating.of(layer).route(router_logits, padding_rows(moe), hash_ids)
 
 
-def padding_rows(moe: Any) -> Tensor | None:
+def padding_rows(moe: FusedMoEConfig) -> Tensor | None:
     """Marks the rows that reach the experts and belong to no request."""
     if moe.dp_size == 1 and AclGraph.capturing is None:
         return None  # Only a graph or another rank brings such rows.
@@ -102,15 +128,16 @@ def padding_rows(moe: Any) -> Tensor | None:
     return shared[__name__]
 
 
-def _of_all_ranks(marks: Any, moe: Any, filler: int) -> Tensor:
-    """vLLM gathers the rows before routing, but not their marks or their token ids."""
-    context: ForwardContext = get_forward_context()
-    marks = marks[:, None]
+def _of_all_ranks(values: Tensor, moe: FusedMoEConfig, filler: int) -> Tensor:
+    """vLLM gathers the rows before routing, but not their padding marks or their token ids."""
+    values = values[:, None]
     if moe.sp_size > 1:  # Sequence parallelism splits the rows evenly among a replica's ranks.
-        marks = F.pad(marks, (0, 0, 0, -len(marks) % moe.sp_size), value=filler)
-        marks = marks.chunk(moe.sp_size)[get_tp_group().rank_in_group]
+        values = F.pad(values, (0, 0, 0, -len(values) % moe.sp_size), value=filler)
+        values = values.chunk(moe.sp_size)[get_tp_group().rank_in_group]
     if moe.dp_size > 1:
-        # The group that gathers the rows. Any other would cost buffers, and streams in each graph.
+        dp_metadata = get_forward_context().dp_metadata
+        assert dp_metadata is not None
+        # This group gathers the rows too. Any other would cost buffers, and streams in each graph.
         group = dispatch_group(moe)
-        marks = group.all_gatherv(marks, sizes=context.dp_metadata.get_chunk_sizes_across_dp_rank())
-    return marks.flatten()
+        values = group.all_gatherv(values, sizes=dp_metadata.get_chunk_sizes_across_dp_rank())
+    return values.flatten()

@@ -1,33 +1,38 @@
 """Routing and experts, at published sizes. The vendor has a kernel for each kind of grouping."""
 
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from vllm_ascend.cli.check.probes.base import ROWS, Pairs, captured, noise, npu, probe
 from vllm_ascend.cli.check.probes.int8 import codes, laid_out
 from vllm_ascend.cli.check.probes.reference import swiglu
 from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplus
-from vllm_ascend.ops.moe.experts import number_locally, run_experts
+from vllm_ascend.ops.moe.dispatch import AllGatherDispatcher
+from vllm_ascend.ops.moe.experts import AscendMoEMethod, AscendMoEMethodBase
 from vllm_ascend.ops.moe.routing import Gating
-from vllm_ascend.quantization import experts as int8
+from vllm_ascend.quantization import w8a8
 
 PADDED = 5
+NUM_EXPERTS = 8
 
 
 def shares(gating: Gating, logits: Tensor) -> Tensor:
     """The weight of every expert for each row."""
-    scores = logits.sigmoid() if gating.sigmoid else logits.softmax(dim=1)
-    ranked = scores if gating.bias is None else scores + gating.bias
-    groups = ranked.view(len(logits), gating.groups, -1)
-    merit = groups.amax(dim=2) if gating.bias is None else groups.topk(2).values.sum(dim=2)
-    kept = merit >= merit.topk(gating.kept_groups).values[:, -1:]
-    ranked = groups.where(kept[..., None], -torch.inf).flatten(1)
-    weights = scores * (ranked >= ranked.topk(gating.top_k).values[:, -1:])
-    return gating.scale * weights / (weights.sum(dim=1, keepdim=True) if gating.renormalize else 1)
+    scores = logits.sigmoid() if gating.scoring_func == "sigmoid" else logits.softmax(dim=1)
+    biased = scores if gating.bias is None else scores + gating.bias
+    groups = biased.view(len(logits), gating.num_expert_group, -1)
+    group_scores = groups.amax(dim=2) if gating.bias is None else groups.topk(2).values.sum(dim=2)
+    is_kept = group_scores >= group_scores.topk(gating.topk_group).values[:, -1:]
+    candidates = groups.where(is_kept[..., None], -torch.inf).flatten(1)
+    weights = scores.where(candidates >= candidates.topk(gating.top_k).values[:, -1:], 0)
+    total = weights.sum(dim=1, keepdim=True) if gating.renormalize else 1
+    return gating.routed_scaling_factor * weights / total
 
 
 @probe("Routing: softmax in groups, as DeepSeek-V2", experts=160, groups=(8, 3), sigmoid=False)
@@ -38,31 +43,45 @@ def gating(experts: int, groups: tuple[int, int] = (1, 1), sigmoid: bool = True)
     # Distinct in bf16, since a tie may fall either way.
     logits = (torch.rand(ROWS, experts).argsort(dim=1) - experts // 2).bfloat16() / 64
     bias = torch.randn(experts) / 4 if sigmoid else None
-    rule = Gating(8, sigmoid, sigmoid, bias, *groups, scale=2.5)
+    num_expert_group, topk_group = groups
+    rule = Gating(
+        top_k=8,
+        renormalize=sigmoid,
+        scoring_func="sigmoid" if sigmoid else "softmax",
+        bias=bias,
+        num_expert_group=num_expert_group,
+        topk_group=topk_group,
+        routed_scaling_factor=2.5,
+    )
     on_device = rule._replace(bias=None if bias is None else npu(bias))
-    weights, ids, _ = on_device.route(npu(logits), npu(torch.arange(ROWS) >= ROWS - PADDED))
-    yield ids[-PADDED:], torch.full((PADDED, rule.top_k), experts)
-    weights, ids, logits = weights[:-PADDED].cpu(), ids[:-PADDED].cpu(), logits[:-PADDED]
-    spread = ((ids[..., None] == torch.arange(experts)) * weights[..., None]).sum(dim=1)
-    yield spread, shares(rule, logits.float())
+    is_padding = torch.arange(ROWS) >= ROWS - PADDED
+    topk_weights, topk_ids, _ = on_device.route(npu(logits), npu(is_padding))
+    yield topk_ids[-PADDED:], torch.full((PADDED, rule.top_k), experts)
+    is_chosen = topk_ids[:-PADDED].cpu()[..., None] == torch.arange(experts)
+    by_expert = torch.where(is_chosen, topk_weights[:-PADDED].cpu()[..., None], 0).sum(dim=1)
+    yield by_expert, shares(rule, logits[:-PADDED].float())
 
 
 @probe("Kernel: DeepSeek-V4's routing, by score and by token")
 def sqrtsoftplus_routing() -> Pairs:
-    logits, bias = torch.randn(ROWS, 256) * 4 - 4, torch.randn(256)
-    scores, fixed = F.softplus(logits).sqrt(), torch.rand(ROWS, 256).topk(6).indices
-    best = (scores + bias).topk(6).indices
-    for ids, offsets, table in ((best, npu(bias), None), (fixed, None, npu(fixed.int()))):
-        weights, chosen = route_by_sqrtsoftplus(npu(logits), 6, 1.5, offsets, table, None)
-        yield chosen, ids
-        yield weights, 1.5 * F.normalize(scores.gather(1, ids), p=1)
+    logits = torch.randn(ROWS, 256) * 4 - 4
+    bias = torch.randn(256)
+    scores = F.softplus(logits).sqrt()
+    hash_ids = torch.rand(ROWS, 256).topk(6).indices
+    best_ids = (scores + bias).topk(6).indices
+    by_score = route_by_sqrtsoftplus(npu(logits), 6, 1.5, npu(bias), None, None)
+    by_token = route_by_sqrtsoftplus(npu(logits), 6, 1.5, None, npu(hash_ids.int()), None)
+    for (topk_weights, topk_ids), expected_ids in ((by_score, best_ids), (by_token, hash_ids)):
+        yield topk_ids, expected_ids
+        yield topk_weights, 1.5 * F.normalize(scores.gather(1, expected_ids), p=1)
 
 
 @dataclass
 class Experts:
     """Eight experts, of which this rank holds the first `local`."""
 
-    local: int = 8
+    method: ClassVar[type[AscendMoEMethodBase]] = AscendMoEMethod
+    local: int = NUM_EXPERTS
     hidden: int = 256
     width: int = 128
     padded: int = PADDED
@@ -70,56 +89,73 @@ class Experts:
     dtype: torch.dtype = torch.bfloat16
 
     def __post_init__(self) -> None:
-        self.gating = Gating(2, self.renormalize)
-        self.gate_up, first = self._matrices(2 * self.width, self.hidden, is_first=True)
-        self.down, second = self._matrices(self.hidden, self.width, is_first=False)
-        numbers = npu([*range(self.local), *[-1] * (8 - self.local)], torch.int32)
-        local_ids = number_locally(numbers, self.local) if self.local < 8 else None
-        self.on_device = first, second, local_ids
+        self.gating = Gating(top_k=2, renormalize=self.renormalize)
+        # A method reads only its weights and this limit from vLLM's layer.
+        self.layer = cast(RoutedExperts, SimpleNamespace(swiglu_limit=None))
+        self.gate_up = self._add_weight("w13", 2 * self.width, self.hidden)
+        self.down = self._add_weight("w2", self.hidden, self.width)
+        expert_map = None
+        if self.local < NUM_EXPERTS:
+            local_ids = [index if index < self.local else -1 for index in range(NUM_EXPERTS)]
+            expert_map = npu(local_ids, torch.int32)
+        self.dispatcher = AllGatherDispatcher(self.local, expert_map)
 
-    def _matrices(self, rows: int, columns: int, is_first: bool) -> tuple[Tensor, Any]:
-        """In fp32 on the host, and as the operator takes them."""
-        weight = noise(self.local, rows, columns, dtype=self.dtype) / 16
-        return weight.float(), npu(weight).mT
+    def _add_weight(self, name: str, output_size: int, input_size: int) -> Tensor:
+        """Gives the layer a weight as its method wants it, and returns it in fp32 on the host."""
+        weight = noise(self.local, output_size, input_size, dtype=self.dtype) / 16
+        setattr(self.layer, f"{name}_weight", npu(weight))
+        return weight.float()
 
     def _rounded(self, rows: Tensor) -> Tensor:
         return rows
 
     def inputs(self) -> tuple[Tensor, ...]:
         """Rows, router logits without ties, and which rows are padding. Expert 1 gets no row."""
-        logits = torch.rand(ROWS, 8).argsort(dim=1).bfloat16()
+        logits = torch.rand(ROWS, NUM_EXPERTS).argsort(dim=1).bfloat16()
         logits[:, 1] = -1
-        padding = torch.arange(ROWS) >= ROWS - self.padded
-        return noise(ROWS, self.hidden, dtype=self.dtype), logits, padding
+        is_padding = torch.arange(ROWS) >= ROWS - self.padded
+        return noise(ROWS, self.hidden, dtype=self.dtype), logits, is_padding
 
-    def run(self, x: Tensor, logits: Tensor, padding: Tensor) -> Tensor:
-        return run_experts(x, self.gating.route(logits, padding), *self.on_device)
+    def run(self, x: Tensor, logits: Tensor, is_padding: Tensor) -> Tensor:
+        routes = self.gating.route(logits, is_padding)
+        quantize = self.method.takes_int8_rows
+        rows, scales, group_list, handle = self.dispatcher.dispatch(x, routes, quantize)
+        rows = self.method.compute(self.layer, rows, scales, group_list, x.dtype)
+        return self.dispatcher.combine(rows, routes, group_list, handle)
 
-    def reference(self, x: Tensor, logits: Tensor, padding: Tensor) -> Tensor:
-        outputs = self._rounded(swiglu(self._rounded(x.float()) @ self.gate_up.mT)) @ self.down.mT
-        weights = shares(self.gating, logits.float())[:, : self.local] * ~padding[:, None]
+    def reference(self, x: Tensor, logits: Tensor, is_padding: Tensor) -> Tensor:
+        activated = swiglu(self._rounded(x.float()) @ self.gate_up.mT)
+        outputs = self._rounded(activated) @ self.down.mT
+        weights = shares(self.gating, logits.float())[:, : self.local]
+        weights = weights.masked_fill(is_padding[:, None], 0)
         return (weights.T[..., None] * outputs).sum(dim=0)
 
 
 @dataclass
 class Int8Experts(Experts):
-    hidden: int = 2048  # As Qwen3-30B-A3B's.
+    """By default they have the sizes of Qwen3-30B-A3B's."""
+
+    method = w8a8.Int8MoEMethod
+    hidden: int = 2048
     width: int = 768
 
-    def _matrices(self, rows: int, columns: int, is_first: bool) -> tuple[Tensor, Any]:
-        weight, scales = codes(self.local, rows, columns), (1 + torch.rand(self.local, rows)) / 100
-        scales, on_device = scales * columns**-0.5, laid_out(weight)
-        scales = scales.to(int8.scale_dtype(self.dtype, is_first and int8.is_fused(on_device)))
-        return weight * scales.float()[..., None], int8.Matrices(on_device, npu(scales))
+    def _add_weight(self, name: str, output_size: int, input_size: int) -> Tensor:
+        weight = codes(self.local, output_size, input_size)
+        scales = (1 + torch.rand(self.local, output_size)) / 100 * input_size**-0.5
+        on_device = laid_out(weight)
+        fused = name == "w13" and w8a8.fuses_swiglu(on_device, swiglu_limit=None)
+        scales = scales.to(w8a8.scale_dtype(self.dtype, fused))
+        setattr(self.layer, f"{name}_weight", on_device)
+        setattr(self.layer, f"{name}_scales", npu(scales))
+        return weight * scales.float()[..., None]
 
     def _rounded(self, rows: Tensor) -> Tensor:
         step = rows.abs().amax(dim=-1, keepdim=True) / 127
         return (rows / step).round() * step
 
-    def run(self, x: Tensor, logits: Tensor, padding: Tensor) -> Tensor:
-        """In bf16, whose tolerance covers values that round to the next step between products."""
-        routes = self.gating.route(logits, padding)
-        return int8.run_int8_experts(x, routes, *self.on_device).bfloat16()
+    def run(self, x: Tensor, logits: Tensor, is_padding: Tensor) -> Tensor:
+        """bf16's tolerance covers the values that round to the next step between the products."""
+        return super().run(x, logits, is_padding).bfloat16()
 
 
 @probe("W8A8 experts: too wide to fuse", Int8Experts, hidden=128, width=5184)
@@ -129,16 +165,19 @@ class Int8Experts(Experts):
 @probe("Experts: only padding, as on an idle rank", padded=ROWS)
 @probe("Experts: half of them on another rank", local=4, renormalize=False)
 @probe("Experts: routing and grouped matmul")
-def experts(kind: type = Experts, **shape: Any) -> Pairs:
-    inputs = (layer := kind(**shape)).inputs()
+def experts(kind: type[Experts] = Experts, **shape: Any) -> Pairs:
+    layer = kind(**shape)
+    inputs = layer.inputs()
     yield layer.run(*map(npu, inputs)), layer.reference(*inputs)
 
 
 @probe("Graph: experts are routed anew at each replay")
 def experts_replay() -> Pairs:
-    buffers = [*map(npu, (layer := Experts(local=4)).inputs())]
+    layer = Experts(local=4)
+    buffers = [npu(values) for values in layer.inputs()]
     graph, result = captured(lambda: layer.run(*buffers))
-    for buffer, values in zip(buffers, inputs := layer.inputs(), strict=True):
+    inputs = layer.inputs()
+    for buffer, values in zip(buffers, inputs, strict=True):
         buffer.copy_(values)
     graph.replay()
     yield result, layer.reference(*inputs)

@@ -3,13 +3,17 @@
 import torch
 import torch_npu
 from torch import Tensor
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from vllm_ascend.cli.check.probes.base import ROWS, Pairs, noise, npu, probe
 from vllm_ascend.cli.check.probes.reference import EPS, normed, swiglu
 from vllm_ascend.quantization import operators
 
-HIDDEN, INTERMEDIATE = 5120, 25600
-SCALE, OFFSET = 1 / 16, -9
+HIDDEN = 5120
+INTERMEDIATE = 25600
+# The range of a static input.
+SCALE = 1 / 16
+OFFSET = -9
 
 
 def codes(*shape: int) -> Tensor:
@@ -17,7 +21,8 @@ def codes(*shape: int) -> Tensor:
 
 
 def laid_out(weight: Tensor) -> Tensor:
-    operators.lay_out(on_device := npu(weight))
+    on_device = npu(weight)
+    operators.lay_out(on_device)
     return on_device
 
 
@@ -30,8 +35,8 @@ def quantizers(static: bool, dtype: torch.dtype = torch.bfloat16) -> Pairs:
     if isinstance(quantizer, operators.StaticQuantizer):
         quantizer.set(npu([SCALE]), npu([OFFSET], torch.float32), HIDDEN, dtype)
 
-    def compared(rows: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-        """In bf16, whose tolerance is a little over one step."""
+    def compared(rows: QuantizedActivation, expected: Tensor) -> tuple[Tensor, Tensor]:
+        """The result is given in bf16, whose tolerance is a little over one step."""
         if static:
             expected = expected.clamp((-128 - OFFSET) * SCALE, (127 - OFFSET) * SCALE)
         steps = rows.data.cpu().float()
@@ -62,15 +67,21 @@ def layout() -> Pairs:
 @probe("W8A8: dynamic product, plain layout", static=False, width=1000)
 @probe("W8A8: dynamic product", static=False)
 def product(static: bool, dtype: torch.dtype = torch.bfloat16, width: int = 1280) -> Pairs:
-    x, weight, scales = codes(ROWS, HIDDEN), codes(width, HIDDEN), (1 + torch.rand(width)) / 4e5
+    x = codes(ROWS, HIDDEN)
+    weight = codes(width, HIDDEN)
+    scales = (1 + torch.rand(width)) / 4e5
     sums = x.float() @ weight.float().T
     if static:
         bias = 4000 * codes(width).int()
-        options, expected = {"bias": npu(bias)}, (sums + bias) * scales
+        options = {"bias": npu(bias)}
+        expected = (sums + bias) * scales
         scales = operators.static_scales(scales, dtype)
     else:
-        bias, by_row = noise(width, dtype=dtype), 1 + torch.rand(ROWS)
-        options = {"bias": npu(bias), "pertoken_scale": npu(by_row)}
-        expected = sums * scales * by_row[:, None] + bias
-    inputs = npu(x), laid_out(weight), npu(scales)
-    yield torch_npu.npu_quant_matmul(*inputs, output_dtype=dtype, **options), expected
+        bias = noise(width, dtype=dtype)
+        row_scales = 1 + torch.rand(ROWS)
+        options = {"bias": npu(bias), "pertoken_scale": npu(row_scales)}
+        expected = sums * scales * row_scales[:, None] + bias
+    output = torch_npu.npu_quant_matmul(
+        npu(x), laid_out(weight), npu(scales), output_dtype=dtype, **options
+    )
+    yield output, expected
