@@ -62,7 +62,7 @@ def test_paged_sparse_attention_gives_no_lse():
             key,
             listed,
             1.0,
-            block_table=batch.table,
+            block_table=batch.block_table,
             actual_seq_lengths_query=batch.query_ends,
             actual_seq_lengths_kv=batch.kv_lens,
             query_rope=query_rope,
