@@ -99,7 +99,7 @@ def test_a_step_reads_once_and_updates_only_attention(dense):
 def test_default_graphs_beside_a_profiled_cache_and_after_a_reload(checkpoints, mode):
     """The norms' factors and the convolution's taps are kept in forms of our own."""
     target, prompts = hybrids.write(checkpoints, "qwen3_next", **WIDE), random_prompts([5, 70, 1])
-    options = dict(gpu_memory_utilization=0.1, kv_cache_memory_bytes=None, max_num_seqs=256)
+    options = dict(gpu_memory_utilization=0.15, kv_cache_memory_bytes=None, max_num_seqs=256)
     env = {"VLLM_RELOAD_MODE": mode} if mode == "layerwise" else {}
     with Engine(target, env, load_format="dummy", max_num_batched_tokens=256, **options) as engine:
         ((captured, _),) = engine.on_workers(probe.captured_and_planned)
