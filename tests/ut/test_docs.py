@@ -3,10 +3,12 @@
 import re
 import shlex
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.support.manual import section
 from tests.support.planning import run_plan
 from vllm_ascend.cli import plan
 
@@ -70,3 +72,29 @@ def test_the_readme_lists_every_page():
 def test_links(page):
     links = re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    folders = ("vllm_ascend", "tests", "tools")
+    files = [str(file) for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", page.read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def first_column(text):
+    """The quoted names in the first cell of each row of a table."""
+    cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
+    return [re.findall("`(.*?)`", cell) for cell in cells]
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers = [line.split(" | ") for line in contracts["contracts"][0]["layers"]]
+    assert first_column(section("architecture.md", "Layers")) == layers
+
+
+def test_the_architecture_page_lists_every_patch():
+    table = section("architecture.md", "What we change in vLLM").partition("### Live objects")[0]
+    patches = sorted(ROOT.glob("vllm_ascend/patches/[a-z]*.py"))
+    assert first_column(table) == [[patch.stem] for patch in patches]

@@ -9,7 +9,7 @@ from tests.support.manual import serve_commands
 from tests.support.planning import run_plan, write_config
 
 COMMANDS = (
-    serve_commands("Dense models")
+    serve_commands("Qwen3, Llama and their like")
     | serve_commands("Hybrids")
     | serve_commands("Images and video")
     | serve_commands("Settings in config.json")
