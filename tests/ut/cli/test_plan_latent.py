@@ -8,7 +8,7 @@ import pytest
 from tests.support import latent, quantised
 from tests.support.manual import serve_commands
 from tests.support.planning import run_plan, write_config
-from vllm_ascend.checkpoints.description import READS
+from vllm_ascend.checkpoints.schemes import MODELSLIM, SCHEMES
 
 COMMANDS = serve_commands("Latent attention")
 YARN = dict(rope_parameters=latent.YARN | dict(original_max_position_embeddings=4096))
@@ -50,8 +50,9 @@ def write(folder, name):
         kind = next(found, "FLOAT") if "W8A8" in name and weight.dim() > 1 else "FLOAT"
         sizes[saved] = weight.numel() * (2 if kind == "FLOAT" else 1)
         expert = layer.replace("experts.", "experts.0.") if weight.dim() == 3 else layer
+        tensors = () if kind == "FLOAT" else SCHEMES[MODELSLIM][kind].tensors
         for matrix in {expert.replace("gate_up", part) for part in ("gate", "up")}:
-            described |= {f"{matrix}.{part}": kind for part in ("weight", *READS.get(kind, ()))}
+            described |= {f"{matrix}.{part}": kind for part in ("weight", *tensors)}
     if "W8A8" in name:  # The MTP layer is like the last, and has a head of its own.
         last, mtp = f"layers.{layers - 1}.", f"layers.{layers}."
         described |= {name.replace(last, mtp): kind for name, kind in described.items()}
