@@ -49,8 +49,8 @@ jobs:
           --build-arg TORCH_INDEX_URL .
       # Both steps fail without a card.
       - name: Check the card
-        run: docker/run.sh "$IMAGE" vllm-ascend check
+        run: docker/run.sh --network bridge "$IMAGE" vllm-ascend check
       - name: Run tests/e2e, with the full-size cases
         run: >-
-          docker/run.sh --volume huggingface:/root/.cache/huggingface
+          docker/run.sh --network bridge --volume huggingface:/root/.cache/huggingface
           --volume modelscope:/root/.cache/modelscope "$IMAGE"

@@ -175,9 +175,11 @@ def keys_and_values_in_planes(worker):
     for layer in runner.compilation_config.static_forward_context.values():
         if torch.is_tensor(cache := getattr(layer, "kv_cache", None)):
             layer.kv_cache = cache.view(2, -1, *cache.shape[2:]).transpose(0, 1)
+            assert layer.impl._pairs_blocks
+            layer.impl._pairs_blocks = False
     for groups in runner.attn_groups + runner.speculator.attn_groups:
         for group in groups:
-            group.metadata_builders[0]._table_of = lambda common: common.block_table_tensor
+            group.metadata_builders[0]._pairs_blocks = False
     worker.mend = lambda: None
 
 

@@ -65,7 +65,7 @@ def test_another_version_or_checkout_starts_afresh(folder, tmp_path, monkeypatch
     package = shutil.copytree(Path(vllm_ascend.__file__).parent, tmp_path / "checkout")
     monkeypatch.setattr(vllm_ascend, "__file__", str(package / "__init__.py"))
     assert folder() == upgraded != before
-    (package / "defaults.py").write_text("")
+    (package / "deployment/defaults.py").write_text("")
     assert folder() not in (before, upgraded)
 
 
