@@ -249,3 +249,14 @@ def test_the_api_takes_media_and_survives_bad_ones(checkpoints):
         # The request that was too long had this picture. The second time, all media are cached.
         answers = [answer_in(server.ask(question, 12)) for _ in range(2)]
     assert_greedy(scene, [scene.prompt] * 2, answers, exact=False)
+
+
+@pytest.mark.nightly
+def test_a_hybrid_answers_about_a_picture_through_the_server(checkpoints):
+    target, shown = hybrids.write(checkpoints), picture(64, 96)
+    scene = Scene(checkpoints, target, f"user: {IMAGE}Why?assistant:", [shown])
+    question = [part("image/png", png(shown)), {"type": "text", "text": "Why?"}]
+    flags = ["--max-model-len", "512", "--max-num-seqs", "2", "--max-num-batched-tokens", "256"]
+    with serve(target, "--dtype", "bfloat16", *flags) as server:
+        answer = answer_in(server.ask(question, 12))
+    assert_greedy(scene, [scene.prompt], [answer], exact=False)

@@ -13,9 +13,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support import latent
 from tests.support.checkpoints import SMOL
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.production import assert_alerts_have_their_series, assert_probes_pass
+from tests.support.quantiles import assert_as_close_as_transformers
 from tests.support.reference import Answer, assert_greedy, random_prompts
 from tools.fit_draft.prompts import HELD_OUT
 from tools.server import serve
@@ -109,6 +111,18 @@ def serve_many(checkpoints, flags, count):
             assert_greedy(checkpoints.models[target], part, answers_in(reply), exact=False)
         assert server.metrics()[ACCEPTED] > 0
         return server.log
+
+
+@pytest.mark.nightly
+def test_deepseek_v3_with_its_mtp_layer(checkpoints):
+    target, prompts = latent.write(checkpoints, "v3"), random_prompts([5, 40, 1, 130, 17, 4])
+    mtp = json.dumps({"method": "mtp", "num_speculative_tokens": 3})
+    flags = ["--dtype", "bfloat16", "--max-model-len", "512", "--max-num-seqs", "4"]
+    with serve(target, *flags, "--speculative-config", mtp) as server:
+        create = client_of(server).completions.create
+        reply = create(model=target, prompt=prompts, max_tokens=36, **SCORED)
+        assert server.metrics()[ACCEPTED] > 0
+    assert_as_close_as_transformers(checkpoints.models[target], prompts, answers_in(reply))
 
 
 REPORTED_FLAGS = """--max-num-seqs 256 --max-num-batched-tokens 2048 --no-enable-prefix-caching
