@@ -8,7 +8,8 @@ Remove when it merges the override into the text model's parameters.
 from typing import Any
 
 from transformers import PreTrainedConfig
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, speculative
+from vllm.transformers_utils.config import patch_legacy_rope_type
 
 SPELLINGS = ("rope_parameters", "rope_scaling")  # transformers keeps the second as an alias.
 NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
@@ -26,9 +27,13 @@ def _keep_the_base(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
     apply_overrides(config, other_overrides)
     kept = {key: saved[key] for key in NOT_SCALING if key in saved}
     for spelling in SPELLINGS:
-        if scaling := overrides.get(spelling):
-            text_config.rope_parameters = kept | scaling
+        if given := overrides.get(spelling):
+            names_a_scaling = "rope_type" in given or "type" in given
+            text_config.rope_parameters = (kept if names_a_scaling else saved) | given
+            patch_legacy_rope_type(text_config.rope_parameters)  # vLLM has done so only before.
 
 
 def apply() -> None:
     ModelConfig._apply_dict_overrides = staticmethod(_keep_the_base)
+    # Otherwise an MTP layer would stay unscaled under the older spelling.
+    speculative._ROPE_HF_OVERRIDE_KEYS |= set(SPELLINGS)

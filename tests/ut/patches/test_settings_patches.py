@@ -58,6 +58,31 @@ def test_a_base_beside_the_older_spelling(target):
     assert model.hf_text_config.rope_parameters == YARN | {"rope_theta": 5e5}
 
 
+def test_the_older_key_for_the_type(target):
+    scaling = {"type" if key == "rope_type" else key: value for key, value in YARN.items()}
+    saved = ModelConfig(target).hf_text_config.rope_parameters
+    model = ModelConfig(target, hf_overrides={"rope_scaling": scaling})
+    assert model.hf_text_config.rope_parameters == saved | YARN | {"type": "yarn"}
+
+
+def test_a_base_alone_keeps_the_scaling(target, tmp_path):
+    folder = edit_config(target, tmp_path, rope_parameters=YARN | {"rope_theta": 1e6})
+    model = ModelConfig(folder, hf_overrides={"rope_parameters": {"rope_theta": 5e6}})
+    assert model.hf_text_config.rope_parameters == YARN | {"rope_theta": 5e6}
+
+
+@pytest.mark.parametrize("spelling", rope_overrides.SPELLINGS)
+def test_an_override_reaches_the_mtp_layer(checkpoints, configure, spelling):
+    config = configure(
+        hybrids.write(checkpoints),
+        hf_overrides={spelling: dict(YARN)},
+        speculative_config={"method": "mtp", "num_speculative_tokens": 1},
+    )
+    ours = config.speculative_config.draft_model_config.hf_text_config.rope_parameters
+    assert ours == config.model_config.hf_text_config.rope_parameters
+    assert ours["rope_type"] == "yarn"
+
+
 def test_yarn_length(target, tmp_path):
     folder = edit_config(target, tmp_path, rope_parameters=YARN | {"rope_theta": 1e6})
     model = ModelConfig(folder)

@@ -31,7 +31,7 @@ def choose(arguments: Arguments, output: Path, reuse: Path | None) -> Path:
     if not reuse.is_dir() or not reuse.resolve().name.startswith(question):
         raise ValueError(
             f"{reuse} holds no results of this command. Give the arguments that it was measured "
-            "with, or drop --reuse."
+            "with, on the same chip and vLLM, or drop --reuse."
         )
     return reuse
 
