@@ -4,31 +4,37 @@ import argparse
 import importlib
 import importlib.util
 import sys
+from typing import NamedTuple
 
 from vllm_ascend.compatibility import refusal
 
+
+class Command(NamedTuple):
+    module: str
+    purpose: str
+
+
 COMMANDS = {
-    "demo": "serve SmolLM2 with a small embedded draft",
-    "plan": "show what `vllm serve` would admit and capture, without a card or weights",
-    "tune": "time several numbers of draft tokens, and print the `vllm serve` line to use",
-    "check": "test this machine, and print a report",
-}
-MODULES = {
-    "demo": "vllm_ascend.cli.demo",
-    "plan": "vllm_ascend.cli.plan",
-    "tune": "vllm_ascend.cli.tune.command",
-    "check": "vllm_ascend.cli.check.command",
+    "demo": Command(".demo", "serve SmolLM2 with a small embedded draft"),
+    "plan": Command(
+        ".plan", "show what `vllm serve` would admit and capture, without a card or weights"
+    ),
+    "tune": Command(
+        ".tune.command", "time speculative settings, and print the `vllm serve` line to use"
+    ),
+    "check": Command(".check.command", "test this machine, and print a report"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="vllm-ascend",
-        epilog="\n".join(f"  {name:<7}{purpose}" for name, purpose in COMMANDS.items()),
+        epilog="\n".join(f"  {name:<7}{command.purpose}" for name, command in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS)
-    command = parser.parse_args(sys.argv[1:2]).command
-    if command != "check" and importlib.util.find_spec("vllm") and refusal():
+    name = parser.parse_args(sys.argv[1:2]).command
+    if name != "check" and importlib.util.find_spec("vllm") and refusal():
         sys.exit(refusal())
-    sys.exit(importlib.import_module(MODULES[command]).main(sys.argv[2:]))
+    module = importlib.import_module(COMMANDS[name].module, "vllm_ascend.cli")
+    sys.exit(module.main(sys.argv[2:]))
