@@ -1,6 +1,5 @@
 """Brings up the device. vLLM imports this once it has chosen the Ascend platform."""
 
-import importlib
 import os
 import sys
 
@@ -18,7 +17,11 @@ def extend_vllm() -> None:
 
 
 if software_chip():
-    importlib.import_module("vllm_ascend.sim").install(software_chip())
+    from vllm_ascend import sim
+
+    sim.install(software_chip())
+    # Tests may let its attention take fp32, to compare exactly. A card's would reject that.
+    runtime.attention_dtypes = sim.ops.attention.attention_dtypes
 else:
     runtime.load_torch_npu()
     patches.apply(*patches.ON_CARD)

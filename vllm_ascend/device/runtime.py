@@ -76,7 +76,4 @@ def hccl_uses_vector_cores() -> bool:
 
 
 def attention_dtypes() -> tuple[torch.dtype, ...]:
-    """Tests may add fp32, to compare tokens exactly. A card's attention would reject it."""
-    if os.environ.get("VLLM_ASCEND_SIM") and os.environ.get("VLLM_ASCEND_SIM_TEST_FP32") == "1":
-        return torch.bfloat16, torch.float16, torch.float32
     return torch.bfloat16, torch.float16
