@@ -21,7 +21,7 @@ WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
 TEXT_FAMILIES = [
     architecture
     for architecture, family in FAMILIES.items()
-    if not family.takes_media and architecture not in WITH_OWN_TESTS
+    if not family.tower and architecture not in WITH_OWN_TESTS
 ]
 # With a draft, where it changes the weights or the cache in a way of its own.
 CASES = {

@@ -23,8 +23,9 @@ class Family:
     model_class: str | None = None  # Without one, vLLM chooses the class.
     mtp: OwnDraft | None = None
     dspark: OwnDraft | None = None
-    # It is served with images and video. Any other multimodal model needs --language-model-only.
-    takes_media: bool = False
+    # A `Tower`, if images and video are served. Any other multimodal model needs
+    # --language-model-only.
+    tower: str | None = None
     # transformers obeys its partial_rotary_factor. For the other families it rotates whole heads
     # whatever the setting says, and vLLM does not.
     has_partial_rotary: bool = False
@@ -134,26 +135,26 @@ _ROWS = (
         name="Qwen3-VL",
         architecture="Qwen3VLForConditionalGeneration",
         model_class=".qwen3_vl:AscendQwen3VL",
-        takes_media=True,
+        tower=".qwen_tower:QwenTower",
     ),
     Family(
         name="Qwen3-VL-MoE",
         architecture="Qwen3VLMoeForConditionalGeneration",
         model_class=".qwen3_vl:AscendQwen3VLMoe",
-        takes_media=True,
+        tower=".qwen_tower:QwenTower",
     ),
     Family(
         name="Qwen3.5",
         architecture="Qwen3_5ForConditionalGeneration",
         mtp=OwnDraft("Qwen3_5MTP", ".mtp:AscendQwen3_5Mtp"),
-        takes_media=True,
+        tower=".qwen_tower:QwenTower",
         has_partial_rotary=True,
     ),
     Family(
         name="Qwen3.5-MoE",
         architecture="Qwen3_5MoeForConditionalGeneration",
         mtp=OwnDraft("Qwen3_5MoeMTP", ".mtp:AscendQwen3_5MoeMtp"),
-        takes_media=True,
+        tower=".qwen_tower:QwenTower",
         has_partial_rotary=True,
     ),
 )

@@ -30,7 +30,7 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     num_tokens = config.scheduler_config.max_num_batched_tokens
     output_width = skeleton.output_width + model.get_hidden_size()
     outputs = num_tokens * output_width * get_dtype_size(model.dtype)
-    images = media.count(skeleton.config)
+    images = media.bytes_of(skeleton.config)
 
     forward = _forward(skeleton, num_tokens) + skeleton.workspace
     sampling = _sampling(skeleton.config) if skeleton.stage.is_last else 0

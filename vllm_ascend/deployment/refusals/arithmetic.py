@@ -20,10 +20,7 @@ def causes(model: ModelConfig) -> Iterator[str]:
             "experts silu. It is not supported on Ascend."
         )
     elif family and is_native:
-        if family.takes_media:
-            fix = "It is not supported on Ascend."
-        else:
-            fix = "Add --model-impl transformers."
+        fix = "It is not supported on Ascend." if family.tower else "Add --model-impl transformers."
         for setting in _misread_settings(model, family):
             yield (
                 f"The model {model.model} sets {setting}, which vLLM's own model does not compute "
