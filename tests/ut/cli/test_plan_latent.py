@@ -97,3 +97,17 @@ def test_the_command_fits_and_its_weights_add_up(tmp_path, name, chip):
     print(name, chip, memory, facts["limits"], share_of_a_rank(sizes, tp, dp))
     assert memory["weights_gib"] == pytest.approx(share_of_a_rank(sizes, tp, dp), rel=0.01)
     assert not facts["limits"]
+
+
+def test_an_int8_kv_b_proj_is_counted_beside_its_dequantised_copy(checkpoints):
+    source = latent.write(checkpoints, "v3")
+
+    def weight_bytes(recipe):
+        facts = run_plan(quantised.modelslim(checkpoints, source, recipe), "--max-model-len", 512)
+        assert isinstance(facts, dict), facts
+        return facts["memory"]["weights_gib"] * 2**30
+
+    channels = 3 * 2 * (128 + 128)  # In three layers of two heads.
+    added = weight_bytes({"kv_b_proj|o_proj": quantised.DYNAMIC})
+    added -= weight_bytes({"o_proj": quantised.DYNAMIC})
+    assert added == pytest.approx(channels * (512 + 4), rel=0.01)

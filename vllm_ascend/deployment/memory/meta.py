@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -16,6 +18,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 META = torch.device("meta")
 LOAD_FORMAT = "ascend_meta"
+
+
+def _empty_product(layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return x.new_empty(len(x), sum(layer.output_partition_sizes))
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -34,6 +40,10 @@ class MetaLoader(BaseModelLoader):
     ) -> torch.nn.Module:
         with set_default_torch_dtype(model_config.dtype), META:
             model = self.create_model(vllm_config, model_config, prefix)
+            for layer in model.modules():
+                # vLLM dequantises this one by running it, and an operator may have no meta kernel.
+                if getattr(layer, "is_mla_kv_b_proj", False):
+                    layer.quant_method.apply = _empty_product
             process_weights_after_loading(model, model_config, META)
         # vLLM swaps these for the target's unless the checkpoint has its own, and they cannot
         # be the target's if their shapes differ. A tuple keeps them out of the module tree.
