@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
 from vllm.sequence import IntermediateTensors
 
+from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.checkpoints import Weights, indexers, set_defaults
 from vllm_ascend.checkpoints.description import ROTATED_NORM
 from vllm_ascend.models.sharded_logits import ShardedLogits
@@ -37,6 +38,9 @@ class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
             "S" if layer in sharing_layers else "F" for layer in range(config.num_hidden_layers)
         )
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for module in self.modules():
+            if isinstance(module, AscendLatentLayer):
+                module.shares_topk_indices = bool(sharing_layers)
 
         self._gives_embedding = False
         self._keys_to_ignore_on_load_unexpected = [f"^{ROTATED_NORM}$"]

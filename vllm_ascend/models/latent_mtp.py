@@ -30,11 +30,11 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
         assert spec is not None
         # vLLM writes the option of --speculative-config into the draft's configuration alone.
         draft_config = spec.draft_model_config.hf_config
-        shares_choice = getattr(draft_config, "index_share_for_mtp_iteration", False)
+        shares_topk_indices = getattr(draft_config, "index_share_for_mtp_iteration", False)
         for layer in self.model.layers.values():
             # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
             layer.mtp_block.layer_idx = 0
-            layer.mtp_block.self_attn.mla_attn.shares_choice = shares_choice
+            layer.mtp_block.self_attn.mla_attn.shares_topk_indices = shares_topk_indices
 
         self.rot: torch.nn.Linear | None = None
         if description.of(vllm_config.model_config).get("is_rot_used"):

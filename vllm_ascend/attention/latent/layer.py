@@ -24,7 +24,6 @@ from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.base import LatentAttention, PlaneBackend
 from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
-from vllm_ascend.checkpoints.indexers import sharing_layers
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.kernels.layers.rotary import rotate
 
@@ -109,7 +108,8 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
             self._caches.append(indexer.k_cache)
         self.topk_indices_buffer = self._impl.topk_indices_buffer  # vLLM's needs an indexer.
-        self.shares_choice = bool(sharing_layers(get_current_vllm_config().model_config))
+        # Whether a later layer or pass may repeat its choice. A model that knows better clears it.
+        self.shares_topk_indices = True
 
     @property
     def planes(self) -> list[Tensor]:
@@ -238,7 +238,7 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             return self.topk_indices_buffer[:num_tokens, None]
         query, weights = scoring
         topk_indices = best_keys(query, weights, self.planes[2], Batch.of(step), self.topk_tokens)
-        if self.shares_choice:
+        if self.shares_topk_indices:
             self.topk_indices_buffer[:num_tokens, None] = topk_indices
         return topk_indices
 

@@ -29,8 +29,8 @@ class Batch(NamedTuple):
         return cls(common.query_start_loc[1:], kv_lens, block_table)
 
 
-def best_keys(query: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-    """For each row, the positions of the `count` best keys that it may see, and then -1."""
+def best_keys(query: Tensor, weights: Tensor, keys: Tensor, batch: Batch, topk: int) -> Tensor:
+    """For each row, the positions of the `topk` best keys that it may see, and then -1."""
     return torch_npu.npu_lightning_indexer(
         query,
         keys[:, :, None],
@@ -40,7 +40,7 @@ def best_keys(query: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count:
         block_table=batch.block_table,
         layout_query="TND",
         layout_key="PA_BSND",
-        sparse_count=count,
+        sparse_count=topk,
         sparse_mode=CAUSAL,
     )[0]
 

@@ -165,7 +165,8 @@ class Account:
         return one_block.kv_cache_tensors[0].size
 
 
-def count(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:
+def count_memory(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:
+    """The memory of a card of `card` bytes, in the pipeline stage that has the least to spare."""
     return tightest(count_stages(config, card, tensor_parallel_size))
 
 
@@ -176,17 +177,22 @@ def tightest(stages: list[Account]) -> Account:
 def count_stages(
     config: VllmConfig, card: int, tensor_parallel_size: int | None = None
 ) -> list[Account]:
-    stages = _count(config, card, tensor_parallel_size)
+    stages = _count_each_stage(config, card, tensor_parallel_size)
     most_sequences = min(stage.most_sequences for stage in stages)
     if most_sequences >= config.scheduler_config.max_num_seqs:
         return stages
     # The worker will lower --max-num-seqs, which shrinks the buffers that were just counted.
     limited = copy.deepcopy(config)
     states.limit_sequences(limited, most_sequences)
-    return [replace(stage, config=config) for stage in _count(limited, card, tensor_parallel_size)]
+    return [
+        replace(stage, config=config)
+        for stage in _count_each_stage(limited, card, tensor_parallel_size)
+    ]
 
 
-def _count(config: VllmConfig, card: int, tensor_parallel_size: int | None) -> list[Account]:
+def _count_each_stage(
+    config: VllmConfig, card: int, tensor_parallel_size: int | None
+) -> list[Account]:
     skeletons = [build(config, stage, tensor_parallel_size) for stage in stages_of(config)]
     layers_by_stage = [skeleton.cache_layers for skeleton in skeletons]
     groups = get_global_kv_cache_groups(skeletons[-1].config, layers_by_stage)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 
-from vllm_ascend.deployment.memory.account import Account, count
+from vllm_ascend.deployment.memory.account import Account, count_memory
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
 from vllm_ascend.deployment.plan.report import Limit
 from vllm_ascend.deployment.refusals.parallel import tensor_parallel_sizes
@@ -123,7 +123,7 @@ def _split_over(account: Account, sizes: list[int]) -> Iterator[tuple[int, Accou
     """The same deployment at each tensor-parallel size at which it can be built."""
     for size in sizes:
         with suppress(ValueError, Unbuildable):
-            yield size, count(account.config, account.card, size)
+            yield size, count_memory(account.config, account.card, size)
 
 
 def _use(fixes: list[str]) -> str:

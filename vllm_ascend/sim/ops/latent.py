@@ -62,7 +62,7 @@ def hidden_keys(rows: int, keys: int) -> Tensor:
     return torch.arange(keys) > torch.arange(keys - rows, keys)[:, None]
 
 
-def mix(
+def attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp of one request, whose inputs are (tokens, heads, head size)."""
@@ -224,7 +224,7 @@ class _Call:
                     values = paged(key, block_table[index], kv_lens[index])[:, None]
                     k_pe = paged(key_rope, block_table[index], kv_lens[index])[:, None]
                     keys = torch.cat([values, k_pe], dim=-1)
-                attn_output, attn_lse = mix(query[start:end], keys, values, scale, causal)
+                attn_output, attn_lse = attend(query[start:end], keys, values, scale, causal)
                 # No source says what the rows of a request without keys hold.
                 output[start:end] = attn_output if len(keys) else torch.nan
                 if lse.numel():

@@ -112,7 +112,7 @@ def lightning_indexer(
     return output, query.new_empty(0)
 
 
-def mix_selected(
+def attend_to_selected(
     query: Tensor, keys: Tensor, selected: Tensor, scale: float, causal: bool = True
 ) -> Tensor:
     """Attention for one request. A row reads only as many entries as it has keys to see."""
@@ -206,7 +206,9 @@ def sparse_attention(
             kv_c = paged(kv_c_cache, blocks, kv_len)
             k_pe = paged(k_pe_cache, blocks, kv_len)
             keys = torch.cat([kv_c, k_pe], dim=-1)
-            output[rows] = mix_selected(query[rows], keys, indices[rows, 0], scale_value, causal)
+            output[rows] = attend_to_selected(
+                query[rows], keys, indices[rows, 0], scale_value, causal
+            )
 
     output = torch.empty_like(query)
     unused = query.new_empty(0, dtype=torch.float32)

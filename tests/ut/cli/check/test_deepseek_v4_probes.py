@@ -17,10 +17,10 @@ def without_the_sink(real, query, keys, selected, *rest):
 
 FAULTS = {
     "Compressed attention: a draft's block, fp16": wrapped(
-        sparse, "mix_selected", without_the_sink
+        sparse, "attend_to_selected", without_the_sink
     ),
     "Compressed attention: all entries of 128 tokens, 64 heads": wrapped(
-        sparse, "mix_selected", lambda real, *args: real(*args[:4], True)
+        sparse, "attend_to_selected", lambda real, *args: real(*args[:4], True)
     ),
     "Compressed attention: the indexer's entries of 4 tokens": wrapped(
         sparse, "scores", lambda real, query, weights, keys: real(query, weights.abs(), keys)

@@ -25,9 +25,11 @@ FAULTS = {
     "Latent attention: 1 to 16 rows for each request": wrapped(
         latent, "hidden_keys", lambda real, rows, keys: real(rows, keys + 1)[:, :-1]
     ),
-    "Latent attention: expanded, in several calls": wrapped(latent, "mix", base_two),
+    "Latent attention: expanded, in several calls": wrapped(latent, "attend", base_two),
     "Graph: updates of latent attention": wrapped(torch.npu, "graph_task_update_end", lose_updates),
-    "Sparse attention: padded batches in one graph": wrapped(sparse, "mix_selected", one_key_fewer),
+    "Sparse attention: padded batches in one graph": wrapped(
+        sparse, "attend_to_selected", one_key_fewer
+    ),
     "Sparse attention: 32 indexer heads, fp16": wrapped(
         sparse, "scores", lambda real, query, weights, keys: real(query, weights.abs(), keys)
     ),

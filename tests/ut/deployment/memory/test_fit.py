@@ -11,7 +11,7 @@ from vllm.model_executor.layers import rotary_embedding
 from tests.support.checkpoints import SHAPE, edit_config
 from tests.support.planning import run_plan
 from vllm_ascend import patches
-from vllm_ascend.deployment.memory.account import count
+from vllm_ascend.deployment.memory.account import count_memory
 from vllm_ascend.deployment.memory.advice import check_fit
 
 GIB = 2**30
@@ -80,7 +80,7 @@ def test_a_fixed_cache(target):
 
 
 def test_a_worker_refuses_nothing_on_an_estimate(configure, target):
-    account = count(configure(target, max_model_len=512), card=16 << 20)
+    account = count_memory(configure(target, max_model_len=512), card=16 << 20)
     check_fit(account, trust_estimates=False)
     with pytest.raises(ValueError, match="does not fit"):
         check_fit(account, trust_estimates=True)
@@ -89,14 +89,14 @@ def test_a_worker_refuses_nothing_on_an_estimate(configure, target):
 @pytest.mark.parametrize("draft", ["dflash", "dflash2", "dspark-reduced", "eagle3-reduced"])
 def test_every_kind_of_draft_is_built_without_values(configure, checkpoints, target, draft):
     config = configure(target, speculative_config=checkpoints.speculation(draft, target))
-    layers = count(config, GIB).skeleton.cache_layers.values()
+    layers = count_memory(config, GIB).skeleton.cache_layers.values()
     assert sum(layer.is_draft for layer in layers) == (1 if "eagle" in draft else 2)
 
 
 def test_counting_leaves_no_trace(configure, checkpoints, target):
     config = configure(target, speculative_config=checkpoints.speculation("dspark", target))
     before = parallel_state._TP, dict(rotary_embedding._ROPE_DICT), torch.npu.memory_allocated()
-    count(config, GIB, tensor_parallel_size=2)
+    count_memory(config, GIB, tensor_parallel_size=2)
     after = parallel_state._TP, rotary_embedding._ROPE_DICT, torch.npu.memory_allocated()
     assert after == before
     assert not config.compilation_config.static_forward_context

@@ -56,7 +56,7 @@ class LatentRig(dense.Rig):
             self.compare(self.layer.impl.attend(self.layer, *parts, metadata), query, rows, kv_lens)
 
     def compare(self, result, query, rows, kv_lens, chosen=None):
-        self.layer.table = self.tables.input_block_tables[0].cpu()
+        self.layer.block_table = self.tables.input_block_tables[0].cpu()
         expected = self.layer.reference(query, list(zip(rows, kv_lens, strict=True)), chosen)
         assert difference(result[: sum(rows)], expected) is None and result.isfinite().all()
 

@@ -52,13 +52,15 @@ class LatentLayer:
 
     def __post_init__(self) -> None:
         self.cache = [noise(4 * self.width, BLOCK_SIZE, size, dtype=self.dtype) for size in SIZES]
-        self.table = torch.stack([torch.randperm(4 * self.width)[: self.width] for _ in range(8)])
+        self.block_table = torch.stack(
+            [torch.randperm(4 * self.width)[: self.width] for _ in range(8)]
+        )
         shape = self.heads, self.qk_nope_head_dim + self.v_head_dim, LATENT_SIZE
         self.weight = noise(*shape, dtype=self.dtype) * LATENT_SIZE**-0.5
         with set_default_torch_dtype(self.dtype):
             scale = (self.qk_nope_head_dim + ROPE_SIZE) ** -0.5
             self.impl = self.kind(self.heads, scale, self.qk_nope_head_dim, self.v_head_dim)
-        self.buffers = Buffers(self.table)
+        self.buffers = Buffers(self.block_table)
         self._kv_b_weight = npu(self.weight.flatten(0, 1))
         self.planes = planes_holding(self.cache if self.impl.is_sparse else self.cache[:2])
         self.key_up = npu(self._padded(self.weight[:, : self.qk_nope_head_dim], dim=0))
@@ -88,7 +90,9 @@ class LatentLayer:
         return self.impl.attend(self, *self.parts(query), self.latest)
 
     def entries(self, request: int, length: int) -> list[Tensor]:
-        return [plane[self.table[request]].flatten(0, 1)[:length].float() for plane in self.cache]
+        return [
+            plane[self.block_table[request]].flatten(0, 1)[:length].float() for plane in self.cache
+        ]
 
     def reference(self, query: Tensor, requests: Requests, chosen: Tensor | None = None) -> Tensor:
         """The absorbed form's algebra in fp32, which needs no keys for each head."""
@@ -189,7 +193,7 @@ def latent_inputs(heads: int = 128, nope_dim: int = 128) -> Pairs:
         kv=npu(qkv_lora)[:, 48:],
         weight=npu(weight),
         eps=EPS,
-        slots=npu(slots),
+        slot_mapping=npu(slots),
         planes=planes,
         index_key=npu(index_key),
     )
