@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from tools.kernel_check import work
 from tools.kernel_check.deepseek_v4 import WINDOW
-from tools.kernel_check.delta_work import _work
 from vllm_ascend.attention.deepseek_v4.kernels import keys
 
 ROWS = 4
@@ -17,13 +17,13 @@ TOP_K = 512
 LENGTHS = ((8192, 100_000), (8192, 1_000_000), (81_920, 1_000_000))
 
 
-def measure(ratio: int, context: int, max_model_len: int, cores: int) -> dict[str, int]:
+def measure(ratio: int, context: int, max_model_len: int) -> dict[str, int]:
     """For each row of one request that verifies four."""
     moved = []
 
     def run(call: Callable[[], Any]) -> Any:
-        work, result = _work(call, cores)
-        moved.append(work["bytes"])
+        done, result = work.measure(call)
+        moved.append(done.total("bytes"))
         return result
 
     given = torch.tensor([0, ROWS]).int(), torch.tensor([context]).int()
@@ -40,10 +40,10 @@ def measure(ratio: int, context: int, max_model_len: int, cores: int) -> dict[st
     }
 
 
-def compare(cores: int) -> None:
+def compare() -> None:
     print("\nDeepSeek-V4's attention, for each row. The sink is one of the keys.\n")
     for ratio in (1, 4, 128):
         for context, longest in LENGTHS:
-            counts = measure(ratio, context, longest, cores).items()
+            counts = measure(ratio, context, longest).items()
             cells = "".join(f"  {name} {count:>6,}" for name, count in counts)
             print(f"Ratio {ratio:>3}, {context:>6,} of {longest:>9,}:{cells}", flush=True)

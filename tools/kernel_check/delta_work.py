@@ -1,16 +1,10 @@
 """The delta rule's work against that of vLLM's recurrent kernel, at Qwen3.5-27B's sizes."""
 
-from collections import Counter
-from collections.abc import Callable
-
 import torch
 from vllm.third_party.flash_linear_attention.ops import fused_sigmoid_gating_delta_rule_update
 
-from tools.kernel_check import hivm
-from tools.kernel_check.compiler import compile_launch
-from tools.kernel_check.execution import ComputingCore
+from tools.kernel_check import work
 from tools.kernel_check.hybrids import SIZE
-from tools.kernel_check.launches import intercepted
 from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
 from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
 
@@ -19,17 +13,7 @@ RATIO = 3
 ROWS = (1, 4, 16)
 
 
-def _work(call: Callable[[], torch.Tensor], cores: int) -> tuple[Counter[str], torch.Tensor]:
-    with intercepted() as launches:
-        result = call()
-    (launch,) = launches
-    compiled = compile_launch(launch, "A2")
-    if compiled.error:
-        raise RuntimeError(f"{launch.name}: {compiled.error}")
-    return hivm.executed_work(launch, compiled.hivm, cores, ComputingCore), result
-
-
-def measure(rows: int, cores: int) -> tuple[Counter[str], Counter[str]]:
+def measure(rows: int) -> tuple[work.Work, work.Work]:
     """vLLM's and ours, for one request that verifies `rows` rows. They must agree on the states."""
     torch.manual_seed(0)
     query, key = torch.nn.functional.normalize(torch.randn(2, rows, 1, SIZE), dim=-1).bfloat16()
@@ -61,18 +45,18 @@ def measure(rows: int, cores: int) -> tuple[Counter[str], Counter[str]]:
         recur(DeltaInputs(query, key, value, gates), states, steps, table, torch.empty_like(value))
         return states
 
-    their_work, expected = _work(theirs, cores)
-    our_work, states = _work(ours, cores)
+    their_work, expected = work.measure(theirs)
+    our_work, states = work.measure(ours)
     torch.testing.assert_close(states, expected, rtol=0, atol=1e-3)
     return their_work, our_work
 
 
-def compare(cores: int) -> None:
+def compare() -> None:
     counts = ("elements", "vector ops", "bytes")
     print(f"\nThe delta rule, for each row and {RATIO} value heads: vLLM's kernel, ours, ratio.\n")
     print("Rows" + "".join(f"{name:>31}" for name in counts) + "  Of a read and a write a row")
     for rows in ROWS:
-        a, b = measure(rows, cores)
+        a, b = ({name: each.total(name) for name in counts} for each in measure(rows))
         cells = (f"{a[n] // rows:13,}{b[n] // rows:12,}{b[n] / a[n]:6.2f}" for n in counts)
         allowed = 2 * rows * RATIO * SIZE * SIZE * torch.float32.itemsize
         print(f"{rows:4}{''.join(cells)}{b['bytes'] / allowed:8.3f}", flush=True)

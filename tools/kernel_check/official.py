@@ -1,16 +1,20 @@
 """Count the work of our kernels and of the official plugin's, compiled in the same run."""
 
+import argparse
 import functools
 import importlib.util
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING
 from unittest import mock
 
 from tools.kernel_check import toolchain
+
+if TYPE_CHECKING:  # It imports Triton, which must wait for `toolchain.activate`.
+    from tools.kernel_check.work import Work
 
 OFFICIAL = "vllm-ascend==0.35.0rc1"
 HEADS = 32
@@ -19,7 +23,6 @@ HEAD_SIZE = 128
 CORES = 40
 Q_WIDTH = HEADS * HEAD_SIZE
 KV_WIDTH = KV_HEADS * HEAD_SIZE
-BF16 = 2  # Bytes.
 
 
 def load_official(folder: Path) -> tuple[ModuleType, ModuleType, Callable]:
@@ -49,80 +52,82 @@ def load_official(folder: Path) -> tuple[ModuleType, ModuleType, Callable]:
     )
 
 
-def measure(call: Callable[[], object], tokens: int) -> Counter[str]:
-    """The executed work per token of the one kernel that `call` launches on an A2."""
-    from tools.kernel_check import hivm
-    from tools.kernel_check.compiler import compile_launch
-    from tools.kernel_check.launches import intercepted
-
-    with intercepted() as launches:
-        call()
-    (launch,) = launches
-    compiled = compile_launch(launch, "A2")
-    if compiled.error:
-        raise RuntimeError(f"{launch.name}: {compiled.error}")
-    work = hivm.executed_work(launch, compiled.hivm, CORES)
-    figures = Counter({name: round(total / tokens) for name, total in work.items()})
-    figures["UB bytes"] = compiled.ub_bytes
-    figures["scalar loops"] = len(hivm.scalar_loops(compiled.hivm))
-    return figures
+def _row(name: str, theirs: float, ours: float) -> str:
+    cells = "".join(
+        f"{value:16,.{1 if isinstance(value, float) else 0}f}" for value in (theirs, ours)
+    )
+    return f"  {name:34}{cells}" + (f"{ours / theirs:8.2f}" if theirs else "")
 
 
-def compare(rope: ModuleType, fused: ModuleType, kernel: str, tokens: int) -> list[str]:
+def report(title: str, theirs: "Work", ours: "Work") -> None:
+    print(f"\n{title:36}{'Official':>16}{'Ours':>16}{'Ratio':>8}")
+    print(_row("launches", len(theirs.launches), len(ours.launches)))
+    for count in ("elements", "vector ops", "bytes", "transfers", "barriers"):
+        print(_row(count, theirs.total(count), ours.total(count)))
+    for count in ("elements", "bytes"):
+        print(_row(f"{count} of the busiest core", theirs.busiest(count), ours.busiest(count)))
+    print(f"  {'cores used':34}{theirs.cores_used()!s:>16}{ours.cores_used()!s:>16}")
+    print(_row("cost model, us, as run", theirs.time_as_run(), ours.time_as_run()), flush=True)
+
+
+def compare_rotary(rope: ModuleType, fused: ModuleType, tokens: int) -> None:
     import torch
 
-    from tools.kernel_check.step import MODEL_LEN, tensor
+    from tools.kernel_check.work import measure
     from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
     from vllm_ascend.kernels.layers.rotary import rotate
 
-    positions, table = tensor(torch.int64, tokens), tensor(torch.bfloat16, MODEL_LEN, HEAD_SIZE)
-    q, k = (tensor(torch.bfloat16, tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS))
-    qkv = tensor(torch.bfloat16, tokens, Q_WIDTH + 2 * KV_WIDTH)
-    weight = tensor(torch.bfloat16, HEAD_SIZE)
-    # The least that any kernel moves: each row in and out, its angles, and the weights once.
-    if kernel == "RoPE":
-        least = BF16 * (2 * (Q_WIDTH + KV_WIDTH) + HEAD_SIZE)
-        calls = (
+    positions = torch.arange(tokens)
+    table = torch.randn(tokens, HEAD_SIZE).bfloat16()
+    q, k = (torch.randn(tokens, heads, HEAD_SIZE).bfloat16() for heads in (HEADS, KV_HEADS))
+    qkv = torch.randn(tokens, Q_WIDTH + 2 * KV_WIDTH).bfloat16()
+    weight = torch.randn(HEAD_SIZE).bfloat16()
+    calls = {
+        "RoPE": (
             lambda: rope.rope_forward_triton(q, k, cos_sin_cache=table, positions=positions),
             lambda: rotate(positions, q.flatten(1), k.flatten(1), table, HEAD_SIZE, True),
-        )
-    else:
-        least = BF16 * (2 * qkv.shape[1] + HEAD_SIZE + 2 * HEAD_SIZE / tokens)
-        calls = (
+        ),
+        "Fused": (
             lambda: fused.split_qkv_rmsnorm_rope_impl(
                 qkv, table, positions, weight, weight, Q_WIDTH, KV_WIDTH, HEAD_SIZE, 1e-6
             ),
             lambda: split_norm_rotate(positions, qkv, weight, weight, 1e-6, table, HEADS, KV_HEADS),
-        )
-    theirs, ours = (measure(call, tokens) for call in calls)
-    lines = []
-    for name in ("elements", "bytes", "vector ops", "barriers", "scalar loops", "UB bytes"):
-        ratio = f"{ours[name] / theirs[name]:.3f}" if theirs[name] else ""
-        note = f"  {ours[name] / least - 1:.1%} over the minimum" if name == "bytes" else ""
-        lines.append(
-            f"{kernel:7}{tokens:7}  {name:13}{theirs[name]:9,}{ours[name]:9,}{ratio:>7}{note}"
-        )
-    return lines
+        ),
+    }
+    for kernel, (their_call, our_call) in calls.items():
+        theirs, _ = measure(their_call, at_best=True)
+        ours, _ = measure(our_call)
+        report(f"{kernel}, {tokens:,} tokens", theirs, ours)
+        print(_row("cost model, us, as written", theirs.time_as_written(), ours.time_as_written()))
+        print(_row("UB bytes", *(work.launches[0].compiled.ub_bytes for work in (theirs, ours))))
 
 
-def compare_verification(official: Callable) -> None:
-    from tools.kernel_check import verification_work
+def compare_verification(official: Callable, most_requests: int) -> None:
+    from tools.kernel_check.verification_work import BATCHES, DRAFTS, SAMPLING, measure_batch
     from vllm_ascend.kernels.runner import overrides, verification
 
+    cases = {
+        f"{name}; {size}": (sampling, accepted)
+        for name, sampling in SAMPLING.items()
+        for size, accepted in BATCHES.items()
+        if len(accepted) <= most_requests
+    }
     # The official plugin launches one of vLLM's kernels, so it goes before our table does.
-    theirs = list(verification_work.measure(official, CORES))
+    theirs = {title: measure_batch(official, *case, at_best=True) for title, case in cases.items()}
     overrides.register()
-    ours = verification_work.measure(verification.rejection_sample, CORES)
-    counts = ("elements", "vector ops", "bytes", "launches")
-    print(f"\nVerifying one request's {verification_work.DRAFTS} drafts: official, ours, ratio.\n")
-    print(f"{'Sampling':25}{'Accepted':>9}" + "".join(f"{name:>31}" for name in counts))
-    for (sampling, accepted, a), (_, _, b) in zip(theirs, ours, strict=True):
-        cells = (f"{a[name]:13,}{b[name]:12,}{b[name] / a[name]:6.2f}" for name in counts)
-        print(f"{sampling:25}{accepted:9}{''.join(cells)}", flush=True)
+    print(f"\nVerifying {DRAFTS} drafts, by kind of sampling and number of requests.")
+    for title, case in cases.items():
+        report(title, theirs[title], measure_batch(verification.rejection_sample, *case))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("rotary", "verification", "delta", "compressed"))
+    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 1024], help="to rotate")
+    parser.add_argument("--requests", type=int, default=32, help="the most to verify, up to 256")
+    arguments = parser.parse_args()
     toolchain.activate()
+    from tools.kernel_check import compressed_work, delta_work
     from vllm_ascend.kernels.layers import tiling
 
     with (
@@ -130,17 +135,18 @@ def main() -> None:
         mock.patch.object(tiling, "vector_cores", lambda: CORES),
     ):
         toolchain.unpack(Path(folder), OFFICIAL)
-        *rotary, verify = load_official(Path(folder))
-        print(f"{HEADS} query heads, {KV_HEADS} KV heads of size {HEAD_SIZE}, bf16, on an A2.")
-        print("The compiler's counts, not timings. The first four are executed, per token.\n")
-        print(f"{'Kernel':7}{'Tokens':>7}  {'Count':13}{'Official':>9}{'Ours':>9}{'Ratio':>7}")
-        for kernel, tokens in (("RoPE", 4096), ("Fused", 4096), ("Fused", 16)):
-            print("\n".join(compare(*rotary, kernel, tokens)))
-        compare_verification(verify)
-        from tools.kernel_check import compressed_work, delta_work
-
-        delta_work.compare(CORES)
-        compressed_work.compare(CORES)
+        rope, fused, verify = load_official(Path(folder))
+        print("What the compiled code does on an A2. Nothing here is a timing.")
+        if arguments.only in (None, "rotary"):
+            print(f"\n{HEADS} query heads and {KV_HEADS} KV heads of size {HEAD_SIZE}, in bf16.")
+            for tokens in arguments.tokens:
+                compare_rotary(rope, fused, tokens)
+        if arguments.only in (None, "verification"):
+            compare_verification(verify, arguments.requests)
+        if arguments.only in (None, "delta"):
+            delta_work.compare()
+        if arguments.only in (None, "compressed"):
+            compressed_work.compare()
 
 
 if __name__ == "__main__":

@@ -16,8 +16,7 @@ import torch  # noqa: E402
 import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
-from tools.kernel_check import check, compiler, hivm, launches, step  # noqa: E402
-from tools.kernel_check.execution import ComputingCore  # noqa: E402
+from tools.kernel_check import check, launches, step, work  # noqa: E402
 from vllm_ascend.kernels.runner.adapters import Respelled  # noqa: E402
 
 
@@ -265,9 +264,7 @@ def failures_of(kernel, programs=1, *arguments, **options):
 def run_compiled(kernel, values):
     """Runs the compiler's last IR on the host, where a read outside the tensor raises."""
     x = torch.tensor(values, dtype=torch.int32)
-    with launches.intercepted() as made:
-        kernel[(1,)](x)
-    hivm.executed_work(made[0], compiler.compile_launch(made[0], "A2").hivm, 1, ComputingCore)
+    work.measure(lambda: kernel[(1,)](x))
     return x.tolist()
 
 
