@@ -1,6 +1,5 @@
-"""Every launch that the plugin can make, with the heads of Qwen3-32B and Qwen3-30B-A3B."""
+"""Every launch that the plugin can make. This file has the runner's, and calls the layers'."""
 
-from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -34,12 +33,11 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
-from tools.kernel_check import deepseek_v4, hybrids, images, latent, parallel
+from tools.kernel_check import deepseek_v4, hybrids, images, latent, parallel, rotary
 from tools.kernel_check.launches import Launch, intercepted
 from tools.kernel_check.sharded import sample_in_shards
 from tools.kernel_check.step import (
     BLOCK_SIZE,
-    HEAD_SIZE,
     META,
     MODEL_LEN,
     REQUESTS,
@@ -49,19 +47,20 @@ from tools.kernel_check.step import (
     tensor,
 )
 from vllm_ascend.kernels.layers import tiling
-from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
-from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 
 DRAFTS = 8
 # Triton turns a 1 into a constant, and the largest count unrolls the most.
 DRAFT_COUNTS = (1, DRAFTS, 15)
 VECTOR_CORES = 40
+CACHE_GROUPS = 2
+GROUP_ADDRESSES = tensor(torch.uint64, CACHE_GROUPS)
+GROUP_STRIDES = tensor(int64, CACHE_GROUPS)
 
 
 def launches() -> list[Launch]:
     with intercepted() as made, mock.patch.object(tiling, "vector_cores", lambda: VECTOR_CORES):
-        _rotary()
+        rotary.launch_all()
         latent.latent_inputs()
         images.launch_all()
         parallel.launch_all()
@@ -69,43 +68,25 @@ def launches() -> list[Launch]:
         deepseek_v4.launch_all()
         for drafts in (0, *DRAFT_COUNTS):
             _inputs(Step(drafts))
+        _staged_writes(Step(DRAFTS))
         _block_tables(Step(DRAFTS))
         _logits_processors(Step(DRAFTS))
         # Logits reach the samplers in the model's dtype unless a processor has copied them.
         for dtype in (bfloat16, float16, float32):
             _sampling(Step(DRAFTS, dtype))
-            _verification(Step(DRAFTS, dtype), dtype)
-        _verification(Step(DRAFTS), bfloat16)
+            _verification(Step(DRAFTS, dtype), draft_dtype=dtype)
+        _verification(Step(DRAFTS, float32), draft_dtype=bfloat16)
         for dtype in (bfloat16, float32):
             _verification_methods(Step(DRAFTS, dtype))
         for drafts in DRAFT_COUNTS:
-            _proposers(Step(drafts, bfloat16))
+            _dflash(Step(drafts, bfloat16))
+            _probabilistic_drafts(Step(drafts, bfloat16))
+            _dflash2(Step(drafts, bfloat16))
+            _eagle(Step(drafts, bfloat16))
+            _ngram(Step(drafts, bfloat16))
             _adaptive_verification(Step(drafts, bfloat16))
             sample_in_shards(Step(drafts, bfloat16))
     return made
-
-
-def _rotary() -> None:
-    positions = tensor(int64, TOKENS)
-    # Both models whole and split eight ways, SmolLM2, and the head sizes that tile worst.
-    shapes = [(64, 8, HEAD_SIZE), (32, 4, HEAD_SIZE), (8, 1, HEAD_SIZE), (4, 1, HEAD_SIZE)]
-    shapes += [(9, 3, 64), (64, 64, 64), (32, 32, 80), (32, 32, 96), (40, 40, 192), (16, 16, 256)]
-    cases = [(shape, bfloat16) for shape in shapes] + [(shapes[0], float16), (shapes[0], float32)]
-    for (heads, kv_heads, size), dtype in cases:
-        table, weight = tensor(dtype, MODEL_LEN, size), tensor(dtype, size)
-        qkv = tensor(dtype, TOKENS, (heads + 2 * kv_heads) * size)
-        query, key, _ = qkv.split([heads * size, kv_heads * size, kv_heads * size], dim=1)
-        for is_neox in (True, False):
-            rotate(positions, query, key, table, size, is_neox)
-            if size == HEAD_SIZE and heads == 64 and dtype == bfloat16:
-                rotate(positions, query, None, table, size, is_neox)
-                rotate(positions, query, key, table[:, : size // 2], size, is_neox)
-        split_norm_rotate(positions, qkv, weight, weight, 1e-6, table, heads, kv_heads)
-        context = tensor(dtype, TOKENS, 5, 2, kv_heads, size)
-        norm_rotate_context(positions, context, tensor(dtype, 5, size), 1e-6, table)
-    # Phi-4-mini turns 96 of its 128 dimensions.
-    query, key = (tensor(bfloat16, TOKENS, heads * HEAD_SIZE) for heads in (24, 8))
-    rotate(positions, query, key, tensor(bfloat16, MODEL_LEN, 96), HEAD_SIZE, True)
 
 
 def _inputs(step: Step) -> None:
@@ -120,7 +101,7 @@ def _inputs(step: Step) -> None:
     step.call(input_batch.post_update, draft_tokens=drafts, draft_tokens_out=step.draft_tokens)
 
 
-def _block_tables(step: Step) -> None:
+def _staged_writes(step: Step) -> None:
     # These objects own buffers that need a device, so their methods get a stand-in for `self`.
     staged = SimpleNamespace(
         copy_to_uva=lambda _: step.seq_lens, copy_chunks_to_uva=lambda *_: step.input_ids
@@ -131,32 +112,39 @@ def _block_tables(step: Step) -> None:
         writer.write_contents.copy_chunks_to_uva.return_value = tensor(target.dtype, MODEL_LEN)
         buffer_utils.StagedWriteTensor.apply_write(writer)
 
-    addresses, strides = tensor(torch.uint64, 2), tensor(int64, 2)
     writer = mock.MagicMock(
         _staged_write_indices=[0], _staged_write_max_len=MODEL_LEN, _staged_write_len=MODEL_LEN
     )
-    pools = dict.fromkeys(("group_ids", "indices", "starts", "cu_lens", "contents"), staged)
-    buffer_utils.FusedStagedWriter.apply(SimpleNamespace(**pools), [writer], addresses, strides)
+    fused_writer = SimpleNamespace(
+        group_ids=staged, indices=staged, starts=staged, cu_lens=staged, contents=staged
+    )
+    buffer_utils.FusedStagedWriter.apply(fused_writer, [writer], GROUP_ADDRESSES, GROUP_STRIDES)
 
+
+def _block_tables(step: Step) -> None:
     # vLLM clears new blocks where layers differ in dtype, as a draft's may.
-    worker_utils._zero_kv_blocks_kernel[(REQUESTS, 2, 1)](
-        addresses, strides, strides, step.idx_mapping, BLOCK_SIZE=1024
+    worker_utils._zero_kv_blocks_kernel[(REQUESTS, CACHE_GROUPS, 1)](
+        seg_addrs_ptr=GROUP_ADDRESSES,
+        seg_block_strides_ptr=GROUP_STRIDES,
+        seg_page_sizes_ptr=GROUP_STRIDES,
+        block_ids_ptr=step.idx_mapping,
+        BLOCK_SIZE=1024,
     )
 
     for windowed in (False, True):
         tables = SimpleNamespace(
-            num_kv_cache_groups=2,
+            num_kv_cache_groups=CACHE_GROUPS,
             has_sliding_window_groups=windowed,
-            input_block_tables=[step.block_table] * 2,
-            block_table_ptrs=addresses,
-            input_block_table_ptrs=addresses,
-            block_table_strides=strides,
-            block_sizes_tensor=tensor(int32, 2),
-            sliding_window_reach=tensor(int32, 2),
-            slot_mapping_enabled=tensor(torch.bool, 2),
-            dcp_sharded=tensor(torch.bool, 2),
-            num_blocks=SimpleNamespace(gpu=tensor(int32, 2, REQUESTS)),
-            slot_mappings=tensor(int64, 2, TOKENS),
+            input_block_tables=[step.block_table] * CACHE_GROUPS,
+            block_table_ptrs=GROUP_ADDRESSES,
+            input_block_table_ptrs=GROUP_ADDRESSES,
+            block_table_strides=GROUP_STRIDES,
+            block_sizes_tensor=tensor(int32, CACHE_GROUPS),
+            sliding_window_reach=tensor(int32, CACHE_GROUPS),
+            slot_mapping_enabled=tensor(torch.bool, CACHE_GROUPS),
+            dcp_sharded=tensor(torch.bool, CACHE_GROUPS),
+            num_blocks=SimpleNamespace(gpu=tensor(int32, CACHE_GROUPS, REQUESTS)),
+            slot_mappings=tensor(int64, CACHE_GROUPS, TOKENS),
             _num_dirty_rows=0,
             cp_rank=0,
             cp_size=1,
@@ -195,17 +183,19 @@ def _sampling(step: Step) -> None:
     step.call(gumbel.gumbel_sample, apply_temperature=False, is_drafting=False)
     logit_metrics.get_num_nans(step.logits)
     greedy_argmax.greedy_argmax(step.logits)
-    output.SamplingMaskTensors.from_logits(step.logits, step.cu_num_logits, step.num_sampled, 50)
+    output.SamplingMaskTensors.from_logits(
+        step.logits, step.cu_num_logits, step.num_sampled, max_num_kept=50
+    )
 
     chosen_ids = SimpleNamespace(
         token_ids=SimpleNamespace(gpu=step.stop_token_ids),
         num_token_ids=SimpleNamespace(gpu=step.num_stop_token_ids),
     )
-    for top, chosen in ((0, 0), (20, 0), (VOCAB, 0), (0, 3), (20, 3)):
+    for num_logprobs, num_chosen_ids in ((0, 0), (20, 0), (VOCAB, 0), (0, 3), (20, 3)):
         step.call(
             logprob.compute_topk_scores,
-            num_logprobs=top,
-            max_per_req_token_ids=chosen,
+            num_logprobs=num_logprobs,
+            max_per_req_token_ids=num_chosen_ids,
             logprob_token_ids_state=chosen_ids,
             expanded_idx_mapping=step.expanded_idx_mapping,
         )
@@ -215,10 +205,10 @@ def _sampling(step: Step) -> None:
         grammar = mock.Mock(mask_stride=masks_per_request)
         grammar.logits_indices.copy_to_uva.return_value = step.input_ids
         grammar.grammar_bitmask.copy_to_uva.return_value = bitmask
-        names = [str(request) for request in range(REQUESTS)]
-        batch = SimpleNamespace(req_ids=names, cu_num_logits=step.cu_num_logits)
+        req_ids = [str(request) for request in range(REQUESTS)]
+        batch = SimpleNamespace(req_ids=req_ids, cu_num_logits=step.cu_num_logits)
         structured_outputs.StructuredOutputsWorker.apply_grammar_bitmask(
-            grammar, step.logits, batch, names, bitmask
+            grammar, step.logits, batch, req_ids, bitmask
         )
 
 
@@ -230,7 +220,11 @@ def _verification(step: Step, draft_dtype: torch.dtype) -> None:
     step.call(rejection_sampler.gather_draft_sampled)
     step.call(count_drafts)
     rejection_sampler._flatten_sampled_kernel[(REQUESTS,)](
-        step.sampled_token_ids, step.sampled, step.drafts + 1, step.num_sampled, step.cu_num_logits
+        flat_sampled_ptr=step.sampled_token_ids,
+        sampled_ptr=step.sampled,
+        sampled_stride=step.drafts + 1,
+        num_sampled_ptr=step.num_sampled,
+        cu_num_logits_ptr=step.cu_num_logits,
     )
     for cache in (None, _draft_logits(step, draft_dtype)):
         step.call(rejection_sampler_utils.rejection_sample, draft_logits_cache=cache)
@@ -242,11 +236,12 @@ def _verification_methods(step: Step) -> None:
         {"fly_window_size": 2},
         {"synthetic_conditional_rates": tensor(float32, step.drafts)},
     ]
-    for cache, method in product((None, _draft_logits(step, bfloat16)), methods):
-        step.call(rejection_sampler_utils.rejection_sample, draft_logits_cache=cache, **method)
+    for cache in (None, _draft_logits(step, bfloat16)):
+        for method in methods:
+            step.call(rejection_sampler_utils.rejection_sample, draft_logits_cache=cache, **method)
 
 
-def _proposers(step: Step) -> None:
+def _dflash(step: Step) -> None:
     for from_anchor in (False, True):
         step.call(
             dflash.prepare_dflash_inputs,
@@ -259,10 +254,15 @@ def _proposers(step: Step) -> None:
             sample_from_anchor=from_anchor,
         )
 
-    # Probabilistic drafts: DFlash, DSpark with its Markov bias, and EAGLE-3.
+
+def _probabilistic_drafts(step: Step) -> None:
     cache = _draft_logits(step, bfloat16)
-    drafts = ((step.expanded_local_pos, None), (tensor(int32), step.logits), (tensor(int64), None))
-    for column, bias in drafts:
+    columns_and_biases = [
+        (step.expanded_local_pos, None),  # DFlash
+        (tensor(int32), step.logits),  # DSpark, with its Markov bias
+        (tensor(int64), None),  # EAGLE-3
+    ]
+    for column, bias in columns_and_biases:
         step.call(
             gumbel.gumbel_sample,
             apply_temperature=True,
@@ -272,6 +272,8 @@ def _proposers(step: Step) -> None:
             bias=bias,
         )
 
+
+def _dflash2(step: Step) -> None:
     top_k = 16
     for cache in (None, _draft_logits(step, float32)):
         step.call(
@@ -282,6 +284,8 @@ def _proposers(step: Step) -> None:
             use_fp64=False,
         )
 
+
+def _eagle(step: Step) -> None:
     step.call(eagle.prepare_prefill_inputs)
     step.call(eagle.update_draft_inputs, max_model_len=tensor(int32))
     step.advance_draft_positions = True
@@ -292,20 +296,27 @@ def _proposers(step: Step) -> None:
         batch_desc=None,
     )
 
-    lookup = SimpleNamespace(
+
+def _ngram(step: Step) -> None:
+    speculative_config = SimpleNamespace(
         num_speculative_tokens=step.drafts, prompt_lookup_min=2, prompt_lookup_max=5
     )
     config = SimpleNamespace(
-        speculative_config=lookup,
+        speculative_config=speculative_config,
         scheduler_config=SimpleNamespace(max_num_seqs=REQUESTS),
         model_config=step,
     )
-    history = SimpleNamespace(
+    req_states = SimpleNamespace(
         all_token_ids=SimpleNamespace(gpu=step.all_token_ids),
         total_len=SimpleNamespace(gpu=step.total_len),
     )
-    unused = ("attn_metadata", "slot_mappings", "last_hidden_states", "aux_hidden_states")
-    step.call(ngram.NgramGPUSpeculator(config, META, history).propose, **dict.fromkeys(unused))
+    step.call(
+        ngram.NgramGPUSpeculator(config, META, req_states).propose,
+        attn_metadata=None,
+        slot_mappings=None,
+        last_hidden_states=None,
+        aux_hidden_states=None,
+    )
 
 
 def _adaptive_verification(step: Step) -> None:

@@ -31,10 +31,10 @@ def measure(ratio: int, context: int, max_model_len: int) -> dict[str, int]:
     layout = run(lambda: keys.lay_out(*given, tables, ROWS, max_model_len, WINDOW, ratio))
     selected = torch.arange(TOP_K).int().repeat(ROWS, 1, 1) if ratio == 4 else None
     listed = run(lambda: keys.list_keys(layout, selected))
-    held = listed, layout.table, layout.phase_table
+    held = listed, layout.block_table, layout.phase_block_table
     return {
         "Keys attended": int((listed[-1, 0, : layout.kv_lens[0]] >= 0).sum()),
-        "Keys scored": int(layout.phase_lens[-1]) if ratio == 4 else 0,
+        "Keys scored": int(layout.phase_kv_lens[-1]) if ratio == 4 else 0,
         "Bytes of lists moved": sum(moved) // ROWS,
         "Bytes of lists held": sum(tensor.nbytes for tensor in held) // ROWS,
     }

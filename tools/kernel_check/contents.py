@@ -1,7 +1,8 @@
 """The integers that a kernel can load from each tensor, by the name of its parameter.
 
 No analysis of one kernel could find these. A tensor that is not listed may hold any value of its
-type, so int32 arithmetic on what it holds fails the check until it is listed here.
+type, so int32 arithmetic on what it holds fails the check until it is listed here. A name is listed
+without its `_ptr`, and `*name` is what an address in `name` leads to.
 """
 
 from tools.kernel_check.step import BLOCK_SIZE, MODEL_LEN, REQUESTS, TOKENS, VOCAB
@@ -10,29 +11,90 @@ from tools.kernel_check.step import BLOCK_SIZE, MODEL_LEN, REQUESTS, TOKENS, VOC
 BLOCKS = (128 << 30) // (16 << 10)
 # The rows of logits of one request. vLLM verifies at most 128 drafts.
 ROWS = 129
+PADDING = -1
 
-_LARGEST = {
-    """idx_mapping expanded_idx_mapping batch_idx_to_req_idx req_ids requests write_indices
-    gathered_src_indices draft_logits_row_mapping logits_cache_row_mapping""": REQUESTS - 1,
-    """num_sampled num_rejected num_accepted_tokens accepted rejected_step expanded_local_pos
-    logits_cache_col current_draft_step token_bias state_conv_widths capacities""": ROWS,
-    "cu_num_logits local_cu_num_logits logit_starts logits_indices": REQUESTS * ROWS,
-    "query_start_loc target_query_start_loc steps": TOKENS,
-    """pos positions target_positions sample_src_positions indices offsets starts ends lengths
-    seq_lens target_seq_lens kv_lens prompt_len prefill_len prefill_lens total_len trace_len
-    num_computed_tokens max_model_len cached_scan_pos cached_last_start cached_last_end
-    sliding_window_reach num_blocks write_starts bad_word_offsets output_bin_counts state_idx
-    selected""": MODEL_LEN,
-    "write_cu_lens": REQUESTS * MODEL_LEN,
-    # A sharded sampler's `gathered` holds token ids and counts of them.
-    """all_token_ids last_sampled last_sampled_tokens next_prefill_tokens sampled_tokens
-    draft_tokens drafts draft_sampled target_local_argmax gathered""": VOCAB,
-    "block_table *block_table_ptrs table window_table entry_table index_table state_table": BLOCKS,
+_BOUNDS = {
+    # The index of a request.
+    "batch_idx_to_req_idx": (PADDING, REQUESTS - 1),
+    "draft_logits_row_mapping": (PADDING, REQUESTS - 1),
+    "expanded_idx_mapping": (PADDING, REQUESTS - 1),
+    "gathered_src_indices": (PADDING, REQUESTS - 1),
+    "idx_mapping": (PADDING, REQUESTS - 1),
+    "logits_cache_row_mapping": (PADDING, REQUESTS - 1),
+    "req_ids": (PADDING, REQUESTS - 1),
+    "token_to_req": (PADDING, REQUESTS - 1),
+    "write_indices": (PADDING, REQUESTS - 1),
+    # One of a request's rows of logits, or a count of them.
+    "capacities": (PADDING, ROWS),
+    "current_draft_step": (PADDING, ROWS),
+    "expanded_local_pos": (PADDING, ROWS),
+    "logits_cache_col": (PADDING, ROWS),
+    "num_accepted_tokens": (PADDING, ROWS),
+    "num_rejected": (PADDING, ROWS),
+    "num_sampled": (PADDING, ROWS),
+    "rejected_step": (PADDING, ROWS),
+    "state_conv_widths": (PADDING, ROWS),
+    "token_bias": (PADDING, ROWS),
+    # One of a step's rows of logits.
+    "cu_num_logits": (PADDING, REQUESTS * ROWS),
+    "local_cu_num_logits": (PADDING, REQUESTS * ROWS),
+    "logits_indices": (PADDING, REQUESTS * ROWS),
+    # One of a step's tokens.
+    "query_start_loc": (PADDING, TOKENS),
+    "steps": (PADDING, TOKENS),
+    "target_query_start_loc": (PADDING, TOKENS),
+    # A position in a request, or a length.
+    "bad_word_offsets": (PADDING, MODEL_LEN),
+    "cached_last_end": (PADDING, MODEL_LEN),
+    "cached_last_start": (PADDING, MODEL_LEN),
+    "cached_scan_pos": (PADDING, MODEL_LEN),
+    "ends": (PADDING, MODEL_LEN),
+    "indices": (PADDING, MODEL_LEN),
+    "kv_lens": (PADDING, MODEL_LEN),
+    "max_model_len": (PADDING, MODEL_LEN),
+    "num_blocks": (PADDING, MODEL_LEN),
+    "num_computed_tokens": (PADDING, MODEL_LEN),
+    "offsets": (PADDING, MODEL_LEN),
+    "output_bin_counts": (PADDING, MODEL_LEN),
+    "pos": (PADDING, MODEL_LEN),
+    "positions": (PADDING, MODEL_LEN),
+    "prefill_len": (PADDING, MODEL_LEN),
+    "prefill_lens": (PADDING, MODEL_LEN),
+    "prompt_len": (PADDING, MODEL_LEN),
+    "sample_src_positions": (PADDING, MODEL_LEN),
+    "seq_lens": (PADDING, MODEL_LEN),
+    "sliding_window_reach": (PADDING, MODEL_LEN),
+    "starts": (PADDING, MODEL_LEN),
+    "state_idx": (PADDING, MODEL_LEN),
+    "target_positions": (PADDING, MODEL_LEN),
+    "target_seq_lens": (PADDING, MODEL_LEN),
+    "topk_indices": (PADDING, MODEL_LEN),
+    "total_len": (PADDING, MODEL_LEN),
+    "trace_len": (PADDING, MODEL_LEN),
+    "write_starts": (PADDING, MODEL_LEN),
+    # A position in all requests together.
+    "write_cu_lens": (PADDING, REQUESTS * MODEL_LEN),
+    # A token id. A sharded sampler's `gathered` also holds counts of them.
+    "all_token_ids": (PADDING, VOCAB),
+    "draft_sampled": (PADDING, VOCAB),
+    "draft_tokens": (PADDING, VOCAB),
+    "drafts": (PADDING, VOCAB),
+    "gathered": (PADDING, VOCAB),
+    "last_sampled": (PADDING, VOCAB),
+    "last_sampled_tokens": (PADDING, VOCAB),
+    "next_prefill_tokens": (PADDING, VOCAB),
+    "sampled_tokens": (PADDING, VOCAB),
+    "target_local_argmax": (PADDING, VOCAB),
+    # A block of the cache.
+    "*block_table_ptrs": (PADDING, BLOCKS),
+    "block_table": (PADDING, BLOCKS),
+    "entry_block_table": (PADDING, BLOCKS),
+    "index_block_table": (PADDING, BLOCKS),
+    "state_block_table": (PADDING, BLOCKS),
+    "swa_block_table": (PADDING, BLOCKS),
+    # DeepSeek-V4's entries have larger blocks, but are found by block table and never by slot.
+    "block_sizes": (1, BLOCK_SIZE),
 }
-# Any of them may also hold -1, which marks padding.
-_BOUNDS = {name: (-1, largest) for names, largest in _LARGEST.items() for name in names.split()}
-# DeepSeek-V4's entries have larger blocks, but are found by block table and never by slot.
-_BOUNDS["block_sizes"] = (1, BLOCK_SIZE)
 
 # These hold bits and not numbers, so what is stored in them may have wrapped.
 BIT_FIELDS = {"words"}
@@ -44,5 +106,5 @@ FROM_FLOATS = {
 
 
 def bounds(parameter: str) -> tuple[int, int] | None:
-    """`*name` is what an address in `name` leads to."""
+    """The least and the greatest value, if they are known."""
     return _BOUNDS.get(parameter.removesuffix("_ptr"))

@@ -6,7 +6,7 @@ from vllm.third_party.flash_linear_attention.ops import fused_sigmoid_gating_del
 from tools.kernel_check import work
 from tools.kernel_check.hybrids import SIZE
 from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
-from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
+from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
 
 # One key head with its value heads: all sixteen do the same.
 RATIO = 3
@@ -42,7 +42,9 @@ def measure(rows: int) -> tuple[work.Work, work.Work]:
         states = pages.clone()
         gates = torch.stack([log_decay, log_decay.exp(), b.float().sigmoid()])
         steps = torch.tensor([[0, rows, 0, 0, 0, 0, 0, 0]]).int()
-        recur(DeltaInputs(query, key, value, gates), states, steps, table, torch.empty_like(value))
+        recurrent_delta_rule(
+            DeltaInputs(query, key, value, gates), states, steps, table, torch.empty_like(value)
+        )
         return states
 
     their_work, expected = work.measure(theirs)

@@ -1,55 +1,85 @@
 """The launches of M-RoPE, gated attention and the tower, at the sizes of Qwen3-VL and Qwen3.5."""
 
+import torch
 from torch import bfloat16, float16, float32, int32, int64
 from vllm.model_executor.models.qwen3_vl import triton_pos_embed_interpolate
 
-from tools.kernel_check.step import MODEL_LEN, REQUESTS, TOKENS, Step, tensor
-from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
+from tools.kernel_check.rotary import Heads, launch_context
+from tools.kernel_check.step import EPS, MODEL_LEN, REQUESTS, TOKENS, Step, tensor
+from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 
 POSITIONS = tensor(int64, 3, TOKENS + 1)
+QWEN3_VL_8B = Heads(32, 8, 128)
+QWEN3_VL_235B = Heads(64, 4, 128)
+QWEN3_5_27B = Heads(24, 4, 256)
+# Qwen3.5-27B split four ways, then the 35B and the 397B.
+OTHER_QWEN3_5 = [Heads(6, 1, 256), Heads(16, 2, 256), Heads(32, 2, 256)]
 
 
 def launch_all() -> None:
     step = Step(drafts=0)
     offsets = tensor(int32, REQUESTS)
     offset_positions(POSITIONS, step.positions, offsets, step.idx_mapping, step.query_start_loc)
-    _attention_inputs()
-    # The towers' learned positions, for the largest picture.
-    for width, dtype in ((1152, bfloat16), (1024, bfloat16), (1152, float16), (1152, float32)):
-        triton_pos_embed_interpolate(tensor(dtype, 48 * 48, width), 1, 256, 256, 48, 2, dtype)
+
+    for heads in (QWEN3_VL_8B, QWEN3_VL_235B):
+        _fused(heads, bfloat16, rotary_dim=128, gated=False)
+    _unfused(QWEN3_VL_235B, bfloat16, rotary_dim=128)
+    for heads in OTHER_QWEN3_5:
+        _fused(heads, bfloat16, rotary_dim=64, gated=True)
+    for dtype in (bfloat16, float16, float32):
+        _fused(QWEN3_5_27B, dtype, rotary_dim=64, gated=True)
+        _unfused(QWEN3_5_27B, dtype, rotary_dim=64)
+
+    for dtype in (bfloat16, float16, float32):
+        _learned_positions(hidden_size=1152, dtype=dtype)
+    _learned_positions(hidden_size=1024, dtype=bfloat16)
 
 
-def _attention_inputs() -> None:
-    # Qwen3-VL at 8B and 235B. Then Qwen3.5 at 27B, whole and split four ways, 35B and 397B.
-    shapes = [(32, 8, 128, 128), (64, 4, 128, 128)]
-    shapes += [(24, 4, 256, 64), (6, 1, 256, 64), (16, 2, 256, 64), (32, 2, 256, 64)]
-    cases = [(shape, bfloat16) for shape in shapes] + [(shapes[2], float16), (shapes[2], float32)]
-    positions = POSITIONS[:, :TOKENS]
-    for (heads, kv_heads, size, rotary_dim), dtype in cases:
-        gated = size == 256
-        table = tensor(dtype, MODEL_LEN, rotary_dim)
-        weight = tensor(dtype, size)
-        query_heads = 2 * heads if gated else heads  # Each head's gate is as wide as its query.
-        qkv = tensor(dtype, TOKENS, (query_heads + 2 * kv_heads) * size)
-        axes = tensor(float32, rotary_dim // 2)
-        for given_positions in (positions, positions[0]):
-            query, key, *_ = split_norm_rotate(
-                given_positions,
-                qkv,
-                weight,
-                weight,
-                1e-6,
-                table,
-                heads,
-                kv_heads,
-                axes,
-                zero_centred=gated,
-                gated=gated,
-            )
-        if heads in (24, 64):
-            for is_neox in (True, False):
-                rotate(positions, query, key, table, size, is_neox, axes)
-            context = tensor(dtype, TOKENS, 5, 2, kv_heads, size)
-            norm_rotate_context(positions[0], context, tensor(dtype, 5, size), 1e-6, table)
+def _fused(heads: Heads, dtype: torch.dtype, rotary_dim: int, gated: bool) -> None:
+    total_heads = heads.num_heads + 2 * heads.num_kv_heads
+    if gated:
+        total_heads += heads.num_heads  # Each head's gate is as wide as its query.
+    for positions in (POSITIONS[:, :TOKENS], POSITIONS[0, :TOKENS]):
+        split_norm_rotate(
+            positions=positions,
+            qkv=tensor(dtype, TOKENS, total_heads * heads.head_size),
+            q_weight=tensor(dtype, heads.head_size),
+            k_weight=tensor(dtype, heads.head_size),
+            eps=EPS,
+            cos_sin_cache=tensor(dtype, MODEL_LEN, rotary_dim),
+            num_heads=heads.num_heads,
+            num_kv_heads=heads.num_kv_heads,
+            axes=tensor(float32, rotary_dim // 2),
+            zero_centred=gated,
+            gated=gated,
+        )
+
+
+def _unfused(heads: Heads, dtype: torch.dtype, rotary_dim: int) -> None:
+    for is_neox in (True, False):
+        rotate(
+            positions=POSITIONS[:, :TOKENS],
+            query=tensor(dtype, TOKENS, heads.num_heads * heads.head_size),
+            key=tensor(dtype, TOKENS, heads.num_kv_heads * heads.head_size),
+            cos_sin_cache=tensor(dtype, MODEL_LEN, rotary_dim),
+            head_size=heads.head_size,
+            is_neox=is_neox,
+            axes=tensor(float32, rotary_dim // 2),
+        )
+    launch_context(heads, dtype, rotary_dim)
+
+
+def _learned_positions(hidden_size: int, dtype: torch.dtype) -> None:
+    """A tower's, for the largest picture."""
+    side = 48
+    triton_pos_embed_interpolate(
+        embed_weight=tensor(dtype, side * side, hidden_size),
+        t=1,
+        h=256,
+        w=256,
+        num_grid_per_side=side,
+        m_size=2,
+        dtype=dtype,
+    )

@@ -1,46 +1,48 @@
-"""What MiniMax-M2 launches across ranks, GLM-4.5's attention, and an earlier pipeline stage."""
+"""What MiniMax-M2 launches across ranks, and what an earlier pipeline stage does."""
 
 from unittest import mock
 
-from torch import bfloat16, float16, float32, int64
+import torch
+from torch import bfloat16, float16, float32
 from vllm.model_executor.layers.minimax_rms_norm import rms_norm_tp
 from vllm.v1.worker.gpu import input_batch
 
-from tools.kernel_check.step import MODEL_LEN, TOKENS, Step, tensor
-from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
+from tools.kernel_check.step import EPS, HEAD_SIZE, TOKENS, Step, tensor
 
-HEAD = 128
+MINIMAX_HEADS = 48
+MINIMAX_KV_HEADS = 8
 
 
 def launch_all() -> None:
-    _minimax()
-    _glm()
-    _earlier_stage()
-
-
-def _minimax() -> None:
-    cases = [(ranks, bfloat16) for ranks in (2, 4, 8, 16)] + [(8, float16), (8, float32)]
-    for ranks, dtype in cases:
-        q, kv = 48 // ranks * HEAD, max(8 // ranks, 1) * HEAD
-        inputs = tensor(dtype, TOKENS, q + 2 * kv), tensor(dtype, q), tensor(dtype, kv)
-        with mock.patch.object(rms_norm_tp, "_all_reduce_variance", lambda variance: variance):
-            rms_norm_tp._minimax_qk_norm_tp_fallback(*inputs, q, kv, 0, ranks, 1e-6)
-
-
-def _glm() -> None:
-    table, weight = tensor(bfloat16, MODEL_LEN, HEAD // 2), tensor(bfloat16, HEAD)
-    for heads, kv_heads in ((96, 8), (12, 1), (6, 1)):
-        qkv = tensor(bfloat16, TOKENS, (heads + 2 * kv_heads) * HEAD)
-        split_norm_rotate(tensor(int64, TOKENS), qkv, weight, weight, 1e-5, table, heads, kv_heads)
-
-
-def _earlier_stage() -> None:
+    for tp_size in (2, 4, 8, 16):
+        _minimax_norm(tp_size, bfloat16)
+    for dtype in (float16, float32):
+        _minimax_norm(tp_size=8, dtype=dtype)
     for drafts in (0, 1, 8):
-        step = Step(drafts)
-        step.call(
-            input_batch.post_update,
-            output_bin_counts=None,
-            query_start_loc=None,
-            draft_tokens=step.draft_tokens if drafts else None,
-            draft_tokens_out=step.draft_tokens,
+        _earlier_stage(Step(drafts))
+
+
+def _minimax_norm(tp_size: int, dtype: torch.dtype) -> None:
+    q_size = MINIMAX_HEADS // tp_size * HEAD_SIZE
+    kv_size = max(MINIMAX_KV_HEADS // tp_size, 1) * HEAD_SIZE
+    with mock.patch.object(rms_norm_tp, "_all_reduce_variance", lambda variance: variance):
+        rms_norm_tp._minimax_qk_norm_tp_fallback(
+            qkv=tensor(dtype, TOKENS, q_size + 2 * kv_size),
+            q_weight=tensor(dtype, q_size),
+            k_weight=tensor(dtype, kv_size),
+            q_size=q_size,
+            kv_size=kv_size,
+            tp_rank=0,
+            tp_world=tp_size,
+            eps=EPS,
         )
+
+
+def _earlier_stage(step: Step) -> None:
+    step.call(
+        input_batch.post_update,
+        output_bin_counts=None,
+        query_start_loc=None,
+        draft_tokens=step.draft_tokens if step.drafts else None,
+        draft_tokens_out=step.draft_tokens,
+    )

@@ -15,7 +15,8 @@ TOP_LOGPROBS = 20
 
 
 def sample_in_shards(step: Step) -> None:
-    step.idx_mapping_np, step.req_ids = np.arange(REQUESTS), list(map(str, range(REQUESTS)))
+    step.idx_mapping_np = np.arange(REQUESTS)
+    step.req_ids = [str(request) for request in range(REQUESTS)]
     step.cu_num_logits_np = np.arange(REQUESTS + 1) * (step.drafts + 1)
     step.seq_lens_cpu_upper_bound = torch.ones(REQUESTS)
     step.num_admitted_draft_tokens = step.num_draft_tokens_per_req = None
@@ -25,16 +26,28 @@ def sample_in_shards(step: Step) -> None:
         replace=lambda batch, **_: batch,
         tensor_model_parallel_all_gather=lambda part, dim: part,
     ):
-        sharder = batch_shard.BatchSharder(REQUESTS, step.drafts + 1, META, False)
-        *_, layout = sharder.shard_sampler_inputs(step, None)
+        sharder = batch_shard.BatchSharder(
+            max_num_reqs=REQUESTS,
+            max_num_logits_per_req=step.drafts + 1,
+            device=META,
+            adaptive_verification_enabled=False,
+        )
+        *_, metadata = sharder.shard_sampler_inputs(step, grammar_output=None)
         for count_nans in (False, True):
             batch_shard.gather_sampler_output(
-                _output(step), layout, META, step, step, count_nans, (TOP_LOGPROBS, 0)
+                local_output=_output(step),
+                metadata=metadata,
+                device=META,
+                global_batch=step,
+                local_batch=step,
+                gather_num_nans=count_nans,
+                logprobs_dims=(TOP_LOGPROBS, 0),
             )
 
 
 def _output(step: Step) -> SimpleNamespace:
-    rows, columns = step.num_logits, TOP_LOGPROBS + 1
+    rows = step.num_logits
+    columns = TOP_LOGPROBS + 1
     return SimpleNamespace(
         sampled_token_ids=step.sampled,
         num_sampled=step.num_sampled,

@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import bfloat16, float32, int32, int64
@@ -16,7 +15,10 @@ REQUESTS = 1024
 TOKENS = 1 << 17
 HEAD_SIZE = 128
 BLOCK_SIZE = 128
+EPS = 1e-6
 META = torch.device("meta")
+
+Result = TypeVar("Result")
 
 
 def tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -24,58 +26,103 @@ def tensor(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-class Step(SimpleNamespace):
+class Step:
     """Calls vLLM's own launch code, so that tile sizes and flags are its and not a copy."""
 
     def __init__(self, drafts: int, logits_dtype: torch.dtype = float32) -> None:
-        rows = REQUESTS * (drafts + 1)
-        tensors = {
-            """seq_lens prefill_len prompt_len total_len num_computed_tokens num_sampled
-            num_rejected num_bad_words num_allowed_token_ids num_logit_bias min_lens
-            num_stop_token_ids restore_when_all_masked thinking_token_budget cached_last_start
-            cached_last_end cached_scan_pos trace_len capacities""": (int32, REQUESTS),
-            """idx_mapping req_ids seed seeds input_seeds last_sampled last_sampled_tokens
-            last_token_indices sample_src_positions current_draft_step""": (int64, REQUESTS),
-            """temperature input_temperature min_p repetition_penalty frequency_penalty
-            presence_penalty""": (float32, REQUESTS),
-            "query_start_loc cu_num_logits": (int32, REQUESTS + 1),
-            "input_ids token_ids draft_sampled expanded_local_pos survival": (int32, rows),
-            """expanded_idx_mapping pos positions logits_indices sampled_token_ids
-            query_slot_mapping context_positions context_slot_mapping sample_indices sample_pos
-            sample_idx_mapping""": (int64, rows),
-            "logits target_logits": (logits_dtype, rows, VOCAB),
-            "all_token_ids trace_token_ids": (int32, REQUESTS, MODEL_LEN),
-            "allowed_token_ids logit_bias_token_ids bad_word_token_ids": (int32, REQUESTS, 1024),
-            "stop_token_ids bad_word_offsets": (int32, REQUESTS, 128),
-            "logit_bias": (float32, REQUESTS, 1024),
-            "output_bin_counts": (int32, REQUESTS, VOCAB),
-            "prompt_bin_mask": (int32, REQUESTS, VOCAB // 32),
-            "block_table": (int32, REQUESTS, MODEL_LEN // BLOCK_SIZE),
-            "next_prefill_tokens": (int32, 1, REQUESTS),
-            "draft_tokens draft_tokens_out output_draft_tokens": (int64, REQUESTS, drafts),
-            "sampled sampled_tokens": (int64, REQUESTS, drafts + 1),
-            "confidence_probs": (float32, REQUESTS, drafts),
-            "hidden_states next_input_hidden_states": (bfloat16, REQUESTS, 5120),
-            "is_padding": (torch.bool, TOKENS),
-        }
-        super().__init__(
-            **{name: tensor(*kind) for names, kind in tensors.items() for name in names.split()},
-            drafts=drafts,
-            num_speculative_steps=drafts,
-            num_query_per_req=drafts + 1,
-            max_expand_len=drafts + 1,
-            num_logits=rows,
-            total_num_logits=rows,
-            num_reqs=REQUESTS,
-            max_num_reqs=REQUESTS,
-            num_tokens=TOKENS,
-            max_num_tokens=TOKENS,
-            max_model_len=MODEL_LEN,
-            num_scheduled_tokens=torch.full((REQUESTS,), drafts + 1),
-        )
+        num_logits = REQUESTS * (drafts + 1)
+        self.drafts = self.num_speculative_steps = drafts
+        self.num_query_per_req = self.max_expand_len = drafts + 1
+        self.num_logits = self.total_num_logits = num_logits
+        self.num_reqs = self.max_num_reqs = REQUESTS
+        self.num_tokens = self.max_num_tokens = TOKENS
+        self.max_model_len = MODEL_LEN
+        self.num_scheduled_tokens = torch.full((REQUESTS,), drafts + 1)
         self.input_batch = self.input_buffers = self
 
-    def call(self, function: Callable[..., Any], /, **given: Any) -> Any:
+        # Each request's state.
+        self.seq_lens = tensor(int32, REQUESTS)
+        self.prefill_len = tensor(int32, REQUESTS)
+        self.prompt_len = tensor(int32, REQUESTS)
+        self.total_len = tensor(int32, REQUESTS)
+        self.num_computed_tokens = tensor(int32, REQUESTS)
+        self.num_sampled = tensor(int32, REQUESTS)
+        self.num_rejected = tensor(int32, REQUESTS)
+        self.num_bad_words = tensor(int32, REQUESTS)
+        self.num_allowed_token_ids = tensor(int32, REQUESTS)
+        self.num_logit_bias = tensor(int32, REQUESTS)
+        self.min_lens = tensor(int32, REQUESTS)
+        self.num_stop_token_ids = tensor(int32, REQUESTS)
+        self.restore_when_all_masked = tensor(int32, REQUESTS)
+        self.thinking_token_budget = tensor(int32, REQUESTS)
+        self.cached_last_start = tensor(int32, REQUESTS)
+        self.cached_last_end = tensor(int32, REQUESTS)
+        self.cached_scan_pos = tensor(int32, REQUESTS)
+        self.trace_len = tensor(int32, REQUESTS)
+        self.capacities = tensor(int32, REQUESTS)
+        self.idx_mapping = tensor(int64, REQUESTS)
+        self.req_ids = tensor(int64, REQUESTS)
+        self.seed = tensor(int64, REQUESTS)
+        self.seeds = tensor(int64, REQUESTS)
+        self.input_seeds = tensor(int64, REQUESTS)
+        self.last_sampled = tensor(int64, REQUESTS)
+        self.last_sampled_tokens = tensor(int64, REQUESTS)
+        self.last_token_indices = tensor(int64, REQUESTS)
+        self.sample_src_positions = tensor(int64, REQUESTS)
+        self.current_draft_step = tensor(int64, REQUESTS)
+        self.temperature = tensor(float32, REQUESTS)
+        self.input_temperature = tensor(float32, REQUESTS)
+        self.min_p = tensor(float32, REQUESTS)
+        self.repetition_penalty = tensor(float32, REQUESTS)
+        self.frequency_penalty = tensor(float32, REQUESTS)
+        self.presence_penalty = tensor(float32, REQUESTS)
+        self.query_start_loc = tensor(int32, REQUESTS + 1)
+        self.cu_num_logits = tensor(int32, REQUESTS + 1)
+        self.all_token_ids = tensor(int32, REQUESTS, MODEL_LEN)
+        self.trace_token_ids = tensor(int32, REQUESTS, MODEL_LEN)
+        self.allowed_token_ids = tensor(int32, REQUESTS, 1024)
+        self.logit_bias_token_ids = tensor(int32, REQUESTS, 1024)
+        self.bad_word_token_ids = tensor(int32, REQUESTS, 1024)
+        self.stop_token_ids = tensor(int32, REQUESTS, 128)
+        self.bad_word_offsets = tensor(int32, REQUESTS, 128)
+        self.logit_bias = tensor(float32, REQUESTS, 1024)
+        self.output_bin_counts = tensor(int32, REQUESTS, VOCAB)
+        self.prompt_bin_mask = tensor(int32, REQUESTS, VOCAB // 32)
+        self.block_table = tensor(int32, REQUESTS, MODEL_LEN // BLOCK_SIZE)
+        self.next_prefill_tokens = tensor(int32, 1, REQUESTS)
+
+        # Each row of logits.
+        self.input_ids = tensor(int32, num_logits)
+        self.token_ids = tensor(int32, num_logits)
+        self.draft_sampled = tensor(int32, num_logits)
+        self.expanded_local_pos = tensor(int32, num_logits)
+        self.survival = tensor(int32, num_logits)
+        self.expanded_idx_mapping = tensor(int64, num_logits)
+        self.pos = tensor(int64, num_logits)
+        self.positions = tensor(int64, num_logits)
+        self.logits_indices = tensor(int64, num_logits)
+        self.sampled_token_ids = tensor(int64, num_logits)
+        self.query_slot_mapping = tensor(int64, num_logits)
+        self.context_positions = tensor(int64, num_logits)
+        self.context_slot_mapping = tensor(int64, num_logits)
+        self.sample_indices = tensor(int64, num_logits)
+        self.sample_pos = tensor(int64, num_logits)
+        self.sample_idx_mapping = tensor(int64, num_logits)
+        self.logits = tensor(logits_dtype, num_logits, VOCAB)
+        self.target_logits = tensor(logits_dtype, num_logits, VOCAB)
+        self.is_padding = tensor(torch.bool, TOKENS)
+
+        # Drafts, and what verifying them gives.
+        self.draft_tokens = tensor(int64, REQUESTS, drafts)
+        self.draft_tokens_out = tensor(int64, REQUESTS, drafts)
+        self.output_draft_tokens = tensor(int64, REQUESTS, drafts)
+        self.sampled = tensor(int64, REQUESTS, drafts + 1)
+        self.sampled_tokens = tensor(int64, REQUESTS, drafts + 1)
+        self.confidence_probs = tensor(float32, REQUESTS, drafts)
+        self.hidden_states = tensor(bfloat16, REQUESTS, 5120)
+        self.next_input_hidden_states = tensor(bfloat16, REQUESTS, 5120)
+
+    def call(self, function: Callable[..., Result], /, **given: object) -> Result:
         """Call `function`, taking the required arguments that are not `given` from this step."""
         # vLLM's dispatcher wraps the functions that we replace.
         signature = inspect.signature(getattr(function, "func", function))

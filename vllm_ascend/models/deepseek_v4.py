@@ -97,7 +97,7 @@ class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, Speculative
         spec = vllm_config.speculative_config
         assert spec is not None
         for layer in self.model.layers:
-            layer.attn.block = spec.num_speculative_tokens
+            layer.attn.draft_block_size = spec.num_speculative_tokens
 
         last_layer = len(self.model.layers) - 1
         self._own_params = {

@@ -11,7 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, KVCacheSpec, MLAAttentionSpec
 
 from vllm_ascend.attention.backend import Step
-from vllm_ascend.attention.deepseek_v4.kernels.rows import NULL_BLOCK, Paged
+from vllm_ascend.attention.deepseek_v4.kernels.rows import PAGE_VALUES, Paged
 from vllm_ascend.attention.latent.base import PlaneBackend
 from vllm_ascend.attention.latent.layer import Plane
 from vllm_ascend.attention.latent.limits import ROPE_SIZE
@@ -42,7 +42,7 @@ class Pages(Plane):
     @override
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         spec = MLAAttentionSpec(
-            block_size=NULL_BLOCK.value // self.width * self.ratio,
+            block_size=PAGE_VALUES.value // self.width * self.ratio,
             num_kv_heads=1,
             max_tp_shards=1,
             head_size=self.width,

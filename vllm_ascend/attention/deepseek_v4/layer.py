@@ -26,7 +26,12 @@ from vllm_ascend.attention.backend import NO_MASK, Step
 from vllm_ascend.attention.deepseek_v4.cache import Pages, Window
 from vllm_ascend.attention.deepseek_v4.kernels.keys import Layout, lay_out, list_keys
 from vllm_ascend.attention.deepseek_v4.kernels.pooling import pool
-from vllm_ascend.attention.deepseek_v4.kernels.rows import Keys, prepare_rows, store_keys, turn_back
+from vllm_ascend.attention.deepseek_v4.kernels.rows import (
+    Keys,
+    inverse_rotate,
+    prepare_rows,
+    store_keys,
+)
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, LATENT_SIZE, ROPE_SIZE, WORKSPACE_BYTES
@@ -38,7 +43,7 @@ def select_entries(
     query: Tensor, weights: Tensor, keys: Tensor, layout: Layout, count: int
 ) -> Tensor:
     """The model's scales are left out: they are positive, and only the order counts."""
-    phases = Batch(layout.phase_ends, layout.phase_lens, layout.phase_table)
+    phases = Batch(layout.phase_query_ends, layout.phase_kv_lens, layout.phase_block_table)
     return best_keys(query, weights, keys, phases, count)
 
 
@@ -48,14 +53,14 @@ def attend_to_listed(
     keys: Tensor,
     sink_keys: Tensor,
     layout: Layout,
-    listed: Tensor,
+    sparse_indices: Tensor,
 ) -> Tensor:
     """The lists are causal already, so no mask is needed."""
     return attend_to(
-        listed,
+        sparse_indices,
         queries=(query, sink_query),
         keys=(keys[:, :, None], sink_keys),
-        batch=Batch(layout.starts[1:], layout.kv_lens, layout.table),
+        batch=Batch(layout.query_start_loc[1:], layout.kv_lens, layout.block_table),
         scale=LATENT_SIZE**-0.5,
         sparse_mode=NO_MASK,
     )
@@ -100,8 +105,8 @@ class Compressor(nn.Module):
             positions,
             cos_sin_cache,
             layout,
-            bias=self.ape,
-            weight=self.norm.weight,
+            ape=self.ape,
+            norm_weight=self.norm.weight,
             eps=self.norm.variance_epsilon,
             states=self.states.paged(),
             entries=self.entries.paged(),
@@ -120,11 +125,11 @@ class CompressedAttention(AscendLayer, nn.Module):
         else:  # A draft's layers follow the target's.
             layer_type = "sliding_attention"
         self.config = config
-        self.ratio = config.compress_rates.get(layer_type, 1)
+        self.compress_ratio = config.compress_rates.get(layer_type, 1)
         self.dtype = torch.get_default_dtype()
         self.num_heads = config.num_attention_heads // tp_size
         self.max_model_len = vllm_config.model_config.max_model_len
-        self.block = 0  # DSpark's rows, which see each other.
+        self.draft_block_size = 0  # DSpark's tokens, which see each other.
         eps = config.rms_norm_eps
         q_size = config.num_attention_heads * LATENT_SIZE
         o_lora_size = config.o_groups * config.o_lora_rank
@@ -171,7 +176,7 @@ class CompressedAttention(AscendLayer, nn.Module):
             head_dim=LATENT_SIZE,
             rope_head_dim=ROPE_SIZE,
             max_position_embeddings=config.max_position_embeddings,
-            compress_ratio=self.ratio,
+            compress_ratio=self.compress_ratio,
         )
         cache_name = f"{prefix}.{layer_type}"
         # DSpark's first row sees a whole window besides itself.
@@ -180,19 +185,19 @@ class CompressedAttention(AscendLayer, nn.Module):
         )
         self.indexer: nn.Module | None = None
         self._compressors: list[Compressor] = []
-        if self.ratio == 1:
+        if self.compress_ratio == 1:
             return
 
         is_sparse = layer_type == "compressed_sparse_attention"
         self.compressor = Compressor(
-            cache_name, LATENT_SIZE, self.ratio, overlaps=is_sparse, eps=eps
+            cache_name, LATENT_SIZE, self.compress_ratio, overlaps=is_sparse, eps=eps
         )
         self._compressors.append(self.compressor)
         output_sizes = [self.compressor.width, self.compressor.width]
         if is_sparse:
             self.indexer = nn.Module()
             self.indexer.compressor = Compressor(
-                f"{cache_name}_index", INDEX_SIZE, self.ratio, overlaps=True, eps=eps
+                f"{cache_name}_index", INDEX_SIZE, self.compress_ratio, overlaps=True, eps=eps
             )
             self.indexer.wq_b = ReplicatedLinear(
                 config.q_lora_rank,
@@ -241,8 +246,8 @@ class CompressedAttention(AscendLayer, nn.Module):
         if self.indexer is not None:
             width += config.index_n_heads * INDEX_SIZE
             num_indices += 2 * config.index_topk
-        elif self.ratio > 1:
-            num_indices += self.max_model_len // self.ratio
+        elif self.compress_ratio > 1:
+            num_indices += self.max_model_len // self.compress_ratio
         return width + num_indices * 4 // self.dtype.itemsize
 
     @override
@@ -262,21 +267,23 @@ class CompressedAttention(AscendLayer, nn.Module):
             attn_output = self._attend(positions, query, kv, *scoring)
         return self.wo_b(self.wo_a(attn_output.flatten(1)))
 
-    def store_context(self, positions: Tensor, hidden_states: Tensor, slots: Tensor | None) -> None:
+    def store_context(
+        self, positions: Tensor, hidden_states: Tensor, slot_mapping: Tensor | None
+    ) -> None:
         kv = self.fused_wqa_wkv(hidden_states)[:, -LATENT_SIZE:]
-        if slots is not None:
-            store_keys(self._keys(positions, kv, slots))
+        if slot_mapping is not None:
+            store_keys(self._keys(positions, kv, slot_mapping))
 
-    def _keys(self, positions: Tensor, kv: Tensor, slots: Tensor) -> Keys:
+    def _keys(self, positions: Tensor, kv: Tensor, slot_mapping: Tensor) -> Keys:
         norm = self.kv_norm
         return Keys(
             positions=positions,
             cos_sin_cache=self.rotary_emb.cos_sin_cache,
             kv=kv,
-            weight=norm.weight,
+            norm_weight=norm.weight,
             eps=norm.variance_epsilon,
-            window=self.swa_cache_layer.kv_cache,
-            slots=slots,
+            swa_cache=self.swa_cache_layer.kv_cache,
+            slot_mapping=slot_mapping,
         )
 
     def _lay_out(self, step: Step, num_tokens: int) -> Layout:
@@ -286,10 +293,10 @@ class CompressedAttention(AscendLayer, nn.Module):
             common.query_start_loc,
             common.seq_lens,
             block_tables=[cache.paged().block_table for cache in caches],
-            rows=num_tokens,
+            num_tokens=num_tokens,
             max_seq_len=self.max_model_len if AclGraph.capturing else common.max_seq_len,
-            window=self.config.sliding_window,
-            ratio=self.ratio,
+            sliding_window=self.config.sliding_window,
+            compress_ratio=self.compress_ratio,
         )
 
     def _attend(self, positions: Tensor, query: Tensor, kv: Tensor, *scoring: Tensor) -> Tensor:
@@ -312,18 +319,20 @@ class CompressedAttention(AscendLayer, nn.Module):
             index_query, index_weights = index_inputs
             index_keys = indexer.compressor.entries.kv_cache
             # Passed on without a name, so that the choice is freed before attention runs.
-            listed = list_keys(
+            sparse_indices = list_keys(
                 layout,
                 select_entries(
                     index_query, index_weights, index_keys, layout, self.config.index_topk
                 ),
             )
         else:
-            listed = step.once("listed", lambda: list_keys(layout, block=self.block))
+            sparse_indices = step.once(
+                "sparse_indices", lambda: list_keys(layout, draft_block_size=self.draft_block_size)
+            )
         attn_output = attend_to_listed(
-            query, sink_query, window.kv_cache, window.sink_keys, layout, listed
+            query, sink_query, window.kv_cache, window.sink_keys, layout, sparse_indices
         )
-        turn_back(positions, cos_sin_cache, layout, attn_output)
+        inverse_rotate(positions, cos_sin_cache, layout, attn_output)
         return attn_output
 
     @eager_break_during_capture

@@ -107,15 +107,16 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
     def _build(self, common: CommonAttentionMetadata, accepted: Tensor | None) -> RecurrentMetadata:
         steps = self._steps[: common.num_reqs]
         block_table = common.block_table_tensor
+        cu_num_logits = common.query_start_loc if self.logit_starts is None else self.logit_starts
         state_steps.fill_steps(
             steps,
-            starts=common.query_start_loc,
+            query_start_loc=common.query_start_loc,
             seq_lens=common.seq_lens,
-            logit_starts=common.query_start_loc if self.logit_starts is None else self.logit_starts,
-            accepted=self._ones if accepted is None else accepted,
-            slots=self._slots,
+            cu_num_logits=cu_num_logits,
+            num_accepted_tokens=self._ones if accepted is None else accepted,
+            num_state_slots=self._slots,
             block_size=self.kv_cache_spec.block_size,
-            table_width=block_table.shape[1],
+            max_num_blocks=block_table.shape[1],
         )
         return RecurrentMetadata(steps, block_table, common.max_query_len)
 

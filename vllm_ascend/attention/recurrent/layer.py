@@ -15,7 +15,7 @@ from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.recurrent import prefill
 from vllm_ascend.attention.recurrent.backend import LONG, RecurrentBackend, RecurrentMetadata
 from vllm_ascend.attention.recurrent.kernels.convolution import TAPS, convolve
-from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
+from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
 from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
 from vllm_ascend.attention.recurrent.kernels.steps import fill_steps, new_steps
 
@@ -79,7 +79,7 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
         inputs = convolve(
             qkvz,
             ba,
-            taps=self.conv1d.weight[:, 0].T,
+            conv_weight=self.conv1d.weight[:, 0].T,
             a_log=self.A_log,
             dt_bias=self.dt_bias,
             conv_state=conv_state,
@@ -95,7 +95,7 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
             prefill.prefill(inputs, ssm_state, metadata, output)
             short_steps = metadata.steps[: metadata.long_requests.start]
         if len(short_steps):
-            recur(inputs, ssm_state, short_steps, metadata.block_table, output)
+            recurrent_delta_rule(inputs, ssm_state, short_steps, metadata.block_table, output)
 
         # z ends each key head's part of an interleaved row, and otherwise the whole row.
         num_groups = self.key_heads if interleaved else 1
@@ -123,11 +123,11 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
             steps,
             starts,
             seq_lens=zeros,
-            logit_starts=starts,
-            accepted=zeros,
-            slots=1,
+            cu_num_logits=starts,
+            num_accepted_tokens=zeros,
+            num_state_slots=1,
             block_size=1,
-            table_width=1,
+            max_num_blocks=1,
         )
         metadata = RecurrentMetadata(
             steps,

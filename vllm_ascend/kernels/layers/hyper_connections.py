@@ -17,179 +17,184 @@ TILE_COLUMNS = 1024
 TILE_TOKENS = 64
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def collapse_kernel(
-    streams,
-    mixes,
-    scale,
-    base,
-    norms,
-    output,
+    residual_ptr,
+    mixes_ptr,
+    hc_scale_ptr,
+    hc_base_ptr,
+    inv_rms_ptr,
+    output_ptr,
     rms_eps,
-    eps,
-    rows,
-    STREAMS: tl.constexpr,
-    HIDDEN: tl.constexpr,
+    hc_eps,
+    num_tokens,
+    HC_MULT: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    stream_ids, columns = tl.arange(0, STREAMS), tl.arange(0, TILE)
-    for token in range(tl.program_id(0), rows, tl.num_programs(0)):
-        row, squares = tl.cast(token, tl.int64), tl.zeros((STREAMS * TILE,), tl.float32)
-        token_streams = streams + row * STREAMS * HIDDEN
-        for start in range(0, STREAMS * HIDDEN, STREAMS * TILE):
-            values = tl.load(token_streams + start + tl.arange(0, STREAMS * TILE)).to(tl.float32)
+    stream_ids = tl.arange(0, HC_MULT)
+    columns = tl.arange(0, TILE)
+    for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
+        row = tl.cast(token, tl.int64)
+        squares = tl.zeros((HC_MULT * TILE,), tl.float32)
+        streams_ptr = residual_ptr + row * HC_MULT * HIDDEN_SIZE
+        for start in range(0, HC_MULT * HIDDEN_SIZE, HC_MULT * TILE):
+            values = tl.load(streams_ptr + start + tl.arange(0, HC_MULT * TILE)).to(tl.float32)
             squares += values * values
-        norm = tl.rsqrt(tl.sum(squares, axis=0) * (1.0 / (STREAMS * HIDDEN)) + rms_eps)
-        tl.store(norms + row, norm)
-        logits = tl.load(mixes + token + stream_ids * rows) * (norm * tl.load(scale))
-        gates = (tl.sigmoid(logits + tl.load(base + stream_ids)) + eps)[:, None]
-        for start in range(0, HIDDEN, TILE):
-            tile = tl.load(
-                token_streams + start + stream_ids[:, None] * HIDDEN + columns[None, :]
-            ).to(tl.float32)
-            tl.store(output + row * HIDDEN + start + columns, tl.sum(tile * gates, axis=0))
+        inv_rms = tl.rsqrt(tl.sum(squares, axis=0) * (1.0 / (HC_MULT * HIDDEN_SIZE)) + rms_eps)
+        tl.store(inv_rms_ptr + row, inv_rms)
+        logits = tl.load(mixes_ptr + token + stream_ids * num_tokens)
+        logits *= inv_rms * tl.load(hc_scale_ptr)
+        gates = (tl.sigmoid(logits + tl.load(hc_base_ptr + stream_ids)) + hc_eps)[:, None]
+        for start in range(0, HIDDEN_SIZE, TILE):
+            tile_ptrs = streams_ptr + start + stream_ids[:, None] * HIDDEN_SIZE + columns[None, :]
+            tile = tl.load(tile_ptrs).to(tl.float32)
+            tl.store(output_ptr + row * HIDDEN_SIZE + start + columns, tl.sum(tile * gates, axis=0))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def sinkhorn_kernel(
-    mixes,
-    scale,
-    base,
-    norms,
-    eps,
-    gain,
-    rows,
-    STREAMS: tl.constexpr,
-    ROUNDS: tl.constexpr,
+    mixes_ptr,
+    hc_scale_ptr,
+    hc_base_ptr,
+    inv_rms_ptr,
+    hc_eps,
+    post_mult,
+    num_tokens,
+    HC_MULT: tl.constexpr,
+    SINKHORN_ITERS: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """Tokens lie along the lanes, since a matrix of 4 by 4 would leave a vector unit idle."""
-    gate_rows = STREAMS + tl.arange(0, STREAMS)[:, None]
-    matrix_rows = 2 * STREAMS + tl.arange(0, STREAMS * STREAMS)[:, None]
-    for start in range(tl.program_id(0) * TILE, rows, tl.num_programs(0) * TILE):
+    gate_rows = HC_MULT + tl.arange(0, HC_MULT)[:, None]
+    matrix_rows = 2 * HC_MULT + tl.arange(0, HC_MULT * HC_MULT)[:, None]
+    for start in range(tl.program_id(0) * TILE, num_tokens, tl.num_programs(0) * TILE):
         tokens = start + tl.arange(0, TILE)[None, :]
-        token_mask = tokens < rows
-        norm = tl.load(norms + tokens, mask=token_mask, other=0.0)
-        gates = tl.load(mixes + gate_rows * rows + tokens, mask=token_mask, other=0.0) * norm
-        gates = gain * tl.sigmoid(gates * tl.load(scale + 1) + tl.load(base + gate_rows))
-        tl.store(mixes + gate_rows * rows + tokens, gates, mask=token_mask)
-        logits = tl.load(mixes + matrix_rows * rows + tokens, mask=token_mask, other=0.0) * norm
-        logits = logits * tl.load(scale + 2) + tl.load(base + matrix_rows)
-        matrix = tl.reshape(logits, (STREAMS, STREAMS, TILE))
+        token_mask = tokens < num_tokens
+        inv_rms = tl.load(inv_rms_ptr + tokens, mask=token_mask, other=0.0)
+        gate_ptrs = mixes_ptr + gate_rows * num_tokens + tokens
+        gates = tl.load(gate_ptrs, mask=token_mask, other=0.0) * inv_rms
+        gates = gates * tl.load(hc_scale_ptr + 1) + tl.load(hc_base_ptr + gate_rows)
+        tl.store(gate_ptrs, post_mult * tl.sigmoid(gates), mask=token_mask)
+        matrix_ptrs = mixes_ptr + matrix_rows * num_tokens + tokens
+        logits = tl.load(matrix_ptrs, mask=token_mask, other=0.0) * inv_rms
+        logits = logits * tl.load(hc_scale_ptr + 2) + tl.load(hc_base_ptr + matrix_rows)
+        matrix = tl.reshape(logits, (HC_MULT, HC_MULT, TILE))
         matrix = tl.exp(matrix - tl.max(matrix, axis=1)[:, None, :])
-        matrix = matrix / tl.sum(matrix, axis=1)[:, None, :] + eps
-        matrix /= tl.sum(matrix, axis=0)[None, :, :] + eps
-        for _ in range(ROUNDS - 1):
-            matrix /= tl.sum(matrix, axis=1)[:, None, :] + eps
-            matrix /= tl.sum(matrix, axis=0)[None, :, :] + eps
-        flat = tl.reshape(matrix, (STREAMS * STREAMS, TILE))
-        tl.store(mixes + matrix_rows * rows + tokens, flat, mask=token_mask)
+        matrix = matrix / tl.sum(matrix, axis=1)[:, None, :] + hc_eps
+        matrix /= tl.sum(matrix, axis=0)[None, :, :] + hc_eps
+        for _ in range(SINKHORN_ITERS - 1):
+            matrix /= tl.sum(matrix, axis=1)[:, None, :] + hc_eps
+            matrix /= tl.sum(matrix, axis=0)[None, :, :] + hc_eps
+        flat = tl.reshape(matrix, (HC_MULT * HC_MULT, TILE))
+        tl.store(matrix_ptrs, flat, mask=token_mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def expand_kernel(
-    block,
-    streams,
-    mixes,
-    output,
-    wide,
-    rows,
-    STREAMS: tl.constexpr,
-    HIDDEN: tl.constexpr,
+    x_ptr,
+    residual_ptr,
+    mixes_ptr,
+    output_ptr,
+    output_fp32_ptr,
+    num_tokens,
+    HC_MULT: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    stream_ids, TILES = tl.arange(0, STREAMS), HIDDEN // TILE
-    for tile_id in range(tl.program_id(0), rows * TILES, tl.num_programs(0)):
-        row, columns = (tile_id // TILES).to(tl.int64), tile_id % TILES * TILE + tl.arange(0, TILE)
-        token_mixes = mixes + tile_id // TILES + stream_ids * rows
-        result = tl.load(block + row * HIDDEN + columns).to(tl.float32)[None, :]
-        result = result * tl.load(token_mixes + STREAMS * rows)[:, None]
-        for source in tl.static_range(STREAMS):
-            stream = tl.load(streams + (row * STREAMS + source) * HIDDEN + columns).to(tl.float32)
-            result += (
-                stream[None, :] * tl.load(token_mixes + (2 + source) * STREAMS * rows)[:, None]
-            )
-        offsets = stream_ids[:, None] * HIDDEN + columns[None, :]
-        tl.store(output + row * STREAMS * HIDDEN + offsets, result)
-        if wide is not None:
-            tl.store(wide + row * STREAMS * HIDDEN + offsets, result)
+    TILES: tl.constexpr = HIDDEN_SIZE // TILE
+    stream_ids = tl.arange(0, HC_MULT)
+    for tile_id in range(tl.program_id(0), num_tokens * TILES, tl.num_programs(0)):
+        row = (tile_id // TILES).to(tl.int64)
+        columns = tile_id % TILES * TILE + tl.arange(0, TILE)
+        mixes_ptrs = mixes_ptr + tile_id // TILES + stream_ids * num_tokens
+        result = tl.load(x_ptr + row * HIDDEN_SIZE + columns).to(tl.float32)[None, :]
+        result = result * tl.load(mixes_ptrs + HC_MULT * num_tokens)[:, None]
+        for source in tl.static_range(HC_MULT):
+            stream_ptr = residual_ptr + (row * HC_MULT + source) * HIDDEN_SIZE
+            stream = tl.load(stream_ptr + columns).to(tl.float32)[None, :]
+            result += stream * tl.load(mixes_ptrs + (2 + source) * HC_MULT * num_tokens)[:, None]
+        offsets = stream_ids[:, None] * HIDDEN_SIZE + columns[None, :]
+        tl.store(output_ptr + row * HC_MULT * HIDDEN_SIZE + offsets, result)
+        if output_fp32_ptr is not None:
+            tl.store(output_fp32_ptr + row * HC_MULT * HIDDEN_SIZE + offsets, result)
 
 
-def _stream_constants(streams: Tensor) -> dict[str, int]:
-    _, num_streams, hidden_size = streams.shape
-    return dict(STREAMS=num_streams, HIDDEN=hidden_size, TILE=math.gcd(hidden_size, TILE_COLUMNS))
+def _stream_constants(residual: Tensor) -> dict[str, int]:
+    _, hc_mult, hidden_size = residual.shape
+    return dict(HC_MULT=hc_mult, HIDDEN_SIZE=hidden_size, TILE=math.gcd(hidden_size, TILE_COLUMNS))
 
 
 def collapse(
-    streams: Tensor,
+    residual: Tensor,
     mixes: Tensor,
-    scale: Tensor,
-    base: Tensor,
+    hc_scale: Tensor,
+    hc_base: Tensor,
     rms_eps: float,
-    eps: float,
+    hc_eps: float,
 ) -> tuple[Tensor, Tensor]:
     """A block's input, and the factor that would have normalised the streams before `mixes`."""
-    num_tokens, _, hidden_size = streams.shape
-    output = streams.new_empty(num_tokens, hidden_size)
-    norms = mixes.new_empty(num_tokens)
+    num_tokens, _, hidden_size = residual.shape
+    output = residual.new_empty(num_tokens, hidden_size)
+    inv_rms = mixes.new_empty(num_tokens)
     collapse_kernel[token_grid(num_tokens)](
-        streams=streams,
-        mixes=mixes,
-        scale=scale,
-        base=base,
-        norms=norms,
-        output=output,
+        residual_ptr=residual,
+        mixes_ptr=mixes,
+        hc_scale_ptr=hc_scale,
+        hc_base_ptr=hc_base,
+        inv_rms_ptr=inv_rms,
+        output_ptr=output,
         rms_eps=rms_eps,
-        eps=eps,
-        rows=num_tokens,
-        **_stream_constants(streams),
+        hc_eps=hc_eps,
+        num_tokens=num_tokens,
+        **_stream_constants(residual),
     )
-    return output, norms
+    return output, inv_rms
 
 
 def balance(
     mixes: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    norms: Tensor,
-    eps: float,
-    gain: float,
-    rounds: int,
+    hc_scale: Tensor,
+    hc_base: Tensor,
+    inv_rms: Tensor,
+    hc_eps: float,
+    post_mult: float,
+    sinkhorn_iters: int,
 ) -> None:
     """Turns `mixes`, in place, into the gates out and the matrix after its Sinkhorn rounds."""
-    num_tokens = len(norms)
+    num_tokens = len(inv_rms)
     # With n streams, `mixes` has 2n rows of gates and n * n of the matrix: (n + 1) ** 2 - 1.
-    num_streams = math.isqrt(len(mixes) + 1) - 1
+    hc_mult = math.isqrt(len(mixes) + 1) - 1
     sinkhorn_kernel[token_grid(triton.cdiv(num_tokens, TILE_TOKENS))](
-        mixes=mixes,
-        scale=scale,
-        base=base,
-        norms=norms,
-        eps=eps,
-        gain=gain,
-        rows=num_tokens,
-        STREAMS=num_streams,
-        ROUNDS=rounds,
+        mixes_ptr=mixes,
+        hc_scale_ptr=hc_scale,
+        hc_base_ptr=hc_base,
+        inv_rms_ptr=inv_rms,
+        hc_eps=hc_eps,
+        post_mult=post_mult,
+        num_tokens=num_tokens,
+        HC_MULT=hc_mult,
+        SINKHORN_ITERS=sinkhorn_iters,
         TILE=TILE_TOKENS,
     )
 
 
 def expand(
-    block: Tensor,
-    streams: Tensor,
+    x: Tensor,
+    residual: Tensor,
     mixes: Tensor,
-    wide: Tensor | None = None,
+    output_fp32: Tensor | None = None,
 ) -> Tensor:
-    """The streams after a block. `wide` gets them in fp32 too."""
-    output = torch.empty_like(streams)
-    constants = _stream_constants(streams)
-    expand_kernel[token_grid(block.numel() // constants["TILE"])](
-        block=block.contiguous(),
-        streams=streams,
-        mixes=mixes,
-        output=output,
-        wide=wide,
-        rows=len(block),
+    """The streams after a block whose output is `x`. `output_fp32` gets them in fp32 too."""
+    output = torch.empty_like(residual)
+    constants = _stream_constants(residual)
+    expand_kernel[token_grid(x.numel() // constants["TILE"])](
+        x_ptr=x.contiguous(),
+        residual_ptr=residual,
+        mixes_ptr=mixes,
+        output_ptr=output,
+        output_fp32_ptr=output_fp32,
+        num_tokens=len(x),
         **constants,
     )
     return output

@@ -20,7 +20,7 @@ def qkv_norm_rotary_kernel(
     axes,
     axis_stride,
     AXES: tl.constexpr,
-    table,
+    cos_sin_cache,
     qkv,
     q_weight,
     k_weight,
@@ -44,7 +44,7 @@ def qkv_norm_rotary_kernel(
     k_first, k_second, k_rest = load_weight(k_weight, SIZE, HALF, ZERO_CENTRED)
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
-        cos, sin = load_mrope_angles(table, positions + row, axes, axis_stride, AXES, HALF)
+        cos, sin = load_mrope_angles(cos_sin_cache, positions + row, axes, axis_stride, AXES, HALF)
         q_row, kv_row = row * Q_HEADS * SIZE, row * KV_HEADS * SIZE
         q = qkv + row * qkv_stride
         norm_rotate_heads(
@@ -86,9 +86,9 @@ def qkv_norm_rotary_kernel(
 @triton.jit(do_not_specialize=["positions", "num_tokens"])
 def context_norm_rotary_kernel(
     positions,
-    table,
+    cos_sin_cache,
     kv,
-    weights,
+    k_weights,
     k_out,
     v_out,
     eps,
@@ -101,9 +101,9 @@ def context_norm_rotary_kernel(
 ):
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
-        cos, sin = load_angles(table, tl.load(positions + row), HALF)
+        cos, sin = load_angles(cos_sin_cache, tl.load(positions + row), HALF)
         for layer in range(LAYERS):
-            k_first, k_second, k_rest = load_weight(weights + layer * SIZE, SIZE, HALF, False)
+            k_first, k_second, k_rest = load_weight(k_weights + layer * SIZE, SIZE, HALF, False)
             k = kv + (row * LAYERS + layer) * 2 * HEADS * SIZE
             out_row = (layer * num_tokens + row) * HEADS * SIZE
             norm_rotate_heads(
@@ -130,7 +130,7 @@ def split_norm_rotate(
     q_weight: Tensor,
     k_weight: Tensor,
     eps: float,
-    table: Tensor,
+    cos_sin_cache: Tensor,
     num_heads: int,
     num_kv_heads: int,
     axes: Tensor | None = None,
@@ -146,7 +146,7 @@ def split_norm_rotate(
     tiling.check_positions(positions, qkv, axes)
     num_tokens = qkv.shape[0]
     head_size = q_weight.shape[-1]
-    rotary_dim = table.shape[1]
+    rotary_dim = cos_sin_cache.shape[1]
     head_counts = [num_heads, num_kv_heads, num_kv_heads]
     if gated:
         head_counts += [num_heads]
@@ -171,7 +171,7 @@ def split_norm_rotate(
         axes=axes,
         axis_stride=axis_stride,
         AXES=num_axes,
-        table=table.contiguous(),
+        cos_sin_cache=cos_sin_cache.contiguous(),
         qkv=qkv,
         q_weight=q_weight.contiguous(),
         k_weight=k_weight.contiguous(),
@@ -194,15 +194,15 @@ def split_norm_rotate(
 
 
 def norm_rotate_context(
-    positions: Tensor, kv: Tensor, weights: Tensor, eps: float, table: Tensor
+    positions: Tensor, kv: Tensor, k_weights: Tensor, eps: float, cos_sin_cache: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Turn (tokens, layers, 2, heads, head_size) into K and V, each with layers first."""
     tiling.check_positions(positions, kv)
     num_tokens, num_layers, num_planes, num_heads, head_size = kv.shape
-    rotary_dim = table.shape[1]
-    if num_planes != 2 or weights.shape != (num_layers, head_size) or rotary_dim > head_size:
+    rotary_dim = cos_sin_cache.shape[1]
+    if num_planes != 2 or k_weights.shape != (num_layers, head_size) or rotary_dim > head_size:
         raise ValueError(
-            f"kv {tuple(kv.shape)} does not match weights {tuple(weights.shape)} "
+            f"kv {tuple(kv.shape)} does not match weights {tuple(k_weights.shape)} "
             f"and rotary dimension {rotary_dim}"
         )
 
@@ -213,9 +213,9 @@ def norm_rotate_context(
 
     context_norm_rotary_kernel[tiling.token_grid(num_tokens)](
         positions=positions.contiguous(),
-        table=table.contiguous(),
+        cos_sin_cache=cos_sin_cache.contiguous(),
         kv=kv.contiguous(),
-        weights=weights.contiguous(),
+        k_weights=k_weights.contiguous(),
         k_out=key,
         v_out=value,
         eps=eps,

@@ -16,7 +16,7 @@ def rotary_kernel(
     axes,
     axis_stride,
     AXES: tl.constexpr,
-    table,
+    cos_sin_cache,
     query,
     key,
     q_out,
@@ -34,7 +34,7 @@ def rotary_kernel(
 ):
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
-        cos, sin = load_mrope_angles(table, positions + row, axes, axis_stride, AXES, HALF)
+        cos, sin = load_mrope_angles(cos_sin_cache, positions + row, axes, axis_stride, AXES, HALF)
         source, target = query + row * q_stride, q_out + row * Q_HEADS * SIZE
         rotate_heads(source, target, cos, sin, Q_HEADS, Q_TILE, SIZE, HALF, NEOX)
         if key is not None:
@@ -51,7 +51,7 @@ def rotate(
     positions: Tensor,
     query: Tensor,
     key: Tensor | None,
-    table: Tensor,
+    cos_sin_cache: Tensor,
     head_size: int,
     is_neox: bool,
     axes: Tensor | None = None,
@@ -60,7 +60,7 @@ def rotate(
 
     M-RoPE's positions have a row for each axis, and `axes` holds each frequency's row, in fp32.
     """
-    rotary_dim = table.shape[1]
+    rotary_dim = cos_sin_cache.shape[1]
     if not can_rotate(head_size, rotary_dim):
         raise ValueError(f"cannot rotate {rotary_dim} dimensions of a head of size {head_size}")
     for rows in (query,) if key is None else (query, key):
@@ -91,7 +91,7 @@ def rotate(
         axes=axes,
         axis_stride=axis_stride,
         AXES=num_axes,
-        table=table.contiguous(),
+        cos_sin_cache=cos_sin_cache.contiguous(),
         query=query,
         key=key,
         q_out=q_out,

@@ -9,119 +9,151 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_ascend.attention.deepseek_v4.kernels.keys import Layout
-from vllm_ascend.attention.deepseek_v4.kernels.rows import ROPE, Paged, store_key
+from vllm_ascend.attention.deepseek_v4.kernels.rows import ROPE_DIM, Paged, store_key
 from vllm_ascend.kernels.layers.head_math import load_angles
 from vllm_ascend.kernels.layers.tiling import token_grid
 
-TILE = tl.constexpr(4)
+TILE = tl.constexpr(4)  # Tokens.
 
 
 @triton.jit
 def _pooled(
-    states,
-    pages,
-    bias,
+    state_cache_ptr,
+    pages_ptr,
+    ape_ptr,
     end,
-    FIRST: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
     COLUMNS: tl.constexpr,
-    RATIO: tl.constexpr,
+    COMPRESS_RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ):
     """A softmax over the tokens before `end`, for each column on its own."""
     tokens = tl.arange(0, TILE)[:, None]
-    columns = FIRST + tl.arange(0, COLUMNS)[None, :]
+    columns = FIRST_COLUMN + tl.arange(0, COLUMNS)[None, :]
     peak = tl.full((COLUMNS,), -1e30, tl.float32)
     total = tl.zeros((COLUMNS,), tl.float32)
     pooled = tl.zeros((COLUMNS,), tl.float32)
     # Twice as wide, a token's first half serves the next group, and its second its own.
-    for first in range(tl.maximum(end - RATIO * (WIDTH // SIZE), 0), end, TILE):
-        half = (first // RATIO - end // RATIO + 2) * (WIDTH - SIZE)
-        slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
-        values = states + slot * 2 * WIDTH + half + tokens * 2 * WIDTH + columns
-        gates = tl.load(values + WIDTH).to(tl.float32)
-        gates += tl.load(bias + first % RATIO * WIDTH + half + tokens * WIDTH + columns)
+    for start in range(tl.maximum(end - COMPRESS_RATIO * (WIDTH // HEAD_DIM), 0), end, TILE):
+        half = (start // COMPRESS_RATIO - end // COMPRESS_RATIO + 2) * (WIDTH - HEAD_DIM)
+        page = tl.load(pages_ptr + start // BLOCK_SIZE).to(tl.int64)
+        slot = page * BLOCK_SIZE + start % BLOCK_SIZE
+        kv_ptrs = state_cache_ptr + slot * 2 * WIDTH + half + tokens * 2 * WIDTH + columns
+        gates = tl.load(kv_ptrs + WIDTH).to(tl.float32)
+        gates += tl.load(ape_ptr + start % COMPRESS_RATIO * WIDTH + half + tokens * WIDTH + columns)
         new_peak = tl.maximum(peak, tl.max(gates, axis=0))
         rescale = tl.exp(peak - new_peak)
         gates = tl.exp(gates - new_peak[None, :])
-        pooled = pooled * rescale + tl.sum(gates * tl.load(values).to(tl.float32), axis=0)
+        pooled = pooled * rescale + tl.sum(gates * tl.load(kv_ptrs).to(tl.float32), axis=0)
         total = total * rescale + tl.sum(gates, axis=0)
         peak = new_peak
     return pooled / total
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "rows", "state_width", "entry_width"])
+@triton.jit(
+    do_not_specialize=[
+        "positions_ptr",
+        "state_slot_mapping_ptr",
+        "num_tokens",
+        "state_block_table_stride",
+        "entry_block_table_stride",
+    ]
+)
 def pool_kernel(
-    positions,
-    table,
-    requests,
-    bias,
-    weight,
+    positions_ptr,
+    cos_sin_cache_ptr,
+    token_to_req_ptr,
+    ape_ptr,
+    norm_weight_ptr,
     eps,
-    states,
-    slots,
-    state_table,
-    state_width,
-    entries,
-    entry_table,
-    entry_width,
-    rows,
-    RATIO: tl.constexpr,
+    state_cache_ptr,
+    state_slot_mapping_ptr,
+    state_block_table_ptr,
+    state_block_table_stride,
+    entry_cache_ptr,
+    entry_block_table_ptr,
+    entry_block_table_stride,
+    num_tokens,
+    COMPRESS_RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    STATE_PAGE: tl.constexpr,
-    ENTRY_PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    STATE_BLOCK_SIZE: tl.constexpr,
+    ENTRY_BLOCK_SIZE: tl.constexpr,
 ):
-    # Neighbouring rows, since a stride could bring every group's last row to the same cores.
-    share = tl.cdiv(rows, tl.num_programs(0))
-    for row in range(tl.program_id(0) * share, tl.minimum((tl.program_id(0) + 1) * share, rows)):
-        request = tl.load(requests + row)
-        end = tl.load(positions + row).to(tl.int32) + 1
-        if (request >= 0) & (end % RATIO == 0):  # noqa: SIM102 - padding may have no slot.
-            if tl.load(slots + row) >= STATE_PAGE:
-                pages = state_table + request * state_width
-                key = _pooled(states, pages, bias, end, 0, SIZE, RATIO, WIDTH, SIZE, STATE_PAGE)
-                last = _pooled(
-                    states, pages, bias, end, SIZE - ROPE, ROPE, RATIO, WIDTH, SIZE, STATE_PAGE
+    # Neighbouring tokens, since a stride could bring every group's last one to the same cores.
+    share = tl.cdiv(num_tokens, tl.num_programs(0))
+    first_token = tl.program_id(0) * share
+    for token in range(first_token, tl.minimum((tl.program_id(0) + 1) * share, num_tokens)):
+        request = tl.load(token_to_req_ptr + token)
+        end = tl.load(positions_ptr + token).to(tl.int32) + 1
+        if (request >= 0) & (end % COMPRESS_RATIO == 0):  # noqa: SIM102 - padding may have no slot.
+            if tl.load(state_slot_mapping_ptr + token) >= STATE_BLOCK_SIZE:
+                pages_ptr = state_block_table_ptr + request * state_block_table_stride
+                key = _pooled(
+                    state_cache_ptr,
+                    pages_ptr,
+                    ape_ptr,
+                    end,
+                    FIRST_COLUMN=0,
+                    COLUMNS=HEAD_DIM,
+                    COMPRESS_RATIO=COMPRESS_RATIO,
+                    WIDTH=WIDTH,
+                    HEAD_DIM=HEAD_DIM,
+                    BLOCK_SIZE=STATE_BLOCK_SIZE,
                 )
-                entry = end // RATIO - 1
-                block = tl.load(entry_table + request * entry_width + entry // ENTRY_PAGE)
-                target = entries + (block.to(tl.int64) * ENTRY_PAGE + entry % ENTRY_PAGE) * SIZE
-                cos, sin = load_angles(table, end - RATIO, ROPE // 2)
-                store_key(target, key, last, weight, eps, cos, sin, SIZE)
+                k_pe = _pooled(
+                    state_cache_ptr,
+                    pages_ptr,
+                    ape_ptr,
+                    end,
+                    FIRST_COLUMN=HEAD_DIM - ROPE_DIM,
+                    COLUMNS=ROPE_DIM,
+                    COMPRESS_RATIO=COMPRESS_RATIO,
+                    WIDTH=WIDTH,
+                    HEAD_DIM=HEAD_DIM,
+                    BLOCK_SIZE=STATE_BLOCK_SIZE,
+                )
+                entry = end // COMPRESS_RATIO - 1
+                entry_pages_ptr = entry_block_table_ptr + request * entry_block_table_stride
+                page = tl.load(entry_pages_ptr + entry // ENTRY_BLOCK_SIZE).to(tl.int64)
+                slot = page * ENTRY_BLOCK_SIZE + entry % ENTRY_BLOCK_SIZE
+                slot_ptr = entry_cache_ptr + slot * HEAD_DIM
+                cos, sin = load_angles(cos_sin_cache_ptr, end - COMPRESS_RATIO, ROPE_DIM // 2)
+                store_key(slot_ptr, key, k_pe, norm_weight_ptr, eps, cos, sin, HEAD_DIM)
 
 
 def pool(
     positions: Tensor,
     cos_sin_cache: Tensor,
     layout: Layout,
-    bias: Tensor,
-    weight: Tensor,
+    ape: Tensor,
+    norm_weight: Tensor,
     eps: float,
     states: Paged,
     entries: Paged,
 ) -> None:
-    """`bias` has a row for each token of a group. A token's state is its values, then its gates."""
-    ratio, width = bias.shape
+    """`ape` biases the gates of each token of a group. A token's state is values, then gates."""
+    compress_ratio, width = ape.shape
     pool_kernel[token_grid(len(positions))](
-        positions,
-        cos_sin_cache,
-        layout.requests,
-        bias,
-        weight,
-        eps,
-        states.cache,
-        states.slots,
-        states.block_table,
-        states.block_table.stride(0),
-        entries.cache,
-        entries.block_table,
-        entries.block_table.stride(0),
-        len(positions),
-        RATIO=ratio,
+        positions_ptr=positions,
+        cos_sin_cache_ptr=cos_sin_cache,
+        token_to_req_ptr=layout.token_to_req,
+        ape_ptr=ape,
+        norm_weight_ptr=norm_weight,
+        eps=eps,
+        state_cache_ptr=states.cache,
+        state_slot_mapping_ptr=states.slot_mapping,
+        state_block_table_ptr=states.block_table,
+        state_block_table_stride=states.block_table.stride(0),
+        entry_cache_ptr=entries.cache,
+        entry_block_table_ptr=entries.block_table,
+        entry_block_table_stride=entries.block_table.stride(0),
+        num_tokens=len(positions),
+        COMPRESS_RATIO=compress_ratio,
         WIDTH=width,
-        SIZE=len(weight),
-        STATE_PAGE=states.cache.shape[1],
-        ENTRY_PAGE=entries.cache.shape[1],
+        HEAD_DIM=len(norm_weight),
+        STATE_BLOCK_SIZE=states.cache.shape[1],
+        ENTRY_BLOCK_SIZE=entries.cache.shape[1],
     )

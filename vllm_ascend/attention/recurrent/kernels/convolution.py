@@ -140,7 +140,7 @@ def convolution_kernel(
 def convolve(
     qkvz: Tensor,
     ba: Tensor,
-    taps: Tensor,
+    conv_weight: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
     conv_state: Tensor,
@@ -149,12 +149,12 @@ def convolve(
     max_query_len: int,
     interleaved: bool,
 ) -> DeltaInputs:
-    """`taps` is (TAPS, channels). `max_query_len` only guides how the rows are shared out.
+    """`conv_weight` is (TAPS, channels). `max_query_len` only guides how the rows are shared out.
 
     Qwen3-Next interleaves its projections by key head, and Qwen3.5 lays them end to end.
     """
     rows = len(qkvz)
-    channels = taps.shape[1]
+    channels = conv_weight.shape[1]
     value_heads = len(a_log)
     size = (qkvz.shape[1] - channels) // value_heads
     key_heads = (channels // size - value_heads) // 2
@@ -165,7 +165,7 @@ def convolve(
     convolution_kernel[token_grid(len(steps) * spans * triton.cdiv(channels, tile * size))](
         qkvz.contiguous(),
         ba.contiguous(),
-        taps.contiguous(),
+        conv_weight.contiguous(),
         a_log,
         dt_bias,
         conv_state,

@@ -1,4 +1,4 @@
-"""The gated delta rule, row by row. The vendor's recurrent operator stops at 8 rows a request."""
+"""The gated delta rule, token by token. The vendor's recurrent operator stops at 8 a request."""
 
 import triton
 import triton.language as tl
@@ -8,81 +8,86 @@ from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
 from vllm_ascend.attention.recurrent.kernels.steps import FRESH, load_step
 from vllm_ascend.kernels.layers.tiling import token_grid
 
-STATE_ROWS = 32  # Of a head's state, which one core keeps on chip through all of a request's rows.
+# The rows of a head's state that one core keeps on chip through all of a request's tokens.
+STATE_ROWS = 32
 
 
-@triton.jit(do_not_specialize=["table_stride", "page_stride", "num_requests", "num_rows"])
+@triton.jit(do_not_specialize=["block_table_stride", "page_stride", "num_reqs", "num_tokens"])
 def delta_rule_kernel(
-    query,
-    key,
-    value,
-    gates,
-    pages,
-    steps,
-    table,
-    output,
-    table_stride,
+    query_ptr,
+    key_ptr,
+    value_ptr,
+    gates_ptr,
+    ssm_state_ptr,
+    steps_ptr,
+    block_table_ptr,
+    output_ptr,
+    block_table_stride,
     page_stride,
-    num_requests,
-    num_rows,
-    HEADS: tl.constexpr,
-    RATIO: tl.constexpr,
-    SIZE: tl.constexpr,
+    num_reqs,
+    num_tokens,
+    V_HEADS: tl.constexpr,
+    V_PER_K: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    TILES: tl.constexpr = SIZE // TILE
-    lanes = tl.arange(0, SIZE)
-    for item in range(tl.program_id(0), num_requests * HEADS * TILES, tl.num_programs(0)):
-        head = item // TILES % HEADS
-        request = item // (TILES * HEADS)
-        start, rows, scored, resume, slots = load_step(steps, request, table, table_stride)
-        values = item % (TILES * HEADS) * TILE + tl.arange(0, TILE)
-        tile = pages + values[:, None] * SIZE + lanes[None, :]
-        source = tile + tl.load(slots + tl.maximum(resume, 0)).to(tl.int64) * page_stride
-        saved = tl.arange(0, TILE)[:, None] < tl.where(resume == FRESH, 0, TILE)
-        state = tl.load(source, mask=saved, other=0.0).to(tl.float32)
-        for step in range(rows):
-            row = start + step
-            keys = (row * (HEADS // RATIO) + head // RATIO) * SIZE + lanes
-            k = tl.load(key + keys).to(tl.float32)[None, :]
-            q = tl.load(query + keys).to(tl.float32)[None, :]
-            v = tl.load(value + row * HEADS * SIZE + values).to(tl.float32)
-            decay = tl.load(gates + (num_rows + row) * HEADS + head)
-            beta = tl.load(gates + (2 * num_rows + row) * HEADS + head)
+    TILES: tl.constexpr = HEAD_DIM // TILE
+    lanes = tl.arange(0, HEAD_DIM)
+    for item in range(tl.program_id(0), num_reqs * V_HEADS * TILES, tl.num_programs(0)):
+        head = item // TILES % V_HEADS
+        request = item // (TILES * V_HEADS)
+        query_start, query_len, first_scored, resume_slot, pages_ptr = load_step(
+            steps_ptr, request, block_table_ptr, block_table_stride
+        )
+        v_offsets = item % (TILES * V_HEADS) * TILE + tl.arange(0, TILE)
+        state_ptrs = ssm_state_ptr + v_offsets[:, None] * HEAD_DIM + lanes[None, :]
+        resume_page = tl.load(pages_ptr + tl.maximum(resume_slot, 0)).to(tl.int64)
+        initial_ptrs = state_ptrs + resume_page * page_stride
+        has_state = tl.arange(0, TILE)[:, None] < tl.where(resume_slot == FRESH, 0, TILE)
+        state = tl.load(initial_ptrs, mask=has_state, other=0.0).to(tl.float32)
+        for index in range(query_len):
+            token = query_start + index
+            k_offsets = (token * (V_HEADS // V_PER_K) + head // V_PER_K) * HEAD_DIM + lanes
+            k = tl.load(key_ptr + k_offsets).to(tl.float32)[None, :]
+            q = tl.load(query_ptr + k_offsets).to(tl.float32)[None, :]
+            v = tl.load(value_ptr + token * V_HEADS * HEAD_DIM + v_offsets).to(tl.float32)
+            decay = tl.load(gates_ptr + (num_tokens + token) * V_HEADS + head)
+            beta = tl.load(gates_ptr + (2 * num_tokens + token) * V_HEADS + head)
             state *= decay
             state += ((v - tl.sum(state * k, axis=1)) * beta)[:, None] * k
-            tl.store(output + row * HEADS * SIZE + values, tl.sum(state * q, axis=1) * SIZE**-0.5)
-            if step >= scored:
-                page = tl.load(slots + step - scored).to(tl.int64)
+            output_ptrs = output_ptr + token * V_HEADS * HEAD_DIM + v_offsets
+            tl.store(output_ptrs, tl.sum(state * q, axis=1) * HEAD_DIM**-0.5)
+            if index >= first_scored:
+                page = tl.load(pages_ptr + index - first_scored).to(tl.int64)
                 if page > 0:  # Block 0 is the null block, which attention reads too.
-                    tl.store(tile + page * page_stride, state)
+                    tl.store(state_ptrs + page * page_stride, state)
 
 
-def recur(
+def recurrent_delta_rule(
     inputs: DeltaInputs,
-    states: Tensor,
+    ssm_state: Tensor,
     steps: Tensor,
     block_table: Tensor,
     output: Tensor,
 ) -> None:
     """Fills the rows of `output` that belong to the requests in `steps`."""
-    rows, heads, size = inputs.value.shape
-    tile = min(size, STATE_ROWS)
-    delta_rule_kernel[token_grid(len(steps) * heads * size // tile)](
-        inputs.query,
-        inputs.key,
-        inputs.value,
-        inputs.gates,
-        states,
-        steps,
-        block_table,
-        output,
-        block_table.stride(0),
-        states.stride(0),
-        len(steps),
-        rows,
-        HEADS=heads,
-        RATIO=heads // inputs.key.shape[1],
-        SIZE=size,
+    num_tokens, num_v_heads, head_dim = inputs.value.shape
+    tile = min(head_dim, STATE_ROWS)
+    delta_rule_kernel[token_grid(len(steps) * num_v_heads * head_dim // tile)](
+        query_ptr=inputs.query,
+        key_ptr=inputs.key,
+        value_ptr=inputs.value,
+        gates_ptr=inputs.gates,
+        ssm_state_ptr=ssm_state,
+        steps_ptr=steps,
+        block_table_ptr=block_table,
+        output_ptr=output,
+        block_table_stride=block_table.stride(0),
+        page_stride=ssm_state.stride(0),
+        num_reqs=len(steps),
+        num_tokens=num_tokens,
+        V_HEADS=num_v_heads,
+        V_PER_K=num_v_heads // inputs.key.shape[1],
+        HEAD_DIM=head_dim,
         TILE=tile,
     )

@@ -4,77 +4,81 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_ascend.attention.recurrent.kernels.steps import FIELDS
+from vllm_ascend.attention.recurrent.kernels.steps import FIELDS, QUERY_LEN, QUERY_START
 from vllm_ascend.kernels.layers.tiling import token_grid
 
 HEADS_IN_A_TILE = 16
 
 
-@triton.jit(do_not_specialize=["num_requests", "num_rows"])
+@triton.jit(do_not_specialize=["num_reqs", "num_tokens"])
 def gated_norm_kernel(
-    states,
-    gate,
-    weight,
-    steps,
+    attn_output_ptr,
+    z_ptr,
+    weight_ptr,
+    steps_ptr,
     eps,
-    num_requests,
-    num_rows,
-    ROW_STRIDE: tl.constexpr,
-    GROUP_STRIDE: tl.constexpr,
+    num_reqs,
+    num_tokens,
+    Z_TOKEN_STRIDE: tl.constexpr,
+    Z_GROUP_STRIDE: tl.constexpr,
     GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
     SILU: tl.constexpr,
 ):
     TILES: tl.constexpr = (GROUPS + TILE - 1) // TILE
-    last = steps + (num_requests - 1) * FIELDS
-    real_rows = tl.load(last) + tl.load(last + 1)
-    lanes = tl.arange(0, SIZE)[None, :]
-    scale = tl.load(weight + lanes).to(tl.float32)
-    for item in range(tl.program_id(0), num_rows * WIDTH * TILES, tl.num_programs(0)):
-        row = (item // (TILES * WIDTH)).to(tl.int64)
-        head = item // TILES % WIDTH
+    last_step_ptr = steps_ptr + (num_reqs - 1) * FIELDS
+    num_actual_tokens = tl.load(last_step_ptr + QUERY_START) + tl.load(last_step_ptr + QUERY_LEN)
+    lanes = tl.arange(0, HEAD_DIM)[None, :]
+    weight = tl.load(weight_ptr + lanes).to(tl.float32)
+    for item in range(tl.program_id(0), num_tokens * GROUP_HEADS * TILES, tl.num_programs(0)):
+        token = (item // (TILES * GROUP_HEADS)).to(tl.int64)
+        head = item // TILES % GROUP_HEADS
         groups = item % TILES * TILE + tl.arange(0, TILE)[:, None]
         mask = groups < GROUPS
-        heads = states + (row * GROUPS * WIDTH + head) * SIZE + groups * (WIDTH * SIZE) + lanes
-        if row < real_rows:
-            x = tl.load(heads, mask=mask, other=0.0).to(tl.float32)
-            source = gate + row * ROW_STRIDE + head * SIZE + groups * GROUP_STRIDE + lanes
-            z = tl.load(source, mask=mask, other=0.0).to(tl.float32)
-            x *= tl.rsqrt(tl.sum(x * x, axis=1) * (1.0 / SIZE) + eps)[:, None] * scale
+        head_ptr = attn_output_ptr + (token * GROUPS * GROUP_HEADS + head) * HEAD_DIM
+        x_ptrs = head_ptr + groups * (GROUP_HEADS * HEAD_DIM) + lanes
+        if token < num_actual_tokens:
+            x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
+            z_head_ptr = z_ptr + token * Z_TOKEN_STRIDE + head * HEAD_DIM
+            z_ptrs = z_head_ptr + groups * Z_GROUP_STRIDE + lanes
+            z = tl.load(z_ptrs, mask=mask, other=0.0).to(tl.float32)
+            x *= tl.rsqrt(tl.sum(x * x, axis=1) * (1.0 / HEAD_DIM) + eps)[:, None] * weight
             if SILU:
                 x *= z
-            tl.store(heads, x / (1.0 + tl.exp(-z)), mask=mask)
+            tl.store(x_ptrs, x / (1.0 + tl.exp(-z)), mask=mask)
         else:
-            tl.store(heads, tl.zeros((TILE, SIZE), states.dtype.element_ty), mask=mask)
+            zeros = tl.zeros((TILE, HEAD_DIM), attn_output_ptr.dtype.element_ty)
+            tl.store(x_ptrs, zeros, mask=mask)
 
 
 def norm_and_gate(
-    states: Tensor,
-    gate: Tensor,
+    attn_output: Tensor,
+    z: Tensor,
     weight: Tensor,
     eps: float,
     silu: bool,
     steps: Tensor,
 ) -> None:
-    """In place. `gate` is (rows, groups, the heads of a group), with any stride between groups."""
-    rows, groups, width = gate.shape
-    size = len(weight)
-    tile = min(triton.next_power_of_2(groups), HEADS_IN_A_TILE)
-    gated_norm_kernel[token_grid(rows * width // size * triton.cdiv(groups, tile))](
-        states,
-        gate,
-        weight,
-        steps,
-        eps,
-        len(steps),
-        rows,
-        ROW_STRIDE=gate.stride(0),
-        GROUP_STRIDE=gate.stride(1),
-        GROUPS=groups,
-        WIDTH=width // size,
-        SIZE=size,
+    """In place. The gate, `z`, is (tokens, groups, a group's heads), with any stride for groups."""
+    num_tokens, num_groups, group_width = z.shape
+    head_dim = len(weight)
+    group_heads = group_width // head_dim
+    tile = min(triton.next_power_of_2(num_groups), HEADS_IN_A_TILE)
+    gated_norm_kernel[token_grid(num_tokens * group_heads * triton.cdiv(num_groups, tile))](
+        attn_output_ptr=attn_output,
+        z_ptr=z,
+        weight_ptr=weight,
+        steps_ptr=steps,
+        eps=eps,
+        num_reqs=len(steps),
+        num_tokens=num_tokens,
+        Z_TOKEN_STRIDE=z.stride(0),
+        Z_GROUP_STRIDE=z.stride(1),
+        GROUPS=num_groups,
+        GROUP_HEADS=group_heads,
+        HEAD_DIM=head_dim,
         TILE=tile,
         SILU=silu,
     )

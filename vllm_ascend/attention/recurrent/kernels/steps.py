@@ -1,8 +1,8 @@
 """What each request does to its states in this step, worked out once for all layers.
 
-A request has 1 + K state slots. Each row that gets logits leaves its state in the next slot, and
-the following step resumes from the slot of the last accepted row. A prefill scores only its last
-row, so the one rule serves prompts, drafts and placeholders.
+A request has 1 + K state slots. Each token that gets logits leaves its state in the next slot, and
+the following step resumes from the slot of the last accepted token. A prefill scores only its last
+token, so the one rule serves prompts, drafts and placeholders.
 """
 
 import torch
@@ -10,73 +10,96 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FIELDS = tl.constexpr(8)  # Five are used. A core writes 32 bytes at a time.
+# The columns of `steps`, which has a row for each request.
+QUERY_START = tl.constexpr(0)
+QUERY_LEN = tl.constexpr(1)
+FIRST_SCORED = tl.constexpr(2)  # The first of its tokens that gets logits.
+RESUME_SLOT = tl.constexpr(3)  # Or FRESH.
+FIRST_COLUMN = tl.constexpr(4)  # Where its slots begin in the block table.
+FIELDS = tl.constexpr(8)  # A core writes 32 bytes at a time.
+
 FRESH = tl.constexpr(-1)
 
 
 @triton.jit
-def load_step(steps, request, table, table_stride):
-    """First row, rows, first scored row, the slot to resume from or FRESH, and the slots."""
-    step = steps + request * FIELDS
-    start = tl.load(step).to(tl.int64)
-    slots = table + request.to(tl.int64) * table_stride + tl.load(step + 4)
-    return start, tl.load(step + 1), tl.load(step + 2), tl.load(step + 3), slots
+def load_step(steps_ptr, request, block_table_ptr, block_table_stride):
+    """The request's first four fields, and a pointer to the pages of its slots."""
+    step_ptr = steps_ptr + request * FIELDS
+    query_start = tl.load(step_ptr + QUERY_START).to(tl.int64)
+    row_ptr = block_table_ptr + request.to(tl.int64) * block_table_stride
+    pages_ptr = row_ptr + tl.load(step_ptr + FIRST_COLUMN)
+    query_len = tl.load(step_ptr + QUERY_LEN)
+    first_scored = tl.load(step_ptr + FIRST_SCORED)
+    resume_slot = tl.load(step_ptr + RESUME_SLOT)
+    return query_start, query_len, first_scored, resume_slot, pages_ptr
 
 
-@triton.jit(do_not_specialize=["starts", "seq_lens", "logit_starts", "accepted", "num_requests"])
+@triton.jit(
+    do_not_specialize=[
+        "query_start_loc_ptr",
+        "seq_lens_ptr",
+        "cu_num_logits_ptr",
+        "num_accepted_tokens_ptr",
+        "num_reqs",
+    ]
+)
 def state_steps_kernel(
-    steps,
-    starts,
-    seq_lens,
-    logit_starts,
-    accepted,
-    num_requests,
-    SLOTS: tl.constexpr,
+    steps_ptr,
+    query_start_loc_ptr,
+    seq_lens_ptr,
+    cu_num_logits_ptr,
+    num_accepted_tokens_ptr,
+    num_reqs,
+    NUM_STATE_SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     LAST_COLUMN: tl.constexpr,
 ):
-    for request in range(num_requests):
-        start = tl.load(starts + request)
-        length = tl.load(seq_lens + request)
-        rows = tl.load(starts + request + 1) - start
-        scored = rows
-        resume = tl.full((), FRESH, tl.int32)
-        if rows > 0:  # Padded requests have no logits.
-            scored = tl.load(logit_starts + request + 1) - tl.load(logit_starts + request)
-        if length > rows:
-            resume = tl.load(accepted + request) - 1
-        step = steps + request * FIELDS
-        tl.store(step, start)
-        tl.store(step + 1, rows)
-        # Only a dummy batch exceeds these two bounds.
-        tl.store(step + 2, rows - tl.minimum(scored, SLOTS))
-        tl.store(step + 3, resume)
-        tl.store(step + 4, tl.minimum(tl.maximum(length - 1, 0) // BLOCK_SIZE, LAST_COLUMN))
+    for request in range(num_reqs):
+        query_start = tl.load(query_start_loc_ptr + request)
+        seq_len = tl.load(seq_lens_ptr + request)
+        query_len = tl.load(query_start_loc_ptr + request + 1) - query_start
+        num_logits = query_len
+        resume_slot = tl.full((), FRESH, tl.int32)
+        if query_len > 0:  # Padded requests have no logits.
+            logits_end = tl.load(cu_num_logits_ptr + request + 1)
+            num_logits = logits_end - tl.load(cu_num_logits_ptr + request)
+        if seq_len > query_len:
+            resume_slot = tl.load(num_accepted_tokens_ptr + request) - 1
+        step_ptr = steps_ptr + request * FIELDS
+        tl.store(step_ptr + QUERY_START, query_start)
+        tl.store(step_ptr + QUERY_LEN, query_len)
+        # Only a dummy batch exceeds NUM_STATE_SLOTS or LAST_COLUMN.
+        tl.store(step_ptr + FIRST_SCORED, query_len - tl.minimum(num_logits, NUM_STATE_SLOTS))
+        tl.store(step_ptr + RESUME_SLOT, resume_slot)
+        tl.store(
+            step_ptr + FIRST_COLUMN,
+            tl.minimum(tl.maximum(seq_len - 1, 0) // BLOCK_SIZE, LAST_COLUMN),
+        )
 
 
-def new_steps(max_requests: int, device: torch.device) -> Tensor:
-    return torch.zeros(max_requests, FIELDS.value, dtype=torch.int32, device=device)
+def new_steps(max_num_reqs: int, device: torch.device) -> Tensor:
+    return torch.zeros(max_num_reqs, FIELDS.value, dtype=torch.int32, device=device)
 
 
 def fill_steps(
     steps: Tensor,
-    starts: Tensor,
+    query_start_loc: Tensor,
     seq_lens: Tensor,
-    logit_starts: Tensor,
-    accepted: Tensor,
-    slots: int,
+    cu_num_logits: Tensor,
+    num_accepted_tokens: Tensor,
+    num_state_slots: int,
     block_size: int,
-    table_width: int,
+    max_num_blocks: int,
 ) -> None:
     """A request's slots begin at the column of its last token in the block table."""
     state_steps_kernel[(1,)](
-        steps,
-        starts,
-        seq_lens,
-        logit_starts,
-        accepted,
-        len(steps),
-        SLOTS=slots,
+        steps_ptr=steps,
+        query_start_loc_ptr=query_start_loc,
+        seq_lens_ptr=seq_lens,
+        cu_num_logits_ptr=cu_num_logits,
+        num_accepted_tokens_ptr=num_accepted_tokens,
+        num_reqs=len(steps),
+        NUM_STATE_SLOTS=num_state_slots,
         BLOCK_SIZE=block_size,
-        LAST_COLUMN=table_width - slots,
+        LAST_COLUMN=max_num_blocks - num_state_slots,
     )

@@ -32,11 +32,13 @@ def _positions(step: Requests) -> Tensor:
     return F.pad(real, (0, ROWS - len(real)))
 
 
-@probe("Compressed attention: a draft's block, fp16", ratio=1, block=17, dtype=torch.float16)
+@probe(
+    "Compressed attention: a draft's block, fp16", ratio=1, draft_block_size=17, dtype=torch.float16
+)
 @probe("Compressed attention: all entries of 128 tokens, 64 heads", ratio=128, heads=64)
 @probe("Compressed attention: the indexer's entries of 4 tokens", ratio=4)
 def attention(
-    ratio: int, heads: int = 8, block: int = 0, dtype: torch.dtype = torch.bfloat16
+    ratio: int, heads: int = 8, draft_block_size: int = 0, dtype: torch.dtype = torch.bfloat16
 ) -> Pairs:
     """In one graph. No vendor page promises small pages, or a request with fewer keys than rows."""
     is_sparse = ratio == 4
@@ -81,19 +83,21 @@ def attention(
         sink_query, *index_inputs = rows.prepare_rows(
             new_keys, layout, own_query, device_sinks, states, *scoring
         )
-        selected = None
+        topk_indices = None
         if is_sparse:
             placed_query, placed_weights = index_inputs
-            selected = select_entries(
+            topk_indices = select_entries(
                 placed_query, placed_weights, window.view(-1, 64, 128), layout, TOP_K
             )
-        listed = keys.list_keys(layout, selected, block)
-        result = attend_to_listed(own_query, sink_query, window, plane.sink_keys, layout, listed)
-        rows.turn_back(positions, cos_sin_cache, layout, result)
-        return result, listed, layout.kv_lens
+        sparse_indices = keys.list_keys(layout, topk_indices, draft_block_size)
+        result = attend_to_listed(
+            own_query, sink_query, window, plane.sink_keys, layout, sparse_indices
+        )
+        rows.inverse_rotate(positions, cos_sin_cache, layout, result)
+        return result, sparse_indices, layout.kv_lens
 
     batch.load(STEPS[1])
-    graph, (result, listed, kv_lens) = captured(attend)
+    graph, (result, sparse_indices, kv_lens) = captured(attend)
     for step in STEPS:
         written = torch.full([ROWS], -1)
         for row, (request, position) in enumerate(places(step)):
@@ -110,7 +114,7 @@ def attention(
         for row, (request, position) in enumerate(places(step)):
             num_rows, length = step[request]
             recent_keys, entries = cache[pages[:, request]].flatten(1, 2)
-            if block:
+            if draft_block_size:
                 first, end = length - num_rows, length
             else:
                 first = end = position + 1
@@ -119,7 +123,9 @@ def attention(
             if is_sparse and len(picks):
                 index_keys = entries.view(-1, 128)[: len(picks)]
                 num_keys = int(kv_lens[request])
-                picks = (listed[row, 0, :num_keys].cpu() - (num_keys - length // 4)).unique()
+                picks = (
+                    sparse_indices[row, 0, :num_keys].cpu() - (num_keys - length // 4)
+                ).unique()
                 picks = picks[(picks >= 0) & (picks < len(index_keys))]
                 yield good_picks(
                     end_rotated(index_query[row], cos_sin),
@@ -145,10 +151,10 @@ def attention(
 def compressor(ratio: int, size: int, width: int) -> Pairs:
     step = [(4, 300), (1, 1), (2, 4), (17, 260)]
     pages = 1 + torch.randperm(4 * 75).view(4, -1).int()
-    page_values = rows.NULL_BLOCK.value
+    page_values = rows.PAGE_VALUES.value
     states = noise(301, page_values // width // 2, 2 * width)
     entries = noise(301, page_values // size, size)
-    bias = torch.randn(ratio, width)
+    ape = torch.randn(ratio, width)
     norm_weight = noise(size)
     angles = rotary_table(64)
     batch = Buffers(pages)
@@ -160,8 +166,8 @@ def compressor(ratio: int, size: int, width: int) -> Pairs:
         npu(_positions(step)),
         npu(angles),
         layout,
-        bias=npu(bias),
-        weight=npu(norm_weight),
+        ape=npu(ape),
+        norm_weight=npu(norm_weight),
         eps=EPS,
         states=rows.Paged(npu(states), slots, batch.table),
         entries=rows.Paged(result, slots, batch.table),
@@ -170,7 +176,7 @@ def compressor(ratio: int, size: int, width: int) -> Pairs:
         if last % ratio != ratio - 1:  # Only a group's last token makes an entry.
             continue
         groups = states[pages[request]].flatten(0, 1)[: last + 1].view(-1, ratio, 2, width).float()
-        groups[:, :, 1] += bias
+        groups[:, :, 1] += ape
         tokens = groups[-1, ..., -size:]
         if width > size:  # The first halves of the group before count too.
             tokens = torch.cat([groups[-2:-1, ..., :size].flatten(0, 1), tokens])

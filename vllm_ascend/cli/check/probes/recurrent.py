@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout, MambaSpec
 
 from vllm_ascend.attention.recurrent import prefill
 from vllm_ascend.attention.recurrent.kernels.convolution import TAPS, DeltaInputs, convolve
-from vllm_ascend.attention.recurrent.kernels.delta_rule import recur
+from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
 from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
 from vllm_ascend.attention.recurrent.kernels.steps import fill_steps, new_steps
 from vllm_ascend.cli.check.probes.base import Pairs, Unavailable, noise, npu, probe
@@ -108,14 +108,14 @@ class DeltaLayer:
             seq_lens,
             logit_starts,
             accepted,
-            slots=self.slots,
+            num_state_slots=self.slots,
             block_size=1 << 20,
-            table_width=self.slots,
+            max_num_blocks=self.slots,
         )
         inputs = convolve(
             qkvz.flatten(1),
             ba,
-            taps=npu(self.taps),
+            conv_weight=npu(self.taps),
             a_log=npu(self.a_log),
             dt_bias=npu(self.bias),
             conv_state=self.history,
@@ -125,7 +125,7 @@ class DeltaLayer:
             interleaved=self.interleaved,
         )
         output = torch.empty_like(inputs.value)
-        recur(inputs, self.states, steps, block_table, output)
+        recurrent_delta_rule(inputs, self.states, steps, block_table, output)
         z = qkvz[..., -parts[3].shape[-1] :]
         if not self.interleaved:
             z = z.view_as(output)
