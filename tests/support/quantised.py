@@ -22,22 +22,28 @@ from tests.support.reference import Answer, random_prompts
 
 DESCRIPTION = "quant_model_description.json"
 DYNAMIC, STATIC, MIX = "W8A8_DYNAMIC", "W8A8", "W8A8_MIX"
+W4A8 = "W4A8_DYNAMIC"
 # ModelSlim itself wrote these, in `python -m tools.quantise`.
 SMOOTHED = str(Path(__file__).parents[1] / "data/modelslim" / "smoothed")
 ROTATED = str(Path(__file__).parents[1] / "data/modelslim" / "rotated")
+FOUR_BIT = str(Path(__file__).parents[1] / "data/modelslim" / "four_bit")
 ALL_DYNAMIC = {r"_proj": DYNAMIC}
 UNSEEN_RANGE = -6.0, 5.0  # For a layer that calibration does not reach, such as a draft's.
 
 
-def rounded_rows(x):
-    """int8 codes and a scale for each row."""
-    scale = (x.float().abs().amax(-1, keepdim=True) / 127).clamp(min=1e-12)
+def rounded_rows(x, largest=127):
+    """Integer codes, in int8, and a scale for each row."""
+    scale = (x.float().abs().amax(-1, keepdim=True) / largest).clamp(min=1e-12)
     return (x / scale).round().to(torch.int8), scale
 
 
-def fake_rows(x):
-    codes, scale = rounded_rows(x)
+def fake_rows(x, largest=127):
+    codes, scale = rounded_rows(x, largest)
     return (codes * scale).to(x.dtype)
+
+
+def _largest_code(kind):
+    return 7 if kind == W4A8 else 127
 
 
 def _fake_static(x, scale, offset):
@@ -89,11 +95,14 @@ def _input_ranges(model):
 
 
 def _layer_tensors(kind, weight, bias, scale, offset, dtype):
-    codes, weight_scale = rounded_rows(weight)
+    codes, weight_scale = rounded_rows(weight, _largest_code(kind))
     tensors = {"weight": codes}
     if kind != STATIC:
         tensors |= {"weight_scale": weight_scale, "weight_offset": torch.zeros_like(weight_scale)}
-    if kind != DYNAMIC:
+    if kind == W4A8:
+        tensors["weight"] = (codes[0::2] & 0x0F) | (codes[1::2] << 4)
+        tensors["scale_bias"] = 8 * (codes * weight_scale).sum(1, keepdim=True)
+    elif kind != DYNAMIC:
         deq_scale = scale * weight_scale[:, 0]
         quant_bias = (bias / deq_scale - codes.float().sum(1) * offset).round().int()
         if dtype == torch.float16:
@@ -103,7 +112,7 @@ def _layer_tensors(kind, weight, bias, scale, offset, dtype):
     return tensors
 
 
-def _new_folder(checkpoints, source):
+def new_folder(checkpoints, source):
     folder = checkpoints.root / f"quantised-{len(checkpoints.models)}"
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     return folder
@@ -121,7 +130,7 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
     other tensor is FLOAT. The norms and linear layers that `biased` matches gain a bias.
     """
     model = copy.deepcopy(checkpoints.models[source])
-    folder = _new_folder(checkpoints, source)
+    folder = new_folder(checkpoints, source)
     saved = dict(_single_experts(_saved_tensors(source)))
     modules = {_fingerprint(m.weight): m for m in model.modules() if hasattr(m, "weight")}
     layers = {
@@ -138,7 +147,7 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
         layers[name].register_forward_hook(lambda _, __, output, bias=bias: output + bias)
 
     ranges = _input_ranges(model)
-    quantised = set()
+    largest_codes = {}
     tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in saved.items()}
     description = dict.fromkeys(saved, "FLOAT")
     for name, layer in layers.items():
@@ -153,7 +162,7 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
         for part, tensor in _layer_tensors(kind, weight, bias, scale, offset, dtype).items():
             tensors[f"{name}.{part}"] = tensor
             description[f"{name}.{part}"] = kind
-        quantised.add(_fingerprint(weight))
+        largest_codes[_fingerprint(weight)] = _largest_code(kind)
         if layer is not None:
             static = functools.partial(_fake_static, scale=scale, offset=offset)
             fake = static if kind == STATIC else fake_rows
@@ -161,9 +170,9 @@ def modelslim(checkpoints, source, types=ALL_DYNAMIC, biased=None, dtype=torch.f
             layer.register_forward_pre_hook(lambda _, x, fake=fake: (fake(x[0]), *x[1:]))
     for experts in model.modules():
         down = getattr(experts, "down_proj", None)
-        if torch.is_tensor(down) and _fingerprint(down) in quantised:
-            down.data = fake_rows(down)
-            experts.gate_up_proj.data = fake_rows(experts.gate_up_proj)
+        if torch.is_tensor(down) and (largest := largest_codes.get(_fingerprint(down))):
+            down.data = fake_rows(down, largest)
+            experts.gate_up_proj.data = fake_rows(experts.gate_up_proj, largest)
             experts.forward = functools.partial(_fake_experts, experts)
 
     settings = dict(
@@ -208,10 +217,10 @@ def compressed(checkpoints, source, dynamic, strategy="channel", symmetric=True)
     from compressed_tensors.quantization.utils import calculate_qparams
 
     model = copy.deepcopy(checkpoints.models[source])
-    folder = _new_folder(checkpoints, source)
+    folder = new_folder(checkpoints, source)
     for layer in model.model.layers:
         if hasattr(layer.mlp, "experts"):
-            layer.mlp.experts = _LinearExperts(layer.mlp.experts)
+            layer.mlp.experts = LinearExperts(layer.mlp.experts)
     ranges = _input_ranges(model)
     inputs = dict(dynamic=dynamic, strategy="token" if dynamic else "tensor", symmetric=symmetric)
     scheme = dict(targets=["Linear"], weights=dict(strategy=strategy), input_activations=inputs)
@@ -241,7 +250,7 @@ def compressed(checkpoints, source, dynamic, strategy="channel", symmetric=True)
     return str(folder)
 
 
-class _LinearExperts(torch.nn.ModuleList):
+class LinearExperts(torch.nn.ModuleList):
     """As llm-compressor remakes experts, so that each matrix is a linear layer."""
 
     def __init__(self, fused):
@@ -276,7 +285,7 @@ def rotated(checkpoints, source):
 
     An MTP layer is rotated as by msmodelslim/model/glm_5/quarot.py.
     """
-    folder = _new_folder(checkpoints, source)
+    folder = new_folder(checkpoints, source)
     saved = _saved_tensors(source)
     saved.setdefault("lm_head.weight", saved["model.embed_tokens.weight"])
     size = len(saved["model.norm.weight"])

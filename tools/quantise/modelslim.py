@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tools.kernel_check.toolchain import BUILD, unpack
 
 FOLDER = BUILD / "modelslim"
@@ -33,6 +35,23 @@ def linear(scope: str, *include: str) -> Step:
     return {"type": "linear_quant", "qconfig": {"act": act, "weight": weight}, "include": include}
 
 
+def _install() -> None:
+    stamp = FOLDER / "packages.txt"
+    wanted = "\n".join(PACKAGES)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        unpack(FOLDER, *PACKAGES)
+        stamp.write_text(wanted)
+
+
+def own_recipe(file: str, renamed: dict[str, str]) -> list[Step]:
+    """The steps of one of ModelSlim's recipes, with some of the layers' names replaced."""
+    _install()
+    text = (FOLDER / "msmodelslim/lab_practice" / file).read_text()
+    for old, new in renamed.items():
+        text = text.replace(old, new)
+    return yaml.safe_load(text)["spec"]["process"]
+
+
 def quantise(
     source: Path,
     folder: Path,
@@ -41,11 +60,7 @@ def quantise(
     scored: list[list[int]] | None = None,
 ) -> None:
     """With `scored`, it also saves what its fake-quantised model makes of those tokens."""
-    stamp = FOLDER / "packages.txt"
-    wanted = "\n".join(PACKAGES)
-    if not stamp.exists() or stamp.read_text() != wanted:
-        unpack(FOLDER, *PACKAGES)
-        stamp.write_text(wanted)
+    _install()
     folder.mkdir(mode=0o750, parents=True, exist_ok=True)
     job = json.dumps([str(source), str(folder), steps, calibration, scored])
     environment = os.environ | {"PYTHONPATH": f"{FOLDER}{os.pathsep}{BUILD.parent}"}

@@ -95,6 +95,13 @@ def unsupported(description: dict[str, Any]) -> Iterator[str]:
     if any(name.endswith(".div.mul_scale") for name in types):
         yield "online smoothing"
     experts = {name: kind for name, kind in types.items() if EXPERT.search(name)}
+    of_linears = {kind for name, kind in types.items() if name not in experts}
+    for kind in sorted(TYPES.keys() & types.values()):
+        scheme = TYPES[kind]
+        if kind in of_linears and not scheme.linear_method:
+            yield f"{kind} outside its routed experts"
+        if scheme.version and description.get("version") != scheme.version:
+            yield f"{kind} in another packing than that of ModelSlim's version {scheme.version}"
     linear_only = sorted(k for k in set(experts.values()) if k in TYPES and not TYPES[k].moe_method)
     for kind in linear_only:
         if TYPES[kind].is_static:
@@ -127,12 +134,16 @@ def disagreements(
         kind = types.get(name, "not described")
         scheme = TYPES.get(kind)
         shape = header.get("shape", [])
-        last = name.rpartition(".")[2]
+        layer, _, last = name.rpartition(".")
         if last == "weight" and ".module." not in name:
             if not _holds_weight(scheme, header["dtype"]):
                 yield f"{name} is {kind}, but holds {header['dtype']}"
         elif last == "weight_scale" and _needs_scale_by_channel(scheme) and shape[1:] != [1]:
             yield f"{name} is by channel, but has the shape {shape}"
+        elif last == "weight_scale" and scheme and f"{layer}.weight" in headers:
+            num_rows = headers[f"{layer}.weight"]["shape"][0]
+            if num_rows * scheme.outputs_per_element != shape[0]:
+                yield f"{layer}.weight is {kind}, but has {num_rows} rows for {shape[0]} channels"
 
 
 def _holds_weight(scheme: Scheme | None, header_dtype: str) -> bool:
@@ -160,6 +171,8 @@ def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
             raise ValueError(f"{name} is described as {kind}, but holds {tensor.dtype}.")
         elif scheme and last not in ("weight", "bias", *scheme.tensors):
             continue  # It serves another way of computing the layer.
+        elif last == "weight_shape":
+            continue  # compressed-tensors notes the shape of what it has packed.
         elif kind and layer.endswith(".module"):
             continue  # Older releases save a smoothed norm twice.
         elif last in ("input_scale", "input_zero_point") and EXPERT.search(name):

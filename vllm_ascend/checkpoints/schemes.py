@@ -21,6 +21,12 @@ class Scheme:
     tensors: tuple[str, ...]
     # What one of the weight's scales may cover. A layer's own scheme has only one of these.
     strategies: tuple[str, ...] = ("channel",)
+    # How many inputs a scale may cover under the strategy "group". A layer's own scheme has one.
+    group_sizes: tuple[int, ...] = ()
+    # How many output channels share an element of the weight.
+    outputs_per_element: int = 1
+    # The `version` of ModelSlim's description, if its older ones hold the weight in another way.
+    version: str | None = None
     # The values of compressed-tensors' `format` that hold the weight in this way.
     formats: tuple[str, ...] = ()
     # Classes in quantization/, as "file.Class". They are named, since only a worker imports them.
@@ -52,6 +58,13 @@ SCHEMES = {
         "W8A8_DYNAMIC": _W8A8_DYNAMIC,
         # This has both sets of tensors. Scaling by row is more accurate, and costs no operator.
         "W8A8_MIX": _W8A8_DYNAMIC,
+        "W4A8_DYNAMIC": Scheme(
+            weight_dtype=torch.int8,
+            tensors=("weight_scale",),
+            outputs_per_element=2,
+            version="1.0.0",
+            moe_method="w4a8.W4A8MoEMethod",
+        ),
     },
     COMPRESSED_TENSORS: {
         # A layer with static inputs adds their scale and zero point to these tensors.
@@ -62,6 +75,14 @@ SCHEMES = {
             formats=("int-quantized", "naive-quantized"),
             linear_method="w8a8.Int8LinearMethod",
             moe_method="w8a8.Int8MoEMethod",
+        ),
+        "W4A16": Scheme(
+            weight_dtype=torch.int32,
+            tensors=("weight_scale",),
+            strategies=("group",),
+            group_sizes=(32, 64, 128),
+            formats=("pack-quantized",),
+            moe_method="w4a16.W4A16MoEMethod",
         ),
     },
 }

@@ -73,7 +73,8 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
         names = ", ".join(dict.fromkeys(unsupported))
         yield (
             f"{subject} uses {names}, which is not supported on Ascend. "
-            "Use a W8A8 checkpoint of ModelSlim or compressed-tensors, or an unquantised one."
+            "Use a W8A8 checkpoint of ModelSlim or compressed-tensors, one with ModelSlim's "
+            "W4A8_DYNAMIC experts or compressed-tensors' W4A16 experts, or an unquantised one."
         )
     if model.quantization and envs.VLLM_RELOAD_MODE == "direct":
         yield f"{subject} is quantised, and so reloads only layer by layer. Unset VLLM_RELOAD_MODE."

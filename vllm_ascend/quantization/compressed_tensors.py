@@ -33,7 +33,10 @@ class AscendCompressedConfig(AscendQuantConfig, CompressedTensorsConfig):
             if not inputs.symmetric:
                 tensors.append("input_zero_point")
         strategy = next(known for known in scheme.strategies if known == weights.strategy)
-        return replace(scheme, tensors=tuple(tensors), strategies=(strategy,))
+        group_sizes = tuple(size for size in scheme.group_sizes if size == weights.group_size)
+        return replace(
+            scheme, tensors=tuple(tensors), strategies=(strategy,), group_sizes=group_sizes
+        )
 
     def unsupported(self) -> Iterator[str]:
         if self.kv_cache_scheme:
@@ -74,7 +77,10 @@ def _faults(
     scheme: Scheme, weights: QuantizationArgs, inputs: QuantizationArgs | None
 ) -> Iterator[str]:
     if weights.strategy not in scheme.strategies:
-        yield f"per-{weights.strategy} weights"
+        yield f"per-{weights.strategy} weights in {_scheme_name(weights, inputs)}"
+    elif weights.strategy == "group" and weights.group_size not in scheme.group_sizes:
+        sizes = " or ".join(map(str, scheme.group_sizes))
+        yield f"groups of {weights.group_size} weights (not {sizes})"
     if not weights.symmetric:
         yield "asymmetric weights"
     if inputs is None:

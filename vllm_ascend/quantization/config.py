@@ -84,4 +84,9 @@ class AscendQuantConfig(QuantizationConfig):
         if isinstance(layer, RoutedExperts) and scheme.moe_method:
             method_class = resolve_obj_by_qualname(f"{__package__}.{scheme.moe_method}")
             return method_class(layer.moe_config, scheme)
+        if isinstance(layer, LinearBase):
+            raise ValueError(
+                f"{prefix} is quantised in a way that Ascend serves only for routed experts. "
+                "Use a checkpoint whose other layers are W8A8 or unquantised."
+            )
         raise ValueError(f"A quantised {prefix} is not supported on Ascend. Leave it out.")

@@ -9,7 +9,6 @@ from torch import Tensor
 from typing_extensions import override
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fusion.quant_activation import (
     QuantizedActivation,
     as_quantized_activation,
@@ -25,11 +24,11 @@ from vllm.model_executor.parameter import (
     ModelWeightParameter,
     PerTensorScaleParameter,
 )
-from vllm.model_executor.utils import refill_derived, set_weight_attrs
+from vllm.model_executor.utils import refill_derived
 
 from vllm_ascend.checkpoints.schemes import Scheme
-from vllm_ascend.ops.activation import swiglu
-from vllm_ascend.ops.moe.experts import GROUPING, AscendMoEMethodBase
+from vllm_ascend.ops.moe.experts import GROUPING
+from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod, quantised_swiglu
 from vllm_ascend.quantization.operators import (
     Quantizer,
     StaticQuantizer,
@@ -41,7 +40,6 @@ from vllm_ascend.quantization.operators import (
 # What ModelSlim and compressed-tensors call the zero point of a static input.
 OFFSET_NAMES = ("input_offset", "input_zero_point")
 WIDEST_FUSED = 10240  # From op-plugin's page for npu_grouped_matmul_swiglu_quant_v2.
-_BY_ROW = Quantizer()
 
 
 @register_weight_loader_v2_supported_method
@@ -203,14 +201,10 @@ def _grouped_matmul(
     )[0]
 
 
-class Int8MoEMethod(AscendMoEMethodBase):
+class Int8MoEMethod(QuantisedMoEMethod):
     """Its inputs are always scaled by row."""
 
     takes_int8_rows = True
-
-    def __init__(self, moe: FusedMoEConfig, scheme: Scheme) -> None:
-        super().__init__(moe)
-        (self.strategy,) = scheme.strategies
 
     @override
     def create_weights(
@@ -222,23 +216,15 @@ class Int8MoEMethod(AscendMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        def add(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-            data = torch.empty((num_experts, *shape), dtype=dtype)
-            parameter = torch.nn.Parameter(data, requires_grad=False)
-            layer.register_parameter(name, parameter)
-            loader = extra_weight_attrs["weight_loader"]
-            set_weight_attrs(parameter, {"weight_loader": loader, "quant_method": self.strategy})
-
         by_channel = self.strategy == "channel"
         gate_up_size = 2 * intermediate_size_per_partition
-        add("w13_weight", (gate_up_size, hidden_size), torch.int8)
-        add("w13_weight_scale", (gate_up_size, 1) if by_channel else (2,), torch.float32)
-        add("w2_weight", (hidden_size, intermediate_size_per_partition), torch.int8)
-        add("w2_weight_scale", (hidden_size, 1) if by_channel else (), torch.float32)
-
-    @override
-    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
-        """Only vLLM's own kernels read one."""
+        parameters: Parameters = {
+            "w13_weight": ((gate_up_size, hidden_size), torch.int8),
+            "w13_weight_scale": ((gate_up_size, 1) if by_channel else (2,), torch.float32),
+            "w2_weight": ((hidden_size, intermediate_size_per_partition), torch.int8),
+            "w2_weight_scale": ((hidden_size, 1) if by_channel else (), torch.float32),
+        }
+        self.add_parameters(layer, num_experts, parameters, extra_weight_attrs["weight_loader"])
 
     @override
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
@@ -264,13 +250,10 @@ class Int8MoEMethod(AscendMoEMethodBase):
             )
         else:
             gate_up = _grouped_matmul(rows, scales, w13, layer.w13_scales, group_list, dtype)
-            if limit is None:
-                activated = _BY_ROW.swiglu(gate_up)
-            else:  # The operator that quantises SwiGLU's result cannot clamp either.
-                activated = _BY_ROW(swiglu(gate_up, limit))
-            rows, scales = activated.data, activated.scale
+            rows, scales = quantised_swiglu(gate_up, limit)
         return _grouped_matmul(rows, scales, layer.w2_weight, layer.w2_scales, group_list, dtype)
 
+    @override
     def expert_width(self, layer: RoutedExperts) -> int:
         hidden_size, intermediate_size = layer.hidden_size, layer.intermediate_size_per_partition
         gate_up_size = 2 * intermediate_size

@@ -34,7 +34,7 @@ def as_dynamic(layer):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({f"{EXPERT}.weight": "W4A8_DYNAMIC"}, "the type W4A8_DYNAMIC"),
+        ({f"{EXPERT}.weight": "W4A4_DYNAMIC"}, "the type W4A4_DYNAMIC"),
         ({f"{KEYS}.weight": "W8A8_MXFP8"}, "the type W8A8_MXFP8"),
         ({"group_size": 128}, "per-group weights"),
         ({"metadata": {"quarot": {"heads_rotation": {"layers": [KEYS]}}}}, "online rotations"),

@@ -51,6 +51,7 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
     config = skeleton.config
     rows = max(graph.rows for graph in plan.target_graphs + plan.draft_graphs)
     pool = _forward(skeleton, rows) + _graph_workspace(config) + _draft_logits(plan, config)
+    pool += skeleton.expert_workspace
     outputs = rows * skeleton.output_width * get_dtype_size(config.model_config.dtype)
     return pool + outputs + len(plan.target_graphs) * GRAPH_BYTES
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -46,6 +47,7 @@ class Skeleton:
     cache_layers: dict[str, KVCacheLayerConfig]
     row_width: int  # Values that the widest layer holds at once, for each token.
     workspace: int  # What a layer's operator takes on top of those, however few the tokens.
+    expert_workspace: int  # The same for routed experts alone, which graphs capture too.
     output_width: int  # Values that the target returns for each token.
 
 
@@ -98,6 +100,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         cache_layers=get_kv_cache_layer_configs(config),
         row_width=max(map(_row_width, layers)),
         workspace=max(map(_workspace, layers)),
+        expert_workspace=max(map(_expert_workspace, layers)),
         output_width=num_outputs * config.model_config.get_hidden_size(),
     )
 
@@ -142,4 +145,11 @@ def _row_width(layer: torch.nn.Module) -> int:
 
 def _workspace(layer: torch.nn.Module) -> int:
     ours = our_part_of(layer)
-    return 0 if ours is None else ours.workspace_bytes()
+    return _expert_workspace(layer) if ours is None else ours.workspace_bytes()
+
+
+def _expert_workspace(layer: torch.nn.Module) -> int:
+    method = getattr(layer, "quant_method", None)
+    if isinstance(layer, RoutedExperts) and isinstance(method, AscendMoEMethodBase):
+        return method.workspace_bytes(layer)
+    return 0

@@ -21,7 +21,7 @@ GROUPING = {"group_list_type": 1, "split_item": 2, "group_type": 0}
 
 
 class AscendMoEMethodBase(FusedMoEMethodBase):
-    """A format adds its weights, `compute` and `expert_width`, and works with any dispatcher."""
+    """A format adds its weights and `compute`, and works with any dispatcher."""
 
     takes_int8_rows = False
     dispatcher: Dispatcher
@@ -33,9 +33,17 @@ class AscendMoEMethodBase(FusedMoEMethodBase):
     ) -> Tensor:
         """Runs this rank's experts on what the dispatcher gave. The result is in `dtype`."""
 
-    @abstractmethod
     def expert_width(self, layer: RoutedExperts) -> int:
-        """The most 16-bit values that `compute` holds at once for a row, its input included."""
+        """The most 16-bit values that `compute` holds at once for a row, its input included.
+
+        For float rows, those are the inputs of the two products and the larger of their results.
+        """
+        hidden_size, intermediate_size = layer.hidden_size, layer.intermediate_size_per_partition
+        return hidden_size + intermediate_size + max(2 * intermediate_size, hidden_size)
+
+    def workspace_bytes(self, layer: RoutedExperts) -> int:
+        """What an operator of `compute` takes on top of those, however few the rows."""
+        return 0
 
     def row_width(self, layer: RoutedExperts) -> int:
         return self.dispatcher.row_width(layer, self.expert_width(layer))
@@ -49,7 +57,7 @@ class AscendMoEMethodBase(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         # This runs again at a reload, when a graph may have captured the dispatcher's tensors.
         if not hasattr(self, "dispatcher"):
-            self.dispatcher = AllGatherDispatcher(len(layer.w2_weight), layer.expert_map)
+            self.dispatcher = AllGatherDispatcher(layer.local_num_experts, layer.expert_map)
 
     @override
     def apply_monolithic(
@@ -77,8 +85,3 @@ class AscendMoEMethod(AscendMoEMethodBase, UnquantizedFusedMoEMethod):
         rows = swiglu(rows, layer.swiglu_limit)
         (rows,) = torch_npu.npu_grouped_matmul([rows], [w2], group_list=group_list, **GROUPING)
         return rows
-
-    def expert_width(self, layer: RoutedExperts) -> int:
-        """The inputs of the two products, and the larger of their results."""
-        hidden_size, intermediate_size = layer.hidden_size, layer.intermediate_size_per_partition
-        return hidden_size + intermediate_size + max(2 * intermediate_size, hidden_size)

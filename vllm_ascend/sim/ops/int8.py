@@ -31,6 +31,11 @@ def product(rows: Tensor, matrix: Tensor) -> Tensor:
     return torch._int_mm(rows.contiguous(), matrix)
 
 
+def scale_in_bits(scale: Tensor) -> Tensor:
+    """An int64 scale holds an fp32, of which 19 bits count (ops-nn's TransQuantParamV2)."""
+    return (scale.int() & ~0x1FFF).view(torch.float32)
+
+
 def _fills_its_storage(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
@@ -43,7 +48,7 @@ def check_weight(weight: Tensor) -> None:
         require(min(weight.shape[-2:]) > 1, "neither K nor N of an NZ weight is 1")
 
 
-def _has(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> bool:
+def has(tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> bool:
     return tensor is not None and tensor.shape == shape and tensor.dtype in dtypes
 
 
@@ -88,7 +93,7 @@ def quantize(
     require(self.dtype in FLOATS and SCALAR_TYPES.get(dtype) == torch.qint8, "float to qint8")
     require(scales.shape in ((1,), self.shape[-1:]), "there is one scale, or one for each column")
     require(scales.dtype == self.dtype, "scales have the input's dtype")
-    require(_has(zero_points, scales.shape, scales.dtype), "zero points are like the scales")
+    require(has(zero_points, scales.shape, scales.dtype), "zero points are like the scales")
 
     def compute(x: Tensor, scales: Tensor, zero_points: Tensor) -> Tensor:
         return _rounded(x.float() * scales + zero_points)
@@ -98,9 +103,9 @@ def quantize(
 
 def _check_add_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None) -> None:
     require(x1.dtype in HALVES and x1.dim() > 1 and x1.numel(), "x1 is rows of fp16 or bf16")
-    require(_has(x2, x1.shape, x1.dtype), "x2 is like x1")
+    require(has(x2, x1.shape, x1.dtype), "x2 is like x1")
     for vector in (gamma,) if beta is None else (gamma, beta):
-        require(_has(vector, x1.shape[-1:], x1.dtype), "gamma and beta are like a row of x1")
+        require(has(vector, x1.shape[-1:], x1.dtype), "gamma and beta are like a row of x1")
 
 
 def _normed(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:
@@ -152,8 +157,8 @@ def add_rms_norm_quant(
     else:
         scale_dtype = zero_point_dtype = x1.dtype
     rule = "scales and zero points are like gamma: bf16 with bf16, and fp32 and int32 with fp16"
-    require(_has(scales1, gamma.shape, scale_dtype), rule)
-    require(_has(zero_points1, gamma.shape, zero_point_dtype), rule)
+    require(has(scales1, gamma.shape, scale_dtype), rule)
+    require(has(zero_points1, gamma.shape, zero_point_dtype), rule)
 
     def compute(
         x1: Tensor,
@@ -193,7 +198,7 @@ def dequant_swiglu_quant(
     require(quant_mode in (0, 1), "quant_mode is 0 or 1")
     for vector in (quant_scale, quant_offset):
         if quant_mode == 0:
-            require(_has(vector, (1,), torch.float32), "a static scale and offset in fp32")
+            require(has(vector, (1,), torch.float32), "a static scale and offset in fp32")
         elif vector is not None:
             raise NotImplementedError("The software NPU's dynamic SwiGLU does not smooth.")
 
@@ -240,13 +245,11 @@ def quant_matmul(
     else:
         scale_dtypes = (torch.int64,)
         bias_dtypes = (torch.int32,)
-    require(_has(scale, x2.shape[1:], *scale_dtypes), f"scale is (N,), of {scale_dtypes}")
+    require(has(scale, x2.shape[1:], *scale_dtypes), f"scale is (N,), of {scale_dtypes}")
     if bias is not None:
-        require(_has(bias, x2.shape[1:], *bias_dtypes), f"bias is (N,), of {bias_dtypes}")
+        require(has(bias, x2.shape[1:], *bias_dtypes), f"bias is (N,), of {bias_dtypes}")
     if pertoken_scale is not None:
-        require(
-            _has(pertoken_scale, x1.shape[:1], torch.float32), "pertoken_scale is (M,), of fp32"
-        )
+        require(has(pertoken_scale, x1.shape[:1], torch.float32), "pertoken_scale is (M,), of fp32")
 
     def shapes(x: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
         return x.new_empty(len(x), weight.shape[1], dtype=dtype)
@@ -254,8 +257,8 @@ def quant_matmul(
     def compute(
         x: Tensor, weight: Tensor, scale: Tensor, pertoken_scale: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        if scale.dtype == torch.int64:  # ops-nn's TransQuantParamV2 keeps 19 bits of an fp32.
-            scale = (scale.int() & ~0x1FFF).view(torch.float32)
+        if scale.dtype == torch.int64:
+            scale = scale_in_bits(scale)
         sums = product(x, weight)
         if bias is not None and bias.dtype == torch.int32:
             sums = sums + bias

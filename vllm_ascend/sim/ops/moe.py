@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_ascend.sim.launch import scratch
 from vllm_ascend.sim.layout import NZ, layout_of
-from vllm_ascend.sim.ops import int8
+from vllm_ascend.sim.ops import int4, int8
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
 
@@ -149,7 +149,9 @@ def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     *,
+    bias: list[Tensor] | None = None,
     scale: list[Tensor] | None = None,
+    antiquant_scale: list[Tensor] | None = None,
     per_token_scale: list[Tensor] | None = None,
     group_list: Tensor,
     split_item: int = 0,
@@ -162,6 +164,19 @@ def grouped_matmul(
     _check_groups(rows, experts, group_list)
     scales = [*(per_token_scale or ()), *(scale or ())]
     dtype = int8.SCALAR_TYPES.get(output_dtype, rows.dtype)
+    if experts.dtype == torch.int32:
+        if group_list_type != 1:
+            raise NotImplementedError("The software NPU's int4 groups are given by their lengths.")
+        if rows.dtype == torch.int8:
+            require(not antiquant_scale, "int8 rows take no antiquant_scale")
+            return int4.with_int8_rows(rows, experts, group_list, dtype, [*scales, *(bias or ())])
+        require(
+            not scales and dtype == rows.dtype, "float rows take no scale, and keep their dtype"
+        )
+        if not bias:
+            return int4.with_float_rows(rows, experts, group_list, antiquant_scale or [])
+    if bias or antiquant_scale:
+        raise NotImplementedError("The software NPU has no such bias or antiquant_scale.")
     if scales:
         require(len(scales) == 2, "int8 has a scale and a per_token_scale")
         row_scales, weight_scales = scales

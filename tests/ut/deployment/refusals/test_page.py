@@ -31,7 +31,7 @@ def test_features():
         "Head sizes": listed(HEAD_SIZES),
         "Experts": listed(support.ROUTING_FEATURES),
         "Formats": listed(support.FORMATS),
-        "W8A8 checkpoints": listed(support.QUANTIZATIONS),
+        "Quantised checkpoints": listed(support.QUANTIZATIONS),
         "Speculative methods": listed(support.METHODS),
     }
 

@@ -16,7 +16,7 @@ from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplu
 from vllm_ascend.ops.moe.dispatch import AllGatherDispatcher
 from vllm_ascend.ops.moe.experts import AscendMoEMethod, AscendMoEMethodBase
 from vllm_ascend.ops.moe.routing import Gating
-from vllm_ascend.quantization import w8a8
+from vllm_ascend.quantization import w4a8, w4a16, w8a8
 
 PADDED = 5
 NUM_EXPERTS = 8
@@ -135,7 +135,7 @@ class Experts:
 class Int8Experts(Experts):
     """By default they have the sizes of Qwen3-30B-A3B's."""
 
-    method = w8a8.Int8MoEMethod
+    method: ClassVar[type[AscendMoEMethodBase]] = w8a8.Int8MoEMethod
     hidden: int = 2048
     width: int = 768
 
@@ -158,6 +158,62 @@ class Int8Experts(Experts):
         return super().run(x, logits, is_padding).bfloat16()
 
 
+def _nibbles(values: Tensor, dim: int) -> Tensor:
+    """Packs neighbours along `dim` into a byte, the first one low."""
+    low, high = values.unflatten(dim, (-1, 2)).unbind(dim + 1)
+    return (low & 0x0F) | (high << 4)
+
+
+@dataclass
+class W4A8Experts(Int8Experts):
+    """CANN's page has only groups of 256, but its tiling also takes a scale for each channel."""
+
+    method = w4a8.W4A8MoEMethod
+
+    def _add_weight(self, name: str, output_size: int, input_size: int) -> Tensor:
+        values = torch.randint(-8, 8, (self.local, output_size, input_size), dtype=torch.int8)
+        scales = (1 + torch.rand(self.local, output_size, 1)) / 8 * input_size**-0.5
+        weight, weight_scale = npu(_nibbles(values, dim=1)), npu(scales)
+        setattr(self.layer, f"{name}_correction", w4a8.convert(weight, weight_scale))
+        setattr(self.layer, f"{name}_weight", weight)
+        setattr(self.layer, f"{name}_weight_scale", weight_scale)
+        return values * scales
+
+
+@dataclass
+class W4A16Experts(Experts):
+    """By default they are Kimi-K2.5's, on one rank of 16."""
+
+    method = w4a16.W4A16MoEMethod
+    hidden: int = 7168
+    group_size: int = 32
+
+    def _add_weight(self, name: str, output_size: int, input_size: int) -> Tensor:
+        values = torch.randint(-8, 8, (self.local, output_size, input_size), dtype=torch.int8)
+        scales = 1 + torch.rand(self.local, output_size, input_size // self.group_size)
+        scales = (scales / 8 * input_size**-0.5).to(self.dtype)
+        weight = npu(_nibbles(values + 8, dim=2).view(torch.int32))
+        weight_scale = npu(scales)
+        w4a16.convert(weight, weight_scale)
+        setattr(self.layer, f"{name}_weight_packed", weight)
+        setattr(self.layer, f"{name}_weight_scale", weight_scale)
+        return values * scales.float().repeat_interleave(self.group_size, dim=2)
+
+
+@probe("W4A16 experts: only padding", W4A16Experts, hidden=256, padded=ROWS)
+@probe(
+    "W4A16 experts: large ones in groups of 128, fp16",
+    W4A16Experts,
+    local=3,
+    hidden=1024,
+    width=1152,
+    group_size=128,
+    dtype=torch.half,
+)
+@probe("W4A16 experts", W4A16Experts)
+@probe("W4A8 experts: only padding", W4A8Experts, hidden=256, width=64, padded=ROWS)
+@probe("W4A8 experts: half of them on another rank, fp16", W4A8Experts, local=4, dtype=torch.half)
+@probe("W4A8 experts: as DeepSeek-V3 on one rank of 16", W4A8Experts, hidden=7168, width=128)
 @probe("W8A8 experts: too wide to fuse", Int8Experts, hidden=128, width=5184)
 @probe("W8A8 experts: only padding", Int8Experts, hidden=256, width=128, padded=ROWS)
 @probe("W8A8 experts: half of them on another rank, fp16", Int8Experts, local=4, dtype=torch.half)
@@ -171,9 +227,11 @@ def experts(kind: type[Experts] = Experts, **shape: Any) -> Pairs:
     yield layer.run(*map(npu, inputs)), layer.reference(*inputs)
 
 
+@probe("Graph: W4A16 experts", W4A16Experts, hidden=256)
+@probe("Graph: W4A8 experts", W4A8Experts, hidden=256)
 @probe("Graph: experts are routed anew at each replay")
-def experts_replay() -> Pairs:
-    layer = Experts(local=4)
+def experts_replay(kind: type[Experts] = Experts, **shape: Any) -> Pairs:
+    layer = kind(local=4, **shape)
     buffers = [npu(values) for values in layer.inputs()]
     graph, result = captured(lambda: layer.run(*buffers))
     inputs = layer.inputs()
