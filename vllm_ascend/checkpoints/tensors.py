@@ -31,7 +31,7 @@ DRAFT_LEFTOVERS = (r"(^|\.)confidence_head\.",)  # Only adaptive verification re
 # A target may not have built these parts. vLLM would stop at some, so it never sees them.
 SPARE_PARTS = (
     r"(^|\.)mtp(_layers)?\.",
-    r"(^|\.)(visual|(vision|audio)_(tower|model|encoder)|multi_modal_projector)\.",
+    r"(^|\.)(visual|(vision|audio)_(tower|model|encoder)|(multi_modal|mm)_projector)\.",
 )
 MAX_LISTED_NAMES = 8
 

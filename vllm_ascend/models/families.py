@@ -106,6 +106,7 @@ _ROWS = (
         model_class=".deepseek:AscendDeepSeek",
         mtp=OwnDraft("DeepSeekMTPModel", ".latent_mtp:AscendDeepSeekMtp"),
     ),
+    Family(name="Kimi-K2.5 and K2.6", architecture="KimiK25ForConditionalGeneration"),
     Family(
         name="DeepSeek-V3.2",
         architecture="DeepseekV32ForCausalLM",
