@@ -7,15 +7,22 @@ from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 
 MAX_LEN = 320
-OTHER_MODES = ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL")
+OTHER_MODES = ("NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL")
 
 
 @pytest.fixture(
     scope="module",
-    params=["FULL_DECODE_ONLY", *(pytest.param(m, marks=pytest.mark.nightly) for m in OTHER_MODES)],
+    params=[None, *(pytest.param(m, marks=pytest.mark.nightly) for m in OTHER_MODES)],
+    ids=lambda mode: mode or "default",
 )
 def engine(checkpoints, request):
     target = checkpoints.target("qwen3_moe")
+    graphs = {
+        "decode_cudagraph_capture_request_sizes": [1, 3],
+        "prefill_cudagraph_capture_token_sizes": [5, 13, 48],
+    }
+    if request.param:
+        graphs["cudagraph_mode"] = request.param
     with Engine(
         target,
         speculative_config=checkpoints.speculation("dflash", target),
@@ -26,11 +33,7 @@ def engine(checkpoints, request):
         max_num_batched_tokens=64,
         kv_cache_memory_bytes=None,  # So that memory is profiled, with the draft.
         gpu_memory_utilization=0.1,
-        compilation_config={
-            "cudagraph_mode": request.param,
-            "decode_cudagraph_capture_request_sizes": [1, 3],
-            "prefill_cudagraph_capture_token_sizes": [5, 13],
-        },
+        compilation_config=graphs,
     ) as engine:
         engine.watch()
         engine.on_workers(probe.watch_dispatch)
@@ -43,17 +46,29 @@ def engine(checkpoints, request):
         ([5, 9, 2, 7], [0, 0, 0, 1]),
         ([6], [1]),
         ([3, 250], [0, 1]),
+        ([3, 64 + 64 + 37], [0, 1]),
         ([4, 5, 6, 7, 8], [1, 1, 1, 1, 0]),
     ],
-    ids=["3 and 1", "1 and 0", "decode and prefill", "above the largest graph"],
+    ids=[
+        "3 and 1",
+        "1 and 0",
+        "decode and prefill",
+        "decode and a short chunk",
+        "above the largest decode graph",
+    ],
 )
 def test_uneven_loads_give_one_cards_text_and_drafts(checkpoints, engine, lengths, ranks):
     target = checkpoints.target("qwen3_moe")
     models = checkpoints.models[checkpoints.draft("dflash", target)], checkpoints.models[target]
     prompts = random_prompts(lengths, seed=len(lengths))
     engine.drafts()
+    engine.on_workers(probe.take_steps)
     assert_greedy(models[1], prompts, engine.tokens(prompts, ranks=ranks), EXACT)
     assert worst_draft_error(*models, engine.drafts()) < tolerance(EXACT)
+    (mode, _) = engine.on_workers(lambda worker: worker.compilation_config.cudagraph_mode)
+    steps = [step for rank in engine.on_workers(probe.take_steps) for step in rank]
+    if max(lengths) < 250:  # That one's chunks are all too long for a graph.
+        assert probe.pads_a_prompt_in_pieces(steps) == mode.has_piecewise_cudagraphs()
 
 
 def cache_bytes(worker):

@@ -40,7 +40,7 @@ def assert_exact(checkpoints, target, draft, prompts, answers, drafts):
     ("draft", "mode"),
     [
         ("mtp", "FULL_AND_PIECEWISE"),
-        ("dspark", "FULL_DECODE_ONLY"),
+        ("dspark", "FULL_AND_PIECEWISE"),
         pytest.param("mtp", "FULL", marks=nightly),
         pytest.param("dspark", "NONE", marks=nightly),
     ],
@@ -62,6 +62,7 @@ def test_the_target_and_its_draft_equal_their_references(checkpoints, draft, mod
     assert_exact(checkpoints, target, draft, PROMPTS, answers, drafts)
     assert cached == 256 and captured == planned and 0 < accepted < drafted
     assert {step[0] for step in steps} - {"NONE"} == {m for m in ("FULL", "PIECEWISE") if m in mode}
+    assert probe.pads_a_prompt_in_pieces(steps) == ("PIECEWISE" in mode)
     if EXACT:
         assert_one_key_fewer_would_show(checkpoints.models[target], PROMPTS, answers)
         assert costs["blocking_reads"] == costs["task_updates"] == 0
@@ -73,7 +74,7 @@ def test_the_published_window_ratios_and_top_k(checkpoints):
     target, (long,) = deepseek_v4.write(checkpoints, short=False), random_prompts([2557])
     options = dict(max_model_len=2816, max_num_batched_tokens=1000, block_size=128)
     options.update(kv_cache_memory_bytes=1 << 28)
-    options = few_graphs("FULL_DECODE_ONLY") | options
+    options = few_graphs("FULL_AND_PIECEWISE") | options
     with Engine(target, speculative_config=deepseek_v4.speculation("mtp", 2), **options) as engine:
         engine.watch()
         answers = engine.tokens([long], greedy(6))
@@ -97,7 +98,7 @@ def test_the_published_window_ratios_and_top_k(checkpoints):
 def test_ranks_of_which_one_may_idle(checkpoints, draft, options):
     target, options = (
         deepseek_v4.write(checkpoints, draft),
-        options | few_graphs("FULL_DECODE_ONLY"),
+        options | few_graphs("FULL_AND_PIECEWISE"),
     )
     with Engine(target, speculative_config=deepseek_v4.speculation(draft), **options) as engine:
         engine.watch()
@@ -158,7 +159,7 @@ def test_w8a8_in_bf16_with_graphs_and_a_draft_as_users_run_it(checkpoints, draft
     target = deepseek_v4.write_w8a8(checkpoints, deepseek_v4.write(checkpoints, draft), draft)
     judge = Judge(checkpoints.models[target], torch.bfloat16)
     prompts = random_prompts(range(50, 120, 10))
-    options = options | few_graphs("FULL_DECODE_ONLY")
+    options = options | few_graphs("FULL_AND_PIECEWISE")
     speculation = deepseek_v4.speculation(draft)
     with Engine(target, dtype="bfloat16", speculative_config=speculation, **options) as engine:
         engine.watch()

@@ -90,11 +90,12 @@ def test_soak(checkpoints):
     assert host_late - host_early < 64 << 20
 
 
-def test_default_piecewise_sizes_fit_the_streams_of_a_deep_model(checkpoints):
+def test_default_piecewise_sizes_fit_an_old_drivers_streams(checkpoints):
     target = checkpoints.target(num_hidden_layers=64, hidden_size=64, num_attention_heads=2)
     draft = checkpoints.draft("dflash", target, hidden_size=64)
     with Engine(
         target,
+        env={"VLLM_ASCEND_DRIVER_VERSION": "25.2.0"},
         speculative_config={"method": "dflash", "model": draft, "num_speculative_tokens": 3},
         compilation_config={"cudagraph_mode": "PIECEWISE"},
         tensor_parallel_size=2,

@@ -50,7 +50,6 @@ def test_nothing_reads_a_graphs_output_after_another_has_run(checkpoints, prompt
     with Engine(
         target,
         speculative_config=speculation,
-        compilation_config={"cudagraph_mode": "FULL_AND_PIECEWISE"},
         max_num_seqs=5,
         max_num_batched_tokens=64,
     ) as engine:

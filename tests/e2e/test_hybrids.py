@@ -27,8 +27,8 @@ WIDE = dict(linear_key_head_dim=128, linear_value_head_dim=128, num_key_value_he
 
 
 @contextlib.contextmanager
-def start(target, speculation=None, mode="FULL_DECODE_ONLY", **options):
-    graphs = GRAPHS | {"cudagraph_mode": mode, "prefill_cudagraph_capture_token_sizes": [24, 96]}
+def start(target, speculation=None, mode="FULL_AND_PIECEWISE", **options):
+    graphs = GRAPHS | {"cudagraph_mode": mode, "prefill_cudagraph_capture_token_sizes": [24, 144]}
     usual = dict(max_num_seqs=4, max_num_batched_tokens=160, kv_cache_memory_bytes=256 << 20)
     usual.update(compilation_config=graphs, language_model_only=True, jit_monitor_mode="error")
     with Engine(target, speculative_config=speculation, **usual | options) as engine:
@@ -64,7 +64,9 @@ def test_mtp_with_requests_joining_and_crossing_blocks(dense):
     steps, _ = assert_joining(model, engine, random_prompts([120, 1, 250, 40, 3]))
     assert_drafts(reference, model, engine)
     assert any(mode == "FULL" and real < padded for mode, real, padded, _ in steps)
-    assert max(max(rows) for *_, rows in steps) > 64  # The chunk operator has run.
+    assert probe.pads_a_prompt_in_pieces(steps, verify_len=4)
+    # The chunk operator has run, between pieces.
+    assert any(mode == "PIECEWISE" and max(rows) > 64 for mode, *_, rows in steps)
     accepted = engine.counter("vllm:spec_decode_num_accepted_tokens")
     assert 0 < accepted < engine.counter("vllm:spec_decode_num_draft_tokens")
 
@@ -75,7 +77,8 @@ def test_no_graph_is_beyond_what_the_states_admit(dense):
     most = max(len(rows) for *_, rows in steps)
     ((captured, planned),) = engine.on_workers(probe.captured_and_planned)
     assert 1 < most < 6 and captured == planned
-    assert captured == ([4, 4 * most], sorted([*range(1, most + 1), 4, 4 * most]))
+    first_passes = sorted([4, 4 * most, 24, 144])
+    assert captured == (first_passes, sorted([*range(1, most + 1), *first_passes]))
 
 
 def test_preemption_and_prefix_hits(dense):
@@ -95,6 +98,10 @@ def test_a_step_reads_once_and_updates_only_attention(dense):
     assert (step["blocking_reads"], step["task_updates"]) == (1, attention_layers + mtp_passes)
 
 
+def largest_decode_graph(worker):
+    return max(batch.num_reqs for batch in worker.model_runner.cudagraph_manager.graphs)
+
+
 @pytest.mark.parametrize("mode", ["direct", pytest.param("layerwise", marks=NIGHTLY)])
 def test_default_graphs_beside_a_profiled_cache_and_after_a_reload(checkpoints, mode):
     """The norms' factors and the convolution's taps are kept in forms of our own."""
@@ -102,9 +109,10 @@ def test_default_graphs_beside_a_profiled_cache_and_after_a_reload(checkpoints, 
     options = dict(gpu_memory_utilization=0.15, kv_cache_memory_bytes=None, max_num_seqs=256)
     env = {"VLLM_RELOAD_MODE": mode} if mode == "layerwise" else {}
     with Engine(target, env, load_format="dummy", max_num_batched_tokens=256, **options) as engine:
-        ((captured, _),) = engine.on_workers(probe.captured_and_planned)
+        engine.on_workers(probe.captured_and_planned)
         (blocks,) = engine.on_workers(lambda worker: worker.model_runner.kv_cache_config.num_blocks)
-        assert captured[0][-1] == (blocks - 1) // len(hybrids.TEXT["layer_types"]) < 256
+        (most,) = engine.on_workers(largest_decode_graph)
+        assert most == (blocks - 1) // len(hybrids.TEXT["layer_types"]) < 256
         engine.on_workers(lambda worker: setattr(worker.load_config, "load_format", "auto"))
         engine.on_workers(lambda worker: worker.reload_weights(weights_path=target))
         assert_greedy(checkpoints.models[target], prompts, engine.tokens(prompts), EXACT)
@@ -114,7 +122,7 @@ def test_qwen3_next_with_fifteen_tokens_of_dflash2(checkpoints):
     target = hybrids.write(checkpoints, "qwen3_next", **WIDE)
     speculation = checkpoints.speculation("dflash2", target, 15, draft_sample_method="greedy")
     model, draft = checkpoints.models[target], checkpoints.models[speculation["model"]]
-    with start(target, speculation, "FULL_AND_PIECEWISE") as engine:
+    with start(target, speculation) as engine:
         assert engine.on_workers(lambda worker: worker.cache_config.block_size)[0] > 128
         steps, _ = assert_joining(model, engine, random_prompts([245, 1, 30, 70], seed=3))
         drafts = [*engine.drafts().items()][::2]

@@ -53,7 +53,9 @@ def assert_serves(checkpoints, target, speculation, reference, **options):
     exact = EXACT and "dtype" not in options
     with Engine(target, speculative_config=speculation, **START | options) as engine:
         engine.watch()
+        engine.on_workers(probe.watch_dispatch)
         assert_sees(engine, scenes, reference, exact)
+        assert probe.pads_a_prompt_in_pieces(engine.on_workers(probe.take_steps)[0])
         (again,) = assert_sees(engine, scenes[-1:], reference, exact)
         (other,) = assert_sees(engine, [twin], reference, exact)
     assert again.num_cached_tokens > other.num_cached_tokens == 0

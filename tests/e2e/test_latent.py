@@ -48,15 +48,15 @@ def cached_values(worker):
 @pytest.mark.parametrize(
     ("case", "draft", "mode"),
     [
-        ("v3", "mtp", "FULL_DECODE_ONLY"),
+        ("v3", "mtp", "FULL_AND_PIECEWISE"),
         ("v3.2", "mtp", "FULL_AND_PIECEWISE"),
-        ("glm-flash", "mtp", "FULL_DECODE_ONLY"),
+        ("glm-flash", "mtp", "FULL_AND_PIECEWISE"),
         pytest.param("v2-lite", "eagle3", "FULL_AND_PIECEWISE", marks=nightly),
         pytest.param("glm-5", "mtp", "FULL", marks=nightly),
         pytest.param("v2", "dspark", "NONE", marks=nightly),
         pytest.param("kimi", "dflash-window", "FULL_DECODE_ONLY", marks=nightly),
         pytest.param("v3", "ngram", "PIECEWISE", marks=nightly),
-        pytest.param("v3.2", "dflash", "FULL_DECODE_ONLY", marks=nightly),
+        pytest.param("v3.2", "dflash", "FULL_AND_PIECEWISE", marks=nightly),
         pytest.param("glm-5-shared", "eagle3", "FULL_AND_PIECEWISE", marks=nightly),
     ],
 )
@@ -74,6 +74,7 @@ def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft,
     assert_greedy(model, prompts, answers, EXACT)
     assert cached >= 128 and captured == planned
     assert {step[0] for step in steps} - {"NONE"} == {m for m in ("FULL", "PIECEWISE") if m in mode}
+    assert probe.pads_a_prompt_in_pieces(steps) == ("PIECEWISE" in mode)
     if reference is not None:
         assert worst_draft_error(reference, model, drafts) < tolerance(EXACT)
 
@@ -102,7 +103,7 @@ def test_two_ranks_of_which_one_may_idle(checkpoints, case, options):
     target = latent.write(checkpoints, case)
     config, reference = speculation(checkpoints, "mtp", target, tokens=2)
     with Engine(
-        target, speculative_config=config, **few_graphs("FULL_DECODE_ONLY"), **options
+        target, speculative_config=config, **few_graphs("FULL_AND_PIECEWISE"), **options
     ) as engine:
         engine.watch()
         answers = engine.tokens(PROMPTS[:2], greedy(6), ranks=[0, 0])
@@ -118,7 +119,7 @@ def test_bf16_on_two_ranks_with_graphs_and_a_draft(checkpoints):
     reference = noise.with_draft(checkpoints.models[target], latent.Mtp(checkpoints, target))
     judge, config = Judge(reference, torch.bfloat16), mtp(checkpoints, target)
     alone, together = random_prompts([5, 40, 1, 17]), random_prompts([9, 300, 23], seed=1)
-    options = DP2 | EXPERT_PARALLEL | few_graphs("FULL_DECODE_ONLY")
+    options = DP2 | EXPERT_PARALLEL | few_graphs("FULL_AND_PIECEWISE")
     with Engine(target, dtype="bfloat16", speculative_config=config, **options) as engine:
         engine.watch()
         engine.on_workers(probe.watch_dispatch)
@@ -211,7 +212,7 @@ def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, dtype, options):
     if case == "glm-5":
         fold_final_norms(target)
     judge, config = Judge(checkpoints.models[target], rounding), mtp(checkpoints, source)
-    options = options | few_graphs("FULL_DECODE_ONLY")
+    options = options | few_graphs("FULL_AND_PIECEWISE")
     with Engine(target, dtype=dtype, speculative_config=config, **options) as engine:
         engine.watch()
         # An indexer keeps every key of these, so that no swapped key adds to the noise.
@@ -232,7 +233,7 @@ def test_w8a8_with_its_mtp_layer(checkpoints, case, recipe, dtype, options):
 @nightly
 def test_a_reload_reaches_the_absorbed_weights_in_a_graph(checkpoints):
     first, second = latent.write(checkpoints, "v3.2"), latent.write(checkpoints, "v3.2", seed=2)
-    with Engine(first, **few_graphs("FULL_DECODE_ONLY")) as engine:
+    with Engine(first, **few_graphs("FULL_AND_PIECEWISE")) as engine:
         engine.on_workers(lambda worker: worker.reload_weights(weights_path=second))
         assert_greedy(checkpoints.models[second], SHORT, engine.tokens(SHORT, greedy(6)), EXACT)
 

@@ -30,6 +30,7 @@ MORE_LAYOUTS = {
 }
 COVERING = [
     (None, "FULL_DECODE_ONLY", "one"),
+    ("dflash", "FULL_AND_PIECEWISE", "flash"),
     ("dflash", "PIECEWISE", "one"),
     ("dflash", "FULL", "one"),
     ("dspark", "FULL_AND_PIECEWISE", "tp2"),
@@ -40,8 +41,8 @@ COVERING = [
 EVERY = [
     *itertools.product((None, "dflash", "dspark"), MODES, LAYOUTS),
     *(("dflash", mode, "flash") for mode in MODES),
-    *(("dflash", "FULL_DECODE_ONLY", layout) for layout in MORE_LAYOUTS if layout != "flash"),
-    *(("eagle3", "FULL_DECODE_ONLY", layout) for layout in ("tp2", "dp2", "flash")),
+    *(("dflash", "FULL_AND_PIECEWISE", layout) for layout in MORE_LAYOUTS if layout != "flash"),
+    *(("eagle3", "FULL_AND_PIECEWISE", layout) for layout in ("tp2", "dp2", "flash")),
 ]
 CELLS = COVERING + [
     pytest.param(*cell, marks=pytest.mark.nightly) for cell in EVERY if cell not in COVERING
@@ -81,6 +82,7 @@ def test_text_and_drafts_equal_the_eager_run(checkpoints, eager_run, prompts, dr
     modes = {step[0] for step in steps}
     assert modes - {"NONE"} == {name for name in ("FULL", "PIECEWISE") if name in mode}
     assert any(padded > real for _, real, padded, _ in steps) == (mode != "NONE")
+    assert probe.pads_a_prompt_in_pieces(steps) == ("PIECEWISE" in mode)
 
 
 @pytest.mark.parametrize(

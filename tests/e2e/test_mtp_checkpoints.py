@@ -65,7 +65,7 @@ def tables_of_the_drafts_own(worker):
 def glm(checkpoints):
     target = routed.write(checkpoints, "glm")
     speculation, _ = routed.speculation(checkpoints, "mtp", target)
-    with start(target, speculation, "FULL_DECODE_ONLY") as engine:
+    with start(target, speculation, "FULL_AND_PIECEWISE") as engine:
         engine.watch()
         yield engine, target
 
@@ -112,7 +112,9 @@ def test_a_layerwise_reload_reaches_the_mtp_layer(checkpoints):
     first = latent.write(checkpoints, "v3")
     second = with_another_mtp_layer(checkpoints, latent.write(checkpoints, "v3", seed=2))
     speculation, _ = routed.speculation(checkpoints, "mtp", first)
-    with start(first, speculation, "FULL_DECODE_ONLY", {"VLLM_RELOAD_MODE": "layerwise"}) as engine:
+    with start(
+        first, speculation, "FULL_AND_PIECEWISE", {"VLLM_RELOAD_MODE": "layerwise"}
+    ) as engine:
         engine.watch()
         reload(engine, second)
         assert_equal_to(engine, checkpoints.models[second], checkpoints.models[second, "mtp"])

@@ -20,10 +20,9 @@ TARGETS = {
     "minimax": lambda checkpoints: routed.write(checkpoints, "minimax"),
     "qwen3_5": lambda checkpoints: hybrids.write(checkpoints, "qwen3_5"),
 }
-GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 3, 8]}
-PIECES = GRAPHS | {
-    "cudagraph_mode": "FULL_AND_PIECEWISE",
-    "prefill_cudagraph_capture_token_sizes": [16],
+GRAPHS = {
+    "decode_cudagraph_capture_request_sizes": [1, 3, 8],
+    "prefill_cudagraph_capture_token_sizes": [16, 64],
 }
 
 
@@ -31,7 +30,7 @@ PIECES = GRAPHS | {
     ("case", "kind", "options"),
     [
         ("glm", "mtp", {}),
-        nightly("qwen3", "dflash", dict(pipeline_parallel_size=3, compilation_config=PIECES)),
+        nightly("qwen3", "dflash", dict(pipeline_parallel_size=3)),
         nightly("qwen3", "dspark", dict(tensor_parallel_size=2)),
         nightly("phi3", "eagle3", {}),
         nightly("minimax", "ngram", dict(enforce_eager=True)),
@@ -48,7 +47,10 @@ def test_as_transformers(checkpoints, case, kind, options):
     ) as engine:
         for captured, planned in engine.on_workers(probe.captured_and_planned):
             assert captured == planned
+        engine.on_workers(probe.watch_dispatch)
         routed.assert_serves(checkpoints, engine, target, draft)
+        for steps in engine.on_workers(probe.take_steps):
+            assert probe.pads_a_prompt_in_pieces(steps) != ("enforce_eager" in options)
         if draft:
             accepted = engine.counter("vllm:spec_decode_num_accepted_tokens")
             assert 0 < accepted < engine.counter("vllm:spec_decode_num_draft_tokens")

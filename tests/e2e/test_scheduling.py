@@ -62,6 +62,7 @@ def test_one_graph_serves_a_batch_that_drains_and_refills(engine, check):
 def test_chunked_prefill_beside_decodes(engine, check):
     steps = check(engine, random_prompts([3, 200, 7, 150]))
     assert any(K + 1 in rows and max(rows) > 32 for *_, rows in steps)
+    assert probe.pads_a_prompt_in_pieces(steps, verify_len=K + 1)
 
 
 def test_preemption_and_slot_reuse(engine, check):
@@ -84,7 +85,7 @@ def test_a_fresh_prompt_of_a_verifications_length_is_not_verified(engine, check,
     engine.call(late_arrival, random_prompts(lengths))
     steps = engine.on_workers(probe.take_steps)[0]
     first = next(step for step in steps if step[3] == [K + 1] * len(lengths))
-    assert first[0] == "NONE"
+    assert first[0] == "PIECEWISE"
     assert steps[-1][0] == "FULL"
 
 

@@ -16,8 +16,8 @@ NIGHTLY = pytest.mark.nightly
 @pytest.fixture(
     scope="module",
     params=[
-        ("dflash", "FULL_DECODE_ONLY"),
-        pytest.param(("dflash", "FULL_AND_PIECEWISE"), marks=NIGHTLY),
+        ("dflash", "FULL_AND_PIECEWISE"),
+        pytest.param(("dflash", "FULL_DECODE_ONLY"), marks=NIGHTLY),
     ],
     ids="-".join,
 )
@@ -36,7 +36,7 @@ def served(checkpoints, request):
         compilation_config={
             "cudagraph_mode": mode,
             "decode_cudagraph_capture_request_sizes": [1, 3],
-            "prefill_cudagraph_capture_token_sizes": [5],
+            "prefill_cudagraph_capture_token_sizes": [5, 11],
         },
     ) as engine:
         engine.watch()
@@ -85,6 +85,17 @@ def test_text_and_drafts(served, lengths, ranks, a_step):
     assert_greedy(target, prompts, engine.tokens(prompts, greedy(16), ranks), EXACT)
     assert worst_draft_error(draft, target, engine.drafts()) < tolerance(EXACT)
     assert a_step in {step[:3] for steps in engine.on_workers(probe.take_steps) for step in steps}
+
+
+def test_a_prompt_in_pieces_of_an_odd_size_beside_an_idle_rank(served):
+    engine, target, draft = served
+    prompts = random_prompts([7], seed=4)
+    engine.drafts(), engine.on_workers(probe.take_steps)
+    assert_greedy(target, prompts, engine.tokens(prompts, greedy(4), ranks=[1]), EXACT)
+    assert worst_draft_error(draft, target, engine.drafts()) < tolerance(EXACT)
+    mode, *_ = engine.on_workers(lambda worker: worker.compilation_config.cudagraph_mode)
+    steps = engine.on_workers(probe.take_steps)[-1]
+    assert probe.pads_a_prompt_in_pieces(steps) == mode.has_piecewise_cudagraphs()
 
 
 @pytest.mark.software_npu

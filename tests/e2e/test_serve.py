@@ -68,7 +68,7 @@ def test_the_demo_answers_chats_with_accepted_drafts(smol, method):
     assert_greedy(smol, [whole.prompt_token_ids], answers_in(again), exact=False)
     assert f"vllm serve {SMOL} --host 127.0.0.1" in log
     assert ("using the software NPU" in log) == EXACT
-    assert "FULL_DECODE_ONLY graphs for decode batches up to 4 (4 target, 4 draft" in log
+    assert "FULL_AND_PIECEWISE graphs for decode batches up to 4 (4 target, 4 draft" in log
 
 
 @pytest.mark.parametrize(
@@ -173,5 +173,6 @@ def test_default_flags_give_all_256_requests_graphs(checkpoints):
         count=256,
     )
     assert (
-        "256 of 256 requests admitted; FULL_DECODE_ONLY graphs for decode batches up to 256" in log
+        "256 of 256 requests admitted; FULL_AND_PIECEWISE graphs for decode batches up to 256"
+        in log
     )

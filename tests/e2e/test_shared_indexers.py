@@ -33,7 +33,7 @@ def keeping_the_first_choice(reference):
 @pytest.mark.parametrize(
     ("graphs", "last_layer_shares"),
     [
-        ("FULL_DECODE_ONLY", False),
+        ("FULL_AND_PIECEWISE", False),
         pytest.param("FULL_AND_PIECEWISE", True, marks=pytest.mark.nightly),
     ],
 )

@@ -85,6 +85,14 @@ def take_steps(worker):
     return steps
 
 
+def pads_a_prompt_in_pieces(steps, verify_len=None):
+    """With `verify_len`, that step must also hold a request that decodes so many rows."""
+    return any(
+        mode == "PIECEWISE" and real < padded and (verify_len is None or verify_len in rows[:-1])
+        for mode, real, padded, rows in steps
+    )
+
+
 def captured_and_planned(worker):
     """The rows of the target's and the draft's graphs, as captured and as planned."""
     from vllm.distributed import get_pp_group

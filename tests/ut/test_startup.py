@@ -52,8 +52,11 @@ def test_chips():
             chip_of(other)
 
 
-def test_the_drivers_version(tmp_path):
+def test_the_drivers_version(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_ASCEND_DRIVER_VERSION", raising=False)
     file = tmp_path / "version.info"
     assert runtime.driver_version(file) is None
     file.write_text("Version=24.1.rc3\nascendhal_version=7.35.23\n")
     assert runtime.driver_version(file) == "24.1.rc3"
+    monkeypatch.setenv("VLLM_ASCEND_DRIVER_VERSION", "25.5.1")
+    assert runtime.driver_version(file) == "25.5.1"

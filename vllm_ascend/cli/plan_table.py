@@ -14,6 +14,7 @@ def table(facts: Facts) -> str:
         "Graph mode": facts["graph_mode"],
         "Target graphs": _graphs(facts["target_graphs"]),
         "Draft graphs": _graphs(facts["draft_graphs"]),
+        "Pieces": _pieces(facts["target_graphs"] + facts["draft_graphs"]),
         "Padding": f"{facts['padding']:.1%} of real rows",
         "Streams": "{used} of {available}".format(**facts["streams"]),
     }
@@ -31,13 +32,15 @@ def table(facts: Facts) -> str:
 
 
 def _graphs(graphs: list[Facts]) -> str:
-    text = str(len(graphs))
-    pieces = sum(graph["pieces"] for graph in graphs)
-    if pieces > len(graphs):
-        text += f" in {pieces} pieces"
-    if graphs:
-        text += f", of {', '.join(str(graph['rows']) for graph in graphs)} rows"
-    return text
+    rows = [graph["rows"] for graph in graphs if graph["pieces"] == 1]
+    return f"{len(rows)}, of {', '.join(map(str, rows))} rows" if rows else "0"
+
+
+def _pieces(graphs: list[Facts]) -> str:
+    in_pieces = [graph for graph in graphs if graph["pieces"] > 1]
+    count = sum(graph["pieces"] for graph in in_pieces)
+    rows = sorted({graph["rows"] for graph in in_pieces})
+    return f"{count}, for steps of {', '.join(map(str, rows))} rows" if rows else "0"
 
 
 def _batches(batches: list[Facts]) -> list[str]:

@@ -1,5 +1,6 @@
 """Fills in what the user left unset, from the plan, and checks what they did set."""
 
+import copy
 import os
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
@@ -11,13 +12,13 @@ from vllm_ascend.deployment.plan import report
 from vllm_ascend.deployment.plan.config import deployment_of, plan_of
 from vllm_ascend.deployment.plan.model import default_sizes
 from vllm_ascend.device.chips import BLOCK_SIZE, Chip
+from vllm_ascend.graph.sizes import graph_sizes
 from vllm_ascend.graph.streams import driver_has_limit
 
 logger = init_logger(f"vllm.{__name__}")
 
 WORKER = "vllm_ascend.worker.worker.AscendWorker"
-# A 64-layer model takes 65 graphs for each piecewise size, and one for each FULL size.
-DEFAULT_MODE = CUDAGraphMode.FULL_DECODE_ONLY
+DEFAULT_MODE = CUDAGraphMode.FULL_AND_PIECEWISE
 MODE_BY_LEVEL = {0: CUDAGraphMode.NONE, 1: CUDAGraphMode.PIECEWISE}
 # These rule out capture, by torch_npu's NPUGraph.cpp and the official plugin's design notes on
 # ACL graphs.
@@ -28,7 +29,8 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     """vLLM calls this again whenever it copies the configuration, so it is idempotent."""
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE
-    if is_runtime_default(compilation.cudagraph_mode):
+    mode_is_unset = is_runtime_default(compilation.cudagraph_mode)
+    if mode_is_unset:
         compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
     cache = config.cache_config
     kind = cache_kind_of(config.model_config)
@@ -44,6 +46,18 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
         spec.attention_backend = config.attention_config.backend  # vLLM would choose afresh.
     _fit_scheduler_to_drafts(config, chip)
     _choose_graph_sizes(config, chip)
+    if mode_is_unset and compilation.cudagraph_mode == DEFAULT_MODE and not _fits(config, chip):
+        logger.warning_once("Prompts run eagerly: in pieces, your sizes take too many streams.")
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+
+def _fits(config: VllmConfig, chip: Chip) -> bool:
+    """Whether the streams safely hold the pieces of the sizes at which vLLM will arrive."""
+    resolved = copy.copy(config)
+    resolved.compilation_config = copy.copy(config.compilation_config)
+    resolved._set_cudagraph_sizes()
+    plan = plan_of(resolved, chip)
+    return not plan.prompt_sizes or plan.num_graphs <= plan.deployment.streams.safe_graphs
 
 
 def _fit_scheduler_to_drafts(config: VllmConfig, chip: Chip) -> None:
@@ -73,11 +87,13 @@ def _choose_graph_sizes(config: VllmConfig, chip: Chip) -> None:
     )
     if not compilation.cudagraph_mode or has_legacy_sizes:
         return
-    sizes = default_sizes(deployment_of(config, chip))
-    if (
-        compilation.decode_cudagraph_capture_request_sizes is None
-        and compilation.max_decode_cudagraph_capture_requests is None
-    ):
+    deployment = deployment_of(config, chip)
+    given_decode_sizes = compilation.decode_cudagraph_capture_request_sizes
+    max_decode_requests = compilation.max_decode_cudagraph_capture_requests
+    if given_decode_sizes is None and max_decode_requests is not None:
+        given_decode_sizes = graph_sizes(min(max_decode_requests, deployment.max_num_seqs))
+    sizes = default_sizes(deployment, given_decode_sizes)
+    if given_decode_sizes is None:
         compilation.decode_cudagraph_capture_request_sizes = sizes.decode_requests
     if compilation.max_decode_cudagraph_capture_tokens is None:
         compilation.max_decode_cudagraph_capture_tokens = sizes.decode_token_cap

@@ -27,7 +27,7 @@ REPLACED = {
     "torch_npu_profiler_with_stack": "torch_profiler_with_stack in --profiler-config",
 }
 VLLMS_OWN = "*_backend"  # Flags such as --gdn-prefill-backend put their values here.
-OUR_VARIABLES = ("VLLM_ASCEND_SIM", "VLLM_ASCEND_REQUIRE_CARD")
+OUR_VARIABLES = ("VLLM_ASCEND_SIM", "VLLM_ASCEND_REQUIRE_CARD", "VLLM_ASCEND_DRIVER_VERSION")
 
 
 def causes(additional_config: dict[str, object]) -> Iterator[str]:

@@ -65,6 +65,9 @@ def card_memory() -> int:
 
 
 def driver_version(file: Path = DRIVER_VERSION_FILE) -> str | None:
+    """The variable serves a container that lacks the file, and plans for another machine."""
+    if stated := os.environ.get("VLLM_ASCEND_DRIVER_VERSION"):
+        return stated
     if not file.exists():
         return None
     found = re.search(r"^Version=(\S+)", file.read_text(), re.MULTILINE)

@@ -8,7 +8,7 @@ import types
 
 import torch
 
-from vllm_ascend.sim import aten, flash_attn, hccl, native, npu, ops, profiler, streams
+from vllm_ascend.sim import aten, flash_attn, graphs, hccl, native, npu, ops, profiler, streams
 from vllm_ascend.sim.triton import backend
 
 DEFAULT_GIB = 4
@@ -43,6 +43,7 @@ def install(chip: str) -> None:
             "Unset VLLM_ASCEND_SIM, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 as well."
         )
     memory = _memory_bytes()
+    os.environ.setdefault("VLLM_ASCEND_DRIVER_VERSION", graphs.DRIVER)
     native.compiler()
     library = native.build()
     torch.ops.load_library(str(library))

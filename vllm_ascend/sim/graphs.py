@@ -14,7 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vllm_ascend.sim import hazards, streams, trace
 from vllm_ascend.sim.streams import Clock, Task, device_error
 
-STREAM_LIMIT = 1984  # For each A2 or A3 device.
+DRIVER = "25.5.1"  # The first with logical streams.
+# For each A2 or A3 device, by dev_info_reg.cc in CANN's runtime.
+STREAM_LIMIT = 32768
+OLD_STREAM_LIMIT = 1984
 EVENT_LIMIT = 65536
 
 _pool_ids = itertools.count(1)
@@ -27,6 +30,14 @@ def _take(resource: str, count: int, limit: int, code: int) -> None:
     if _in_use[resource] + count > limit:
         raise device_error(code, f"The device is out of {resource}: it has {limit}")
     _in_use[resource] += count
+
+
+def _stream_limit() -> int:
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in version.split(".")[:3] if part.isdigit()]
+
+    driver = os.environ.get("VLLM_ASCEND_DRIVER_VERSION") or DRIVER
+    return OLD_STREAM_LIMIT if numbers(driver) < numbers(DRIVER) else STREAM_LIMIT
 
 
 def _release(pool: int, stream_count: int) -> None:
@@ -125,7 +136,7 @@ class NPUGraph:
         groups = {task.name.split()[1] for task in self._tasks if task.name.startswith("hccl")}
         streams_per_group = 1 if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV" else 2
         stream_count = 1 + streams_per_group * len(groups)
-        _take("streams", stream_count, STREAM_LIMIT, 207008)
+        _take("streams", stream_count, _stream_limit(), 207008)
         _pool_users[self._pool[1]] += 1
         self._release = weakref.finalize(self, _release, self._pool[1], stream_count)
         self._release.atexit = False

@@ -21,12 +21,13 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend import patches
-from vllm_ascend.deployment.memory import logprobs
+from vllm_ascend.deployment.memory import estimates, logprobs
 from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
 from vllm_ascend.deployment.memory.advice import check_fit, state_limit
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
 from vllm_ascend.deployment.plan import report
 from vllm_ascend.deployment.plan.config import plan_of
+from vllm_ascend.deployment.plan.model import Plan
 from vllm_ascend.deployment.plan.stages import stages_of
 from vllm_ascend.deployment.plan.states import limit_sequences
 from vllm_ascend.deployment.refusals.config import notes
@@ -87,6 +88,10 @@ class AscendWorker(Worker):
     @override
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()  # Pools serve sleep mode, which is refused.
+
+    def _plan(self) -> Plan:
+        stage = stages_of(self.vllm_config)[get_pp_group().rank_in_group]
+        return plan_of(self.vllm_config, current_chip(), stage)
 
     def _plan_memory(self) -> None:
         """Refuses what `plan` is sure of, before any weights are downloaded."""
@@ -154,7 +159,8 @@ class AscendWorker(Worker):
             available -= logprobs.reserve(self.vllm_config)
             self.available_kv_cache_memory_bytes = available
         if envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
-            self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory()
+            queues = estimates.piece_queues(self._plan())
+            self.cudagraph_memory_estimate = self.model_runner.profile_cudagraph_memory() + queues
             available -= self.cudagraph_memory_estimate
             self.available_kv_cache_memory_bytes = available
             logger.info_once("KV cache memory left beside graphs: %s GiB", format_gib(available))
@@ -167,15 +173,13 @@ class AscendWorker(Worker):
 
     @override
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        stage = stages_of(self.vllm_config)[get_pp_group().rank_in_group]
-        if not stage.is_last:
+        if not get_pp_group().is_last_rank:
             warm_up_updates(self.model_runner)
         with self._explaining_shortage():
             times = super().compile_or_warm_up_model()
-        chip = current_chip()
-        plan = plan_of(self.vllm_config, chip, stage)
+        plan = self._plan()
         if self.rank == 0:
-            logger.info("%s plan: %s.", chip.name, report.summary(plan))
+            logger.info("%s plan: %s.", current_chip().name, report.summary(plan))
         target_graphs = list(graphs_of(self.model_runner))
         draft_graphs = list(graphs_of(self.model_runner.speculator))
         for sentence in report.departures(plan, target_graphs, draft_graphs):

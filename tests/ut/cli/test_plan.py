@@ -32,6 +32,7 @@ def test_the_table(flags, capsys):
     assert plan.main([*flags, "-cc", '{"max_cudagraph_capture_size": 128}']) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "Admitted requests 256 of 256" in lines
+    assert any(line.startswith("Pieces 1235, for steps of 1, 2, 4, 8, 16,") for line in lines)
     assert "Each card may use 56.08 GiB of 60.96" in lines
     labelled = [line.split()[0] for line in lines if line.endswith("GiB, estimated")]
     assert labelled == ["Activations", "Graphs", "KV"]

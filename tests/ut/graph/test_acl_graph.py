@@ -47,7 +47,8 @@ def test_an_interrupted_replay_does_not_block_the_device(fails, task):
 
 
 @pytest.mark.software_npu
-def test_running_out_of_streams_comes_with_advice():
+def test_running_out_of_streams_comes_with_advice(monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_DRIVER_VERSION", "24.1.rc3")
     graphs = []
     with pytest.raises(RuntimeError, match="out of streams.*FULL_DECODE_ONLY"):
         for _ in range(2000):

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from vllm_ascend.device.chips import CHIPS
-from vllm_ascend.graph.sizes import graph_sizes
+from vllm_ascend.graph.sizes import graph_sizes, prompt_step_sizes
 from vllm_ascend.graph.streams import driver_has_limit, stream_budget
 
 
@@ -30,11 +30,35 @@ def test_large_sizes_are_thinned_first():
     assert graph_sizes(256, at_most=5) == [1, 4, 16, 64, 256]
 
 
+@pytest.mark.parametrize("limit", [1, 20, 100, 512, 700, 8192])
+@pytest.mark.parametrize("decode_rows", [1, 72, 256, 1024, 2304])
+def test_a_prompt_that_joins_is_padded_little_however_few_sizes_fit(decode_rows, limit):
+    wanted = prompt_step_sizes(decode_rows, limit)
+    sizes = sorted(set(wanted))
+    assert len(sizes) == len(wanted) <= 33
+    assert min(decode_rows + 512, limit, 2048) <= sizes[-1] <= limit
+    for rows in range(1, sizes[-1] + 1):
+        assert padded(rows, sizes) - rows < max(32, rows / 8)
+    for count in range(1, len(wanted)):
+        kept = [0, *sorted(wanted[:count])]
+        assert max(large - small for small, large in itertools.pairwise(kept)) <= 128
+
+
+def budget(driver, communicators, ranks=2, aiv=False):
+    return stream_budget(CHIPS["a2"], driver, communicators, ranks, expert_parallel=False, aiv=aiv)
+
+
 @pytest.mark.parametrize(
     ("groups", "aiv", "sizes"), [(0, False, 48), (1, False, 15), (1, True, 24)]
 )
 def test_piecewise_sizes_that_fit_for_36_layers(groups, aiv, sizes):
-    assert stream_budget(CHIPS["a2"], groups, False, aiv).max_graphs // 37 == sizes
+    assert budget("25.2.0", groups, aiv=aiv).max_graphs // 37 == sizes
+
+
+def test_an_unknown_driver_is_taken_for_an_old_one_whose_large_groups_take_more():
+    assert budget(None, 1, ranks=8) == budget("25.2.0", 1, ranks=8)
+    assert [budget(None, 1, ranks).safe_graphs for ranks in (2, 8, 64)] == [586, 195, 103]
+    assert budget("25.5.1", 1, ranks=8).safe_graphs == 9986
 
 
 def test_which_drivers_have_the_limit():

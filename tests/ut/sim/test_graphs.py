@@ -79,12 +79,15 @@ def test_a_graph_does_not_keep_its_inputs_alive():
         graph.replay()
 
 
-def test_streams_run_out():
+def test_streams_run_out(monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_DRIVER_VERSION", "25.5.0")
     graphs = []
     with pytest.raises(RuntimeError, match="207008"):
         for _ in range(1985):
             graphs.append(captured(lambda: None)[0])
     assert len(graphs) > 1900
+    monkeypatch.setenv("VLLM_ASCEND_DRIVER_VERSION", "25.5.1")
+    captured(lambda: None)
     graphs.clear()
 
 

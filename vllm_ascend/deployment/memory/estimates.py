@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv, next_power_of_2
-from vllm.utils.mem_constants import MiB_bytes
+from vllm.utils.mem_constants import KiB_bytes, MiB_bytes
 from vllm.utils.torch_utils import get_dtype_size
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
@@ -22,6 +22,7 @@ from vllm_ascend.deployment.plan.model import Plan
 FILTER_BYTES = 4 * 4
 ATTENTION_MASK_BYTES = 2048 * 2048
 GRAPH_BYTES = MiB_bytes  # The least that vLLM sets aside for each of the target's.
+QUEUE_BYTES = 32 * KiB_bytes  # The smallest in CANN's runtime (sq_addr_memory_pool.hpp).
 
 
 def activations(config: VllmConfig, skeleton: Skeleton) -> int:
@@ -49,18 +50,31 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
     if not plan.num_graphs or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
         return 0
     config = skeleton.config
-    rows = max(graph.rows for graph in plan.target_graphs + plan.draft_graphs)
-    pool = _forward(skeleton, rows) + _graph_workspace(config) + _draft_logits(plan, config)
-    pool += skeleton.expert_workspace
-    outputs = rows * skeleton.output_width * get_dtype_size(config.model_config.dtype)
-    return pool + outputs + len(plan.target_graphs) * GRAPH_BYTES
+    every_graph = plan.target_graphs + plan.draft_graphs
+    whole_rows = max((graph.rows for graph in every_graph if graph.pieces == 1), default=0)
+    piece_rows = max((graph.rows for graph in every_graph if graph.pieces > 1), default=0)
+    # Pieces are captured first, and a wider whole graph may not fit in the blocks that they leave.
+    pool = _forward(skeleton, piece_rows) + skeleton.expert_workspace
+    if whole_rows > piece_rows:
+        pool += _forward(skeleton, whole_rows)
+    if whole_rows:  # Between pieces, attention runs eagerly, and takes nothing from the pool.
+        pool += _graph_workspace(config) + _draft_logits(plan, config)
+    itemsize = get_dtype_size(config.model_config.dtype)
+    outputs = max(whole_rows, piece_rows) * skeleton.output_width * itemsize
+    num_whole = sum(graph.pieces == 1 for graph in plan.target_graphs)
+    return pool + outputs + num_whole * GRAPH_BYTES + piece_queues(plan)
+
+
+def piece_queues(plan: Plan) -> int:
+    """A stream gets its queue when its graph first replays, so no profile of a capture sees it."""
+    return plan.num_pieces * plan.deployment.streams.per_graph * QUEUE_BYTES
 
 
 def _draft_logits(plan: Plan, config: VllmConfig) -> int:
     spec = config.speculative_config
-    if spec is None or not plan.draft_graphs:
+    if spec is None:
         return 0
-    rows = max(graph.rows for graph in plan.draft_graphs)
+    rows = max((graph.rows for graph in plan.draft_graphs if graph.pieces == 1), default=0)
     if plan.deployment.eagle_layers:  # Such a draft scores one row of each request.
         rows = min(rows, plan.deployment.max_num_seqs)
     vocab_size = config.model_config.get_vocab_size()

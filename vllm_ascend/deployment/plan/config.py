@@ -9,7 +9,7 @@ from vllm_ascend.deployment.plan.model import Deployment, Plan, Sizes
 from vllm_ascend.deployment.plan.stages import Stage, upper_bound
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
-from vllm_ascend.graph.streams import stream_budget
+from vllm_ascend.graph.streams import StreamBudget, stream_budget
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
@@ -25,6 +25,20 @@ def communicators(config: VllmConfig) -> int:
     if config.model_config.is_moe and parallel.data_parallel_size > 1:
         count += 1
     return count
+
+
+def _stream_budget(config: VllmConfig, chip: Chip, stage: Stage) -> StreamBudget:
+    parallel = config.parallel_config
+    is_moe = config.model_config.is_moe
+    return stream_budget(
+        chip,
+        driver=runtime.driver_version(),
+        communicators=communicators(config),
+        ranks=parallel.tensor_parallel_size * (parallel.data_parallel_size if is_moe else 1),
+        expert_parallel=is_moe and parallel.enable_expert_parallel,
+        aiv=runtime.hccl_uses_vector_cores(),
+        outside_graphs=stage.communicators,
+    )
 
 
 def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Deployment:
@@ -55,13 +69,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         max_model_len=config.model_config.max_model_len,
         mode=mode,
         layers=stage.layers,
-        streams=stream_budget(
-            chip,
-            communicators(config),
-            config.model_config.is_moe and config.parallel_config.enable_expert_parallel,
-            aiv=runtime.hccl_uses_vector_cores(),
-            outside_graphs=stage.communicators,
-        ),
+        streams=_stream_budget(config, chip, stage),
         verify_len=config.uniform_decode_query_len,
         verify_lens=config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len),
         adaptive=adaptive,
@@ -88,3 +96,13 @@ def plan_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) -> Plan:
         draft_token_cap=draft_token_cap(config),
     )
     return Plan(deployment_of(config, chip, stage), sizes)
+
+
+def resolve_sizes_again(config: VllmConfig) -> None:
+    """Call it after a change to the sizes of decode or prefill graphs."""
+    compilation = config.compilation_config
+    # vLLM derives these two where they are None, and refuses to copy a configuration in which
+    # they are stale.
+    compilation.cudagraph_capture_sizes = None  # type: ignore[assignment]
+    compilation.max_cudagraph_capture_size = None  # type: ignore[assignment]
+    config._set_cudagraph_sizes()

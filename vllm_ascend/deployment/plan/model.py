@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from vllm.config.compilation import CUDAGraphMode, decode_cudagraph_capture_shapes
 
-from vllm_ascend.graph.sizes import graph_sizes
+from vllm_ascend.graph.sizes import graph_sizes, prompt_step_sizes
 from vllm_ascend.graph.streams import StreamBudget
 
 PLAIN_DECODES = 256  # vLLM's default, for which it gives 2048 tokens.
 PREFILL_ROOM = 2048 - PLAIN_DECODES
-PREFILL_SIZES = (16, 32, 64, 128, 256, 512)
 
 
 def default_token_budget(vllm_default: int, max_num_seqs: int, draft_tokens: int) -> int:
@@ -55,6 +54,12 @@ class Deployment:
     def has_decode_graphs(self) -> bool:
         return self.mode.separate_routine()
 
+    @property
+    def wanted_prompt_sizes(self) -> list[int]:
+        """The rows of the graphs that prompts get if streams allow, the most needed first."""
+        longest = min(self.token_budget, self.max_num_seqs * self.max_model_len)
+        return prompt_step_sizes(self.admitted * self.verify_len, limit=longest)
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -77,7 +82,7 @@ class Graph:
         return self.rows // self.requests if self.requests else None
 
 
-def default_sizes(deployment: Deployment) -> Sizes:
+def default_sizes(deployment: Deployment, given_decode_sizes: list[int] | None = None) -> Sizes:
     """Sizes that give every admitted batch a graph, thinned out until the streams hold them."""
     admitted = deployment.admitted
     max_decode_tokens = admitted * deployment.verify_len
@@ -97,23 +102,25 @@ def default_sizes(deployment: Deployment) -> Sizes:
     decode = graph_sizes(admitted)
     while len(decode) > 1 and num_graphs(decode, []) > max_graphs:
         decode = graph_sizes(admitted, at_most=len(decode) - 1)
+    if given_decode_sizes is not None:
+        decode = given_decode_sizes
     if not deployment.mode.mixed_mode():
         return sizes_of(decode, [])
 
     # Graphs keyed by rows come out of the streams that the decode graphs leave.
     num_decode_graphs = num_graphs(decode, [])
     graphs_per_size = num_graphs(decode, [1]) - num_decode_graphs
-    max_sizes = (max_graphs - num_decode_graphs) // graphs_per_size
-    longest = min(deployment.token_budget, deployment.max_num_seqs * deployment.max_model_len)
-    for_prompts = [size for size in PREFILL_SIZES if size <= longest]
     for_decodes = []
-    if not deployment.has_decode_graphs:  # Decodes run in these graphs too, and come first.
+    for_prompts = deployment.wanted_prompt_sizes
+    if deployment.has_decode_graphs:
+        max_sizes = (deployment.streams.safe_graphs - num_decode_graphs) // graphs_per_size
+    else:  # Decodes run in these graphs too, and come first.
+        max_sizes = (max_graphs - num_decode_graphs) // graphs_per_size
         batch_sizes = graph_sizes(admitted, at_most=max_sizes)
         for_decodes = [num_reqs * deployment.verify_len for num_reqs in batch_sizes]
         for_prompts = [size for size in for_prompts if size > max_decode_tokens]
-    num_spare = max_sizes - len(for_decodes)
-    largest_for_prompts = for_prompts[-num_spare:] if num_spare > 0 else []
-    return sizes_of(decode, for_decodes + largest_for_prompts)
+    num_spare = max(max_sizes - len(for_decodes), 0)
+    return sizes_of(decode, for_decodes + sorted(for_prompts[:num_spare]))
 
 
 @dataclass(frozen=True)
@@ -158,15 +165,26 @@ class Plan:
             graphs = _uniform_graphs(sizes.decode_requests, lens, sizes.decode_token_cap)
         if mixed_mode := deployment.mode.mixed_mode():
             pieces = layers + 1 if mixed_mode == CUDAGraphMode.PIECEWISE else 1
-            longest = deployment.max_num_seqs * deployment.max_model_len
-            graphs += [
-                Graph(rows, pieces=pieces) for rows in sizes.prefill_tokens if rows <= longest
-            ]
+            graphs += [Graph(rows, pieces=pieces) for rows in self.prompt_sizes]
         return graphs
+
+    @property
+    def prompt_sizes(self) -> list[int]:
+        """The rows of the graphs that take a step with a prompt."""
+        deployment = self.deployment
+        if not deployment.mode.mixed_mode():
+            return []
+        longest = deployment.max_num_seqs * deployment.max_model_len
+        return [rows for rows in self.sizes.prefill_tokens if rows <= longest]
 
     @property
     def num_graphs(self) -> int:
         return sum(graph.pieces for graph in self.target_graphs + self.draft_graphs)
+
+    @property
+    def num_pieces(self) -> int:
+        graphs = self.target_graphs + self.draft_graphs
+        return sum(graph.pieces for graph in graphs if graph.pieces > 1)
 
     @property
     def streams(self) -> int:

@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_ascend.deployment.plan.model import Deployment, Graph, Plan
+from vllm.config import CUDAGraphMode
+
+from vllm_ascend.deployment.plan.model import Deployment, Graph, Plan, default_sizes
 from vllm_ascend.device.chips import BLOCK_SIZE
+from vllm_ascend.device.runtime import DRIVER_VERSION_FILE
 from vllm_ascend.graph.streams import ADVICE
 
 
@@ -26,11 +29,18 @@ UNCOUNTED = Limit(
 
 def summary(plan: Plan) -> str:
     deployment = plan.deployment
+    target = sum(graph.pieces == 1 for graph in plan.target_graphs)
+    draft = sum(graph.pieces == 1 for graph in plan.draft_graphs)
+    prompts = ""
+    if plan.prompt_sizes:
+        prompts = f" and prompt steps up to {max(plan.prompt_sizes)} rows"
+    if plan.num_pieces:
+        prompts += f" ({plan.num_pieces} pieces)"
     return (
         f"{deployment.admitted} of {deployment.max_num_seqs} requests admitted; "
         f"{deployment.mode.name} graphs for decode batches up to {plan.covered} "
-        f"({len(plan.target_graphs)} target, {len(plan.draft_graphs)} draft, "
-        f"{plan.padding:.1%} padding); {plan.streams} of {deployment.streams.available} streams"
+        f"({target} target, {draft} draft, {plan.padding:.1%} padding){prompts}; "
+        f"{plan.streams} of {deployment.streams.available} streams"
     )
 
 
@@ -58,6 +68,24 @@ def stream_limit(plan: Plan) -> Limit:
     )
 
 
+def thinned_prompt_sizes(plan: Plan) -> Limit | None:
+    """Only where the sizes are ours, and the driver's streams cut them short."""
+    deployment = plan.deployment
+    sizes = plan.prompt_sizes
+    num_wanted = len(deployment.wanted_prompt_sizes)
+    if deployment.mode != CUDAGraphMode.FULL_AND_PIECEWISE or len(sizes) >= num_wanted:
+        return None
+    if sizes != default_sizes(deployment, plan.sizes.decode_requests).prefill_tokens:
+        return None
+    eager = f"steps of over {max(sizes)} rows with a prompt" if sizes else "prompts"
+    return Limit(
+        f"The driver's streams hold {len(sizes)} of {num_wanted} sizes of graphs for prompts, so "
+        f"{eager} run eagerly.",
+        f"Drivers from 25.5.1 on hold more. If yours is one, make {DRIVER_VERSION_FILE} readable "
+        "or set VLLM_ASCEND_DRIVER_VERSION.",
+    )
+
+
 def dropped_schedule(plan: Plan) -> Limit:
     return Limit(
         "vLLM dropped num_speculative_tokens_per_batch_size, so every batch drafts "
@@ -72,7 +100,7 @@ def budget_limit(deployment: Deployment) -> Limit | None:
     verify_len = deployment.verify_len
     decode_tokens = deployment.max_num_seqs * verify_len
     prefill_room = budget - deployment.admitted * verify_len
-    # With less than this beside the decodes, even a short prompt takes many eager steps.
+    # With less than this beside the decodes, even a short prompt takes many steps.
     enough_room = min(BLOCK_SIZE, deployment.max_model_len - verify_len)
     admits_all = budget >= decode_tokens
     if admits_all and prefill_room >= enough_room:
@@ -83,7 +111,7 @@ def budget_limit(deployment: Deployment) -> Limit | None:
     if admits_all:
         return Limit(
             f"A budget of {budget} tokens leaves {prefill_room or 'none'} for prefill beside "
-            f"{deployment.admitted} decoding requests, so prompts take many eager steps.",
+            f"{deployment.admitted} decoding requests, so prompts take many steps.",
             default,
         )
     least = " ".join(f"{flag} {decode_tokens}" for flag in deployment.budget_flags(decode_tokens))
@@ -121,9 +149,11 @@ def limits(plan: Plan) -> list[Limit]:
         found.append(
             Limit(
                 f"The draft has no graph under {deployment.mode.name} with these sizes.",
-                '--compilation-config \'{"cudagraph_mode": "FULL_DECODE_ONLY"}\' captures it.',
+                '--compilation-config \'{"cudagraph_mode": "FULL_AND_PIECEWISE"}\' captures it.',
             )
         )
+    if limit := thinned_prompt_sizes(plan):
+        found.append(limit)
     if not plan.fits_streams:
         found.append(stream_limit(plan))
     return found

@@ -6,6 +6,9 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
+from vllm_ascend.deployment.plan.config import deployment_of, resolve_sizes_again
+from vllm_ascend.device.runtime import current_chip
+
 
 def state_blocks(groups: Sequence[KVCacheGroup], draft_tokens: int) -> int:
     """The blocks that one request's states take: a state for its token, and one for each draft."""
@@ -27,17 +30,20 @@ def limit_sequences(config: VllmConfig, requests: int) -> None:
 
 
 def admit(config: VllmConfig, requests: int) -> None:
-    """Admits no more than this many requests, and drops the decode graphs of larger batches."""
+    """Admits no more than this many requests, and drops the graphs that only more would need."""
     scheduler = config.scheduler_config
     if requests >= (scheduler.max_num_active_seqs or scheduler.max_num_seqs):
         return
-    scheduler.max_num_active_seqs = requests
     compilation = config.compilation_config
+    prompt_sizes_are_ours = compilation.prefill_cudagraph_capture_token_sizes == _wanted(config)
+    scheduler.max_num_active_seqs = requests
     if sizes := compilation.decode_cudagraph_capture_request_sizes:
         capped_sizes = {min(size, requests) for size in sizes}
         compilation.decode_cudagraph_capture_request_sizes = sorted(capped_sizes)
-        # vLLM derives these two where they are None, and refuses to copy a configuration in which
-        # they are stale.
-        compilation.cudagraph_capture_sizes = None  # type: ignore[assignment]
-        compilation.max_cudagraph_capture_size = None  # type: ignore[assignment]
-        config._set_cudagraph_sizes()
+        if prompt_sizes_are_ours:
+            compilation.prefill_cudagraph_capture_token_sizes = _wanted(config)
+        resolve_sizes_again(config)
+
+
+def _wanted(config: VllmConfig) -> list[int]:
+    return sorted(deployment_of(config, current_chip()).wanted_prompt_sizes)

@@ -6,8 +6,9 @@ from vllm.platforms import current_platform
 
 from vllm_ascend.deployment.defaults import check_plan
 from vllm_ascend.deployment.plan.config import plan_of
-from vllm_ascend.deployment.plan.report import limits
+from vllm_ascend.deployment.plan.report import limits, summary
 from vllm_ascend.device.chips import CHIPS
+from vllm_ascend.graph.sizes import graph_sizes
 
 A2 = CHIPS["a2"]
 MODES = ("PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE", "FULL")
@@ -22,9 +23,14 @@ def deploy(configure, checkpoints, target, deep_target):
     return deploy
 
 
+@pytest.fixture
+def old_driver(monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_DRIVER_VERSION", "24.1.0")
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("draft", [None, "dflash", "dspark", "eagle3"])
-def test_defaults_admit_all_with_graphs_inside_the_streams(deploy, draft, mode):
+def test_defaults_admit_all_with_graphs_inside_old_streams(deploy, old_driver, draft, mode):
     config = deploy(draft, tensor_parallel_size=2, compilation_config={"cudagraph_mode": mode})
     plan = plan_of(config, A2)
     assert plan.deployment.admitted == plan.covered == 256
@@ -38,7 +44,7 @@ def test_defaults_admit_all_with_graphs_inside_the_streams(deploy, draft, mode):
     assert plan_of(replace(config), A2) == plan
 
 
-def test_decode_sizes_are_thinned_to_fit_the_streams(configure, checkpoints, target):
+def test_decode_sizes_are_thinned_to_fit_the_streams(configure, checkpoints, target, old_driver):
     tiers = [[1 + 16 * i, 16 * (i + 1), 16 - i] for i in range(16)]
     speculation = checkpoints.speculation(
         "dflash", target, tokens=16, num_speculative_tokens_per_batch_size=tiers
@@ -49,9 +55,47 @@ def test_decode_sizes_are_thinned_to_fit_the_streams(configure, checkpoints, tar
     assert plan.sizes.decode_requests[:8] == list(range(1, 9))
 
 
-def test_the_default_mode(deploy):
-    assert plan_of(deploy(), A2).deployment.mode.name == "FULL_DECODE_ONLY"
+def test_the_default_mode(deploy, monkeypatch):
+    config = deploy(tensor_parallel_size=2)
+    plan = plan_of(config, A2)
+    assert summary(plan) == (
+        "256 of 256 requests admitted; FULL_AND_PIECEWISE graphs for decode batches up to 256 (48 "
+        "target, 48 draft, 3.8% padding) and prompt steps up to 2048 rows (2145 pieces); 6723 of "
+        "29960 streams"
+    )
+    assert limits(plan) == [] and plan_of(replace(config), A2) == plan
+    assert plan_of(deploy(None), A2).prompt_sizes[-1] == 256 + 512
     assert plan_of(deploy(enforce_eager=True), A2).num_graphs == 0
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "0")  # As the official plugin sets it.
+    assert plan_of(replace(deploy()), A2).deployment.mode.name == "FULL_DECODE_ONLY"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "prompt_sizes"), [(2, [64, 128, 192, 256, 320, 384, 512]), (4, [128, 256, 384])]
+)
+def test_an_old_driver_keeps_every_decode_graph_and_gets_the_pieces_that_fit(
+    deploy, old_driver, ranks, prompt_sizes
+):
+    config = deploy(tensor_parallel_size=ranks)
+    plan = plan_of(config, A2)
+    assert plan.sizes.decode_requests == graph_sizes(256) and plan.prompt_sizes == prompt_sizes
+    (limit,) = limits(plan)
+    assert f"{len(prompt_sizes)} of 33 sizes" in limit.binds and "25.5.1" in limit.remedy
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mode"),
+    [
+        ({"cudagraph_capture_sizes": [9, 18, 36]}, "FULL_AND_PIECEWISE"),
+        ({"max_cudagraph_capture_size": 128}, "FULL_DECODE_ONLY"),
+        ({"max_prefill_cudagraph_capture_tokens": 512}, "FULL_DECODE_ONLY"),
+        ({"decode_cudagraph_capture_request_sizes": list(range(1, 257))}, "FULL_AND_PIECEWISE"),
+        ({"max_decode_cudagraph_capture_requests": 16}, "FULL_AND_PIECEWISE"),
+    ],
+)
+def test_sizes_that_fit_an_old_driver_without_pieces_still_start(deploy, old_driver, sizes, mode):
+    plan = plan_of(replace(deploy(tensor_parallel_size=2, compilation_config=sizes)), A2)
+    assert plan.fits_streams and plan.deployment.mode.name == mode
 
 
 @pytest.mark.parametrize("draft", ["dflash", "dspark"])
@@ -102,17 +146,18 @@ def test_adaptive_verification_needs_a_block_for_every_sequence(configure, check
 def test_explicit_sizes_are_kept(deploy):
     sizes = {"decode_cudagraph_capture_request_sizes": [3, 50]}
     plan = plan_of(deploy(compilation_config=sizes), A2)
-    assert [graph.requests for graph in plan.target_graphs] == [3, 50]
-    assert "only 50 of 256" in limits(plan)[0].binds
+    assert [graph.requests for graph in plan.target_graphs if graph.pieces == 1] == [3, 50]
+    assert "only 227 of 256" in limits(plan)[0].binds  # Pieces take those that fit 2,048 rows.
 
 
-def test_too_many_graphs_are_refused_only_where_the_driver_has_the_limit(deploy):
+def test_too_many_graphs_are_refused_only_where_the_driver_has_the_limit(deploy, monkeypatch):
     sizes = {"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": list(range(9, 270, 9))}
     config = deploy(tensor_parallel_size=2, compilation_config=sizes)
+    assert plan_of(config, A2).fits_streams
+    monkeypatch.setenv("VLLM_ASCEND_DRIVER_VERSION", "24.1.0")
     with pytest.raises(ValueError, match="24.1.0.*1885 graphs need 5655 streams.*FULL_DECODE_ONLY"):
         check_plan(config, A2, "24.1.0")
-    for driver in ("25.5.1", None):
-        check_plan(config, A2, driver)
+    check_plan(config, A2, None)
 
 
 def test_memory_is_set_aside_for_flash_attentions_workspace(deploy):

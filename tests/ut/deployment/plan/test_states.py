@@ -47,7 +47,7 @@ def test_states_limit_admission_and_graphs_and_the_advice_holds(plan):
     assert f"about {admitted} of 256 requests" in limit["binds"]
     assert facts["requests_with_graphs"] == admitted
     for graphs in facts["target_graphs"], facts["draft_graphs"]:
-        assert max(graph["requests"] for graph in graphs) == admitted
+        assert max(graph["requests"] or 0 for graph in graphs) == admitted
 
     for fix, changed in [("num_speculative_tokens 7", (7,)), ("--tensor-parallel-size 4", (15, 4))]:
         promised = int(re.search(rf"{fix} admits about (\d+)", limit["remedy"])[1])
@@ -65,8 +65,9 @@ def test_every_pass_of_mtp_has_graphs_for_what_is_admitted(plan):
     facts = plan(3, method="deepseek_mtp")  # An older name, which vLLM maps to "mtp".
     largest = {}
     for graph in facts["draft_graphs"]:
-        rows = graph["rows"] // graph["requests"]
-        largest[rows] = max(largest.get(rows, 0), graph["requests"])
+        if graph["pieces"] == 1:
+            rows = graph["rows"] // graph["requests"]
+            largest[rows] = max(largest.get(rows, 0), graph["requests"])
     assert largest == dict.fromkeys((4, 1), facts["admitted_requests"])
     assert facts["admitted_requests"] < 256
 
