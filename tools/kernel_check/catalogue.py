@@ -79,6 +79,7 @@ def launches() -> list[Launch]:
         for dtype in (bfloat16, float32):
             _verification_methods(Step(DRAFTS, dtype))
         for drafts in DRAFT_COUNTS:
+            Step(drafts).call(rejection_sampler_utils.rejection_sample, draft_logits_cache=None)
             _dflash(Step(drafts, bfloat16))
             _probabilistic_drafts(Step(drafts, bfloat16))
             _dflash2(Step(drafts, bfloat16))

@@ -100,7 +100,7 @@ _BOUNDS = {
 BIT_FIELDS = {"words"}
 # The largest integer that each of these kernels converts from a float.
 FROM_FLOATS = {
-    "verification_kernel": VOCAB,  # Where a segment of logits starts.
+    "bound_race_kernel": 17 << 16,  # A column's census.
     "_bilinear_pos_embed_kernel": 256,  # A row or column of a tower's learned positions.
 }
 

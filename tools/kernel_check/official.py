@@ -116,8 +116,9 @@ def compare_verification(official: Callable, most_requests: int) -> None:
     theirs = {title: measure_batch(official, *case, at_best=True) for title, case in cases.items()}
     overrides.register()
     print(f"\nVerifying {DRAFTS} drafts, by kind of sampling and number of requests.")
-    for title, case in cases.items():
-        report(title, theirs[title], measure_batch(verification.rejection_sample, *case))
+    for title, (sampling, accepted) in cases.items():
+        ours = functools.partial(verification.rejection_sample, all_greedy=sampling.is_greedy)
+        report(title, theirs[title], measure_batch(ours, sampling, accepted))
 
 
 def main() -> None:

@@ -23,7 +23,9 @@ BATCHES = {
 @dataclass(frozen=True)
 class Sampling:
     kept: int = VOCAB
-    """The tokens that the filters leave in a row. They lie anywhere, which is our worst case."""
+    """The tokens that the filters leave in a row."""
+    among: int = VOCAB
+    """They lie at random among this many first ids. A tokenizer gives frequent tokens low ids."""
     is_greedy: bool = False
     are_drafts_sampled: bool = False
 
@@ -31,7 +33,9 @@ class Sampling:
 SAMPLING = {
     "greedy": Sampling(is_greedy=True),
     "top-k 20": Sampling(kept=20),
+    "top-k 20, low ids": Sampling(kept=20, among=4096),
     "top-p leaves 200": Sampling(kept=200),
+    "top-p leaves 200, low ids": Sampling(kept=200, among=4096),
     "top-p leaves 5,000": Sampling(kept=5000),
     "temperature alone": Sampling(),
     "top-k 20, sampled drafts": Sampling(kept=20, are_drafts_sampled=True),
@@ -58,7 +62,7 @@ def _batch(sampling: Sampling, accepted: list[int]) -> dict[str, Any]:
     dtype = torch.bfloat16 if sampling.is_greedy else torch.float32
     logits = torch.full((len(rows), VOCAB), -torch.inf, dtype=dtype)
     drafts = torch.empty_like(rows)
-    tokens = torch.randperm(VOCAB, generator=generator)
+    tokens = torch.randperm(sampling.among, generator=generator)
     for row in rows.tolist():
         ranked = tokens.roll(row * 997)[: sampling.kept]
         logits[row, ranked] = by_rank.to(dtype)

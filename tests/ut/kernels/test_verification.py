@@ -7,7 +7,7 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
 from vllm_ascend.kernels.runner.verification import rejection_sample, stock_rejection_sample
 
-# Three tiles, the last partial, and more segments than are visited one by one.
+# Three tiles and five blocks of the race, the last of each partial.
 VOCAB, STEPS = 20_003, 3
 LENGTHS = torch.tensor([4, 1, 3, 4, 2, 4] * 4)  # Rows by request, as adaptive verification has.
 ROWS = int(LENGTHS.sum())
@@ -19,13 +19,19 @@ def verify(function, device, logits, drafts, temperature, cache=None, **method):
     starts = torch.cat([torch.zeros(1), LENGTHS.cumsum(0)]).int()
     states, temperatures = torch.arange(count).flip(0), torch.full((count,), temperature)
     temperatures[::4] = 0
-    tensors = (
-        drafts.roll(1).int(), starts, torch.arange(ROWS) + 2**20, states,
-        states.repeat_interleave(LENGTHS), torch.cat([*map(torch.arange, LENGTHS)]).int(),
-        temperatures, states * 7919 - 2**40,
-    )  # fmt: skip
     sampled, counts = function(
-        logits.to(device), cache, *(each.to(device) for each in tensors), STEPS, **method
+        target_logits=logits.to(device),
+        draft_logits_cache=cache,
+        draft_sampled=drafts.roll(1).int().to(device),
+        cu_num_logits=starts.to(device),
+        pos=(torch.arange(ROWS) + 2**20).to(device),
+        idx_mapping=states.to(device),
+        expanded_idx_mapping=states.repeat_interleave(LENGTHS).to(device),
+        expanded_local_pos=torch.cat([*map(torch.arange, LENGTHS)]).int().to(device),
+        temperature=temperatures.to(device),
+        seed=(states * 7919 - 2**40).to(device),
+        num_speculative_steps=STEPS,
+        **method,
     )
     return [row[:n] for row, n in zip(sampled.tolist(), counts.tolist(), strict=True)]
 
@@ -45,6 +51,40 @@ def test_a_seed_gives_vllms_tokens(device, dtype, kept, shift):
     ours = verify(rejection_sample, device, logits, drafts, 1.0)
     assert ours == verify(stock_rejection_sample, device, logits, drafts, 1.0)
     assert len(set(map(len, ours))) > 1
+
+
+@pytest.mark.parametrize(
+    ("kept", "among"),
+    [(VOCAB, VOCAB), (1000, VOCAB), (200, 4096), (16, 16 * 256)],
+    ids=["all", "scattered", "in one block", "few"],
+)
+@pytest.mark.parametrize("offset", [0.0, 3e6], ids=["small", "so large that noise ties"])
+def test_a_close_race_has_vllms_winner(device, kept, among, offset):
+    """Any candidate may win here, so a bound that is too low, or a candidate missed, shows."""
+    tokens = torch.rand(ROWS, among).argsort(dim=1)[:, :kept]
+    logits = torch.full((ROWS, VOCAB), -torch.inf).scatter(1, tokens, offset)
+    drafts = tokens[:, 0]
+    ours = verify(rejection_sample, device, logits, drafts, 1.0)
+    assert ours == verify(stock_rejection_sample, device, logits, drafts, 1.0)
+
+
+def test_a_draft_whose_test_overflows_is_rejected(device):
+    """A thinking budget forces a token with a logit of 1e9."""
+    logits = torch.randn(ROWS, VOCAB)
+    logits[:, 12_345] = 1e9
+    drafts = torch.full((ROWS,), 12_345)
+    drafts[LENGTHS.cumsum(0)[:-1][::2]] = 7  # The first row of every other request.
+    expected = [[12_345] * (1 if index % 2 else count) for index, count in enumerate(LENGTHS)]
+    assert verify(rejection_sample, device, logits, drafts, 1.0) == expected
+
+
+@pytest.mark.parametrize("method", [{}, {"use_block_verification": True}], ids=["ours", "vLLM's"])
+def test_a_greedy_batch_needs_no_race(device, method):
+    logits = torch.randn(ROWS, VOCAB)
+    drafts = logits.argmax(dim=1)
+    drafts[::3] = 9
+    ours = verify(rejection_sample, device, logits, drafts, 0.0, all_greedy=True, **method)
+    assert ours == verify(stock_rejection_sample, device, logits, drafts, 0.0)
 
 
 def spoilt(kind):

@@ -4,7 +4,7 @@ from itertools import product
 
 import torch
 import triton
-from torch import Tensor, float32, int32
+from torch import Tensor, bfloat16, float32, int32
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu import structured_outputs
 from vllm.v1.worker.gpu.sample import gumbel, logprob, penalties, thinking_budget
@@ -90,7 +90,7 @@ def _verify(
         expanded_idx_mapping=npu(positions // rows),
         expanded_local_pos=npu(positions % rows, int32),
         temperature=npu([temperature] * count),
-        seed=npu(requests * 7919),
+        seed=npu(requests + SEED),
         num_speculative_steps=rows - 1,
         use_block_verification=use_block_verification,
     )
@@ -114,6 +114,16 @@ def verification() -> Pairs:
     sparse[:, kept] = logits[0, :4]
     tokens, _ = _verify(sparse.repeat(100, 1), kept[1].expand(100, 2), 1.0)
     yield from _follows(torch.searchsorted(kept, tokens[:, 0].cpu().contiguous()), logits[0, :4])
+
+
+@probe("Sampling: a seed draws the same token after drafts as without them")
+def seeded_verification() -> Pairs:
+    ranks = torch.rand(8, VOCAB).argsort(dim=1)
+    # No filter, a wide top-p and top-k each take their own way to the winner.
+    for kept, dtype in ((VOCAB, bfloat16), (VOCAB, float32), (3000, float32), (20, float32)):
+        logits = noise(8, VOCAB, dtype=dtype).masked_fill(ranks >= kept, -torch.inf)
+        tokens, _ = _verify(logits, torch.zeros(8, 1), 1.0)
+        yield tokens[:, 0], _sample(npu(logits), 1.0).cpu()
 
 
 @probe("Sampling: 200 verifications in a row, with every core busy")
