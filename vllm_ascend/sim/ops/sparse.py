@@ -16,6 +16,7 @@ from vllm_ascend.sim.ops.registry import require, vendor_op
 
 _REACH = "int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807"
 UNWRITTEN = 2**31 - 1
+TILE = 128  # The codes of an int8 cache that share a scale.
 
 
 def _check(
@@ -25,10 +26,11 @@ def _check(
     ends: Tensor | None,
     kv_lens: Tensor | None,
 ) -> None:
-    require({t.dtype for t in floats} == {cache.dtype}, "queries and keys have one dtype")
-    require(cache.dtype in attention_dtypes(), "queries and keys are fp16 or bf16")
+    require(len({t.dtype for t in floats}) == 1, "queries and keys have one dtype")
+    require(floats[0].dtype in attention_dtypes(), "queries and keys are fp16 or bf16")
+    inputs = [*floats, cache]
     require(
-        all(t.is_contiguous() and t.numel() for t in floats), "inputs are contiguous, not empty"
+        all(t.is_contiguous() and t.numel() for t in inputs), "inputs are contiguous, not empty"
     )
     require(cache.dim() == 4 and cache.shape[2] == 1, "the cache is (blocks, block size, 1, D)")
     require(cache.shape[1] % 16 == 0 and cache.shape[1] <= 1024, "16 divides a block, up to 1024")
@@ -134,14 +136,27 @@ def attend_to_selected(
     return attn_output.masked_fill_(num_visible[..., None] <= 0, 0)
 
 
-def _attention_workspace_bytes() -> int:
-    """Each cube core's two tiles, and the keys that it gathers.
+def _attention_workspace(tile_row_bytes: int) -> Tensor:
+    """Each cube core's two tiles of 128 queries, and the keys that it gathers.
 
-    See sparse_flash_attention_tiling.cpp. A call with too few queries to fill a tile takes less.
+    See GetWorkspaceSize in either operator's tiling source. A call with too few queries to fill a
+    tile takes less.
     """
-    tiles = 2 * 128 * (512 * (4 + 2 + 4) + 8)
+    tiles = 2 * 128 * tile_row_bytes
     gathered_keys = 4 * 512 * (LATENT + ROPE) * 2 + 4096
-    return LIBRARY_WORKSPACE + cube_cores() * (tiles + gathered_keys)
+    return scratch(LIBRARY_WORKSPACE + cube_cores() * (tiles + gathered_keys))
+
+
+def _check_attention(
+    query: Tensor, key: Tensor, value: Tensor, indices: Tensor, sparse_mode: int, mode: int
+) -> None:
+    require(sparse_mode in (0, CAUSAL), "sparse_mode is 0 or 3")
+    require(mode == 2, "attention_mode is 2")
+    require(key.data_ptr() == value.data_ptr() and key.shape == value.shape, "the value is the key")
+    require(query.dim() == 3 and query.shape[1] in HEAD_COUNTS, "N is a power of two, up to 128")
+    require(indices.dtype == torch.int32 and indices.is_contiguous(), "indices are dense int32")
+    require(indices.dim() == 3 and indices.shape[:2] == (len(query), 1), "indices are (T, 1, K)")
+    require(indices.numel(), "K is at least 1")
 
 
 @vendor_op(
@@ -172,20 +187,15 @@ def sparse_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (layout_query, layout_kv) != ("TND", "PA_BSND"):
         raise NotImplementedError("The software NPU's sparse attention is paged and TND only.")
-    require(sparse_mode in (0, CAUSAL), "sparse_mode is 0 or 3")
     # This limit is from sparse_flash_attention_tiling.cpp.
     require(not return_softmax_lse, "a paged cache gives no LSE")
     ends, kv_lens = actual_seq_lengths_query, actual_seq_lengths_kv
     _check([query, key, query_rope, key_rope], key, block_table, ends, kv_lens)
-    require(attention_mode == 2, "attention_mode is 2")
-    require(key.data_ptr() == value.data_ptr() and key.shape == value.shape, "the value is the key")
-    require(query.dim() == 3 and query.shape[1] in HEAD_COUNTS, "N is a power of two, up to 128")
+    indices = sparse_indices
+    _check_attention(query, key, value, indices, sparse_mode, attention_mode)
     require(query.shape[2] == key.shape[3] == LATENT, "the head size is 512")
     for rope, nope in ((query_rope, query), (key_rope, key)):
         require(rope.shape == (*nope.shape[:-1], ROPE), "ropes are 64")
-    indices = sparse_indices
-    require(indices.dtype == torch.int32 and indices.is_contiguous(), "indices are dense int32")
-    require(indices.dim() == 3 and indices.shape[:2] == (len(query), 1), "indices are (T, 1, K)")
 
     def compute(
         output: Tensor,
@@ -212,8 +222,96 @@ def sparse_attention(
 
     output = torch.empty_like(query)
     unused = query.new_empty(0, dtype=torch.float32)
-    workspace = scratch(_attention_workspace_bytes())
+    workspace = _attention_workspace(512 * (4 + 2 + 4) + 8)
     Operator("sparse_flash_attention", compute)(
         output, query, query_rope, indices, key, key_rope, block_table, ends, kv_lens, workspace
     )
     return output, unused, unused.clone()
+
+
+def dequantize_keys(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each row has its codes, its rotary key and its scales.
+
+    The kernel scales the codes in fp32, and rounds them to the query's dtype before it attends
+    (CopyOutMrgeResult in kv_quant_sparse_flash_attention_service_vector_mla.h).
+    """
+    scales_start = LATENT + ROPE * dtype.itemsize
+    scales = rows[:, scales_start:].contiguous().view(torch.float32)
+    kv_c = rows[:, :LATENT].float() * scales.repeat_interleave(TILE, dim=1)
+    k_pe = rows[:, LATENT:scales_start].contiguous().view(dtype)
+    return torch.cat([kv_c.to(dtype), k_pe], dim=1).float()
+
+
+@vendor_op(
+    "npu_kv_quant_sparse_flash_attention(Tensor query, Tensor key, Tensor value,"
+    " Tensor sparse_indices, float scale_value, int key_quant_mode, int value_quant_mode, *,"
+    " Tensor? key_dequant_scale=None, Tensor? value_dequant_scale=None, Tensor? block_table=None,"
+    " Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None,"
+    ' int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3,'
+    f" {_REACH}, int attention_mode=0, int quant_scale_repo_mode=1, int tile_size=128,"
+    " int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None)"
+    " -> Tensor"
+)
+def int8_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    key_quant_mode: int,
+    value_quant_mode: int,
+    *,
+    block_table: Tensor | None = None,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_kv: Tensor | None = None,
+    layout_query: str = "BSND",
+    layout_kv: str = "BSND",
+    sparse_mode: int = CAUSAL,
+    attention_mode: int = 0,
+    quant_scale_repo_mode: int = 1,
+    tile_size: int = TILE,
+    rope_head_dim: int = ROPE,
+) -> Tensor:
+    """Limits are from kv_quant_sparse_flash_attention_tiling.cpp, which sets none on K.
+
+    Nor has the cache's size one: the kernel's offsets into it are 64-bit, and it falls back to
+    single copies where the stride between two keys would not fit 32 bits (CopyInKv).
+    """
+    if (layout_query, layout_kv) != ("TND", "PA_BSND"):
+        raise NotImplementedError("The software NPU's sparse attention is paged and TND only.")
+    ends, kv_lens = actual_seq_lengths_query, actual_seq_lengths_kv
+    _check([query], key, block_table, ends, kv_lens)
+    _check_attention(query, key, value, sparse_indices, sparse_mode, attention_mode)
+    require(key.dtype == value.dtype == torch.int8, "keys and values are int8")
+    require(key_quant_mode == value_quant_mode == 2, "both quant modes are 2, by tile")
+    require(quant_scale_repo_mode == 1, "the scales lie among the keys")
+    require((tile_size, rope_head_dim) == (TILE, ROPE), "a tile is 128, and the rope 64")
+    require(query.shape[2] == LATENT + ROPE, "a query's head is 576")
+    # It is 656 for both dtypes that a card takes.
+    row_bytes = LATENT + ROPE * query.itemsize + LATENT // TILE * 4
+    require(key.shape[3] == row_bytes, f"a key is {row_bytes} bytes")
+
+    def compute(
+        output: Tensor,
+        query: Tensor,
+        indices: Tensor,
+        cache: Tensor,
+        block_table: Tensor,
+        ends: Tensor,
+        kv_lens: Tensor,
+        _workspace: Tensor,
+    ) -> None:
+        output.fill_(torch.nan)  # Under TND it does not write rows of no request.
+        causal = sparse_mode == CAUSAL
+        for rows, blocks, kv_len in _requests(len(query), block_table, ends, kv_lens):
+            keys = dequantize_keys(paged(cache, blocks, kv_len).to(torch.int8), query.dtype)
+            output[rows] = attend_to_selected(
+                query[rows], keys, indices[rows, 0], scale_value, causal
+            )
+
+    output = query.new_empty(*query.shape[:2], LATENT)
+    workspace = _attention_workspace(512 * (4 + 2) + 2 * (LATENT + ROPE) * 4 + 4)
+    Operator("kv_quant_sparse_flash_attention", compute)(
+        output, query, sparse_indices, key, block_table, ends, kv_lens, workspace
+    )
+    return output
