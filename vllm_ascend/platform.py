@@ -48,6 +48,7 @@ class AscendPlatform(Platform):
     @override
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend import quantization
+        from vllm_ascend.deployment import int8_cache
         from vllm_ascend.deployment.defaults import apply_defaults
         from vllm_ascend.deployment.refusals import config
         from vllm_ascend.deployment.settings import review
@@ -56,6 +57,7 @@ class AscendPlatform(Platform):
         if vllm_config.model_config is not None:
             review.drop_kernel_choices(vllm_config)
             quantization.detect(vllm_config)
+            int8_cache.adopt_official_key(vllm_config)
             additional_config = cast(dict[str, object], vllm_config.additional_config)
             refuse([*config.causes(vllm_config), *migration.causes(additional_config)])
             apply_defaults(vllm_config, runtime.current_chip())

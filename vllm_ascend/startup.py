@@ -10,8 +10,10 @@ from vllm_ascend.device import runtime
 
 def extend_vllm() -> None:
     from vllm_ascend import models, quantization
+    from vllm_ascend.attention import cache_dtype
 
     patches.apply(*patches.EVERYWHERE)
+    cache_dtype.register()
     quantization.register()
     models.register()
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from tests.support import quantised
 from tests.support.families import Rope
 from tests.support.mtp_layers import add_mtp_layer, randomize_routing_bias
 from tests.support.reference import assert_greedy
@@ -131,3 +133,23 @@ def assert_one_key_fewer_would_show(model, prompts, answers):
         indexer.index_topk -= 1
     with pytest.raises(AssertionError):
         assert_greedy(poorer, prompts, answers, exact=True)
+
+
+def add_to_description(folder, entries):
+    described = Path(folder, quantised.DESCRIPTION)
+    described.write_text(json.dumps(json.loads(described.read_text()) | entries))
+
+
+def mark_as_c8(folder):
+    """What ModelSlim 26.1's fa3_quant and online_quarot steps add for GLM-5's indexers."""
+    weights = Path(folder, "quant_model_weights.safetensors")
+    saved = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    added = {"indexer_quant_type": "INT8_DYNAMIC"}
+    for layer in range(1, 4):  # The last is MTP's.
+        indexer = f"model.layers.{layer}.self_attn.indexer"
+        added[f"{indexer}.quant_type"] = "QK_INT8_DYNAMIC"
+        for name in (f"{indexer}.q_rot", f"{indexer}.k_rot"):
+            saved[name] = torch.eye(128, dtype=torch.bfloat16).flip(0)
+            added[name] = "FLOAT"
+    save_file(saved, weights)
+    add_to_description(folder, added)

@@ -56,7 +56,7 @@ class AttentionKind(ABC):
         """What a layer claims for its operator while memory is profiled."""
         return 0
 
-    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
+    def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
         """What a graph holds for each operator, in the order of their first calls."""
         return []
 
@@ -66,6 +66,8 @@ class AttentionKind(ABC):
     kv_cache_layout = KVCacheLayout.LHBNC
     # Whether each request holds states of a fixed size, for which vLLM enlarges the blocks.
     holds_states = False
+    # Whether it serves --kv-cache-dtype int8.
+    has_int8_cache = False
 
     def group_layers(self, layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
         """Which layers share a block table.

@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.dense.limits import flash_workspace_bytes
 
 # By the names that --attention-backend takes.
@@ -13,11 +14,14 @@ DENSE_BACKENDS = {
 }
 LATENT_BACKEND = "vllm_ascend.attention.latent.fused.FusedLatentBackend"
 SPARSE_BACKEND = "vllm_ascend.attention.latent.sparse.SparseLatentBackend"
+INT8_SPARSE_BACKEND = "vllm_ascend.attention.latent.int8.Int8SparseBackend"
 
 
 def backend_path(selected: AttentionBackendEnum | None, layer: AttentionSelectorConfig) -> str:
+    if layer.use_mla and layer.use_sparse:
+        return INT8_SPARSE_BACKEND if layer.kv_cache_dtype == INT8 else SPARSE_BACKEND
     if layer.use_mla:
-        return SPARSE_BACKEND if layer.use_sparse else LATENT_BACKEND
+        return LATENT_BACKEND
     return DENSE_BACKENDS["CUSTOM" if selected is None else selected.name]
 
 

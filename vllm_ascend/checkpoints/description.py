@@ -37,11 +37,13 @@ QUANTISED_DTYPES = {HEADER_DTYPES[scheme.weight_dtype] for scheme in TYPES.value
 # The settings that ask for something that is not served.
 SETTINGS = {
     "group_size": "per-group weights",
-    "kv_cache_type": "a quantised KV cache",
-    "fa_quant_type": "quantised attention, with a quantised KV cache",
-    "indexer_quant_type": "a quantised KV cache for its indexer",
+    "kv_cache_type": "a quantised KV cache with saved scales (take the conversion without c8)",
+    "fa_quant_type": "quantised attention with saved scales (take the conversion without c8)",
     "reduce_quant_type": "quantised communication",
 }
+# A c8 recipe may mark an indexer for int8 keys, and save a rotation for its queries and keys. Ours
+# keep 16-bit keys, and the rotation cancels in their scores.
+INDEXER_EXTRAS = (".indexer.quant_type", ".indexer.q_rot", ".indexer.k_rot")
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
@@ -82,7 +84,8 @@ def of(model: ModelConfig) -> dict[str, Any]:
 
 
 def _types(description: dict[str, Any]) -> dict[str, str]:
-    return {name: str(kind) for name, kind in description.items() if "." in name}
+    tensors = (name for name in description if "." in name and not name.endswith(INDEXER_EXTRAS))
+    return {name: str(description[name]) for name in tensors}
 
 
 def unsupported(description: dict[str, Any]) -> Iterator[str]:
@@ -173,6 +176,8 @@ def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
             continue  # It serves another way of computing the layer.
         elif last == "weight_shape":
             continue  # compressed-tensors notes the shape of what it has packed.
+        elif name.endswith(INDEXER_EXTRAS):
+            continue
         elif kind and layer.endswith(".module"):
             continue  # Older releases save a smoothed norm twice.
         elif last in ("input_scale", "input_zero_point") and EXPERT.search(name):

@@ -20,6 +20,7 @@ from vllm.model_executor.models.qwen3_dspark import (
 from vllm.model_executor.models.qwen3_eagle3 import Eagle3Qwen3ForCausalLM
 from vllm.v1.worker.gpu.spec_decode.dflash.utils import with_draft_dtype
 
+from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.checkpoints import Weights
 from vllm_ascend.checkpoints.trainers import convert_tensors, unused_tensors
 from vllm_ascend.models.draft_context import AscendContext
@@ -40,7 +41,8 @@ class AscendDraft(torch.nn.Module):
         draft_config.cache_config = copy.copy(draft_config.cache_config)
         # The target's window would otherwise apply to the draft's full layers.
         draft_config.cache_config.sliding_window = None
-        if dtype != target.dtype:
+        # Only the target's attention has an int8 cache.
+        if dtype != target.dtype or draft_config.cache_config.cache_dtype == INT8:
             draft_config.cache_config.cache_dtype = "auto"
         with set_current_vllm_config(draft_config, prefix=prefix):
             super().__init__(vllm_config=draft_config, prefix=prefix)

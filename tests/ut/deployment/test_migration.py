@@ -16,7 +16,7 @@ PAGE = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
     [
         ({"eplb_config": {"dynamic_eplb": True, "num_redundant_experts": 16}}, "load balancing"),
         ({"rejection_sampler_config": {"enable_entropy_verify": "true"}}, "rules of acceptance"),
-        ({"enable_cpu_binding": True, "enable_sparse_li_c8": 1}, "quantised KV cache"),
+        ({"enable_cpu_binding": True, "enable_sparse_sfa_turboquant": 1}, "bit KV cache"),
         ({"expert_offload_config": {"enabled": True}}, "offloading"),
         ({"dump_config": {"task": "statistics"}}, "dumps"),
     ],
@@ -24,7 +24,7 @@ PAGE = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
 def test_a_missing_feature_is_refused_once(configure, deep_target, settings, feature):
     with pytest.raises(ValueError) as refusal:
         configure(deep_target, additional_config=settings)
-    assert len(re.findall(f"additional-config asks for [a-z ]*{feature}", str(refusal.value))) == 1
+    assert len(re.findall(f"additional-config asks for [a-z -]*{feature}", str(refusal.value))) == 1
 
 
 def test_every_other_setting_gets_one_line(configure, deep_target, monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from vllm_ascend.attention.deepseek_v4 import groups
@@ -42,7 +42,7 @@ class CompressedKind(LatentOperatorsKind):
     def sharded_sizes(self, model: ModelConfig) -> dict[str, int]:
         return {"output groups": model.hf_text_config.o_groups}
 
-    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
+    def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
         # Its first layers have no indexer.
         return [limits.SPARSE_WORKSPACE_BYTES, limits.INDEXER_WORKSPACE_BYTES]
 

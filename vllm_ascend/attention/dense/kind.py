@@ -47,5 +47,5 @@ class DenseKind(AttentionKind):
         num_heads = model.get_num_attention_heads(parallel)
         return limits.largest_workspace_bytes(num_heads, model.get_head_size())
 
-    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
-        return [self.profiled_workspace_bytes(model, parallel)]
+    def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
+        return [self.profiled_workspace_bytes(model, config.parallel_config)]

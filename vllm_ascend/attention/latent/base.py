@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
 
+import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 from typing_extensions import override
@@ -27,12 +28,15 @@ def per_head(rows: Tensor, weights: Tensor) -> Tensor:
 class LatentWeights(Protocol):
     """What an implementation reads of the layer that calls it."""
 
-    key_up: Tensor  # W_UK, as (padded heads, qk_nope_head_dim, latent size).
+    key_up: Tensor  # From the implementation's `key_up_of`.
     value_up: Tensor  # W_UV, as (heads, latent size, v_head_dim).
 
     @property
     def planes(self) -> list[Tensor]:
-        """The caches of the latents, of the rotary keys, and of any indexer's keys."""
+        """The caches of the latents, of the rotary keys, and last of any indexer's keys.
+
+        An int8 cache has one plane for the first two.
+        """
 
     @property
     def kv_b_proj(self) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]: ...
@@ -60,6 +64,10 @@ class LatentAttention(AscendLayer, AttentionImplBase):
             yield "an indexer"
         if not self.is_in_our_layer:
             yield "latent attention in a layer of the model's own"
+
+    def key_up_of(self, w_uk: Tensor) -> Tensor:
+        """W_UK, which is (heads, qk_nope_head_dim, latent size), as `attend` multiplies by it."""
+        return F.pad(w_uk, (0, 0, 0, 0, 0, self.padded_heads - self.num_heads))
 
     def row_width(self) -> int:
         """The most values that a call holds for each row of the token budget."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm.config import CUDAGraphMode, ModelConfig, ParallelConfig, VllmConfig
 
+from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.dense.kind import backend_refusals
 from vllm_ascend.attention.kind import AttentionKind
 from vllm_ascend.attention.latent import limits
@@ -70,12 +71,13 @@ class LatentKind(LatentOperatorsKind):
                 "or pass --enforce-eager."
             )
 
-    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
+    def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
         return [limits.FUSED_GRAPH_WORKSPACE_BYTES]
 
 
 class SparseKind(LatentOperatorsKind):
     features = ("latent attention", "an indexer")
+    has_int8_cache = True
 
     def is_used_by(self, model: ModelConfig) -> bool:
         return model.use_mla and has_indexer(model) and not compresses_keys(model)
@@ -89,5 +91,7 @@ class SparseKind(LatentOperatorsKind):
                 "pass those between stages. Remove --pipeline-parallel-size."
             )
 
-    def graph_workspace_bytes(self, model: ModelConfig, parallel: ParallelConfig) -> list[int]:
+    def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
+        if config.cache_config.cache_dtype == INT8:
+            return [limits.INDEXER_WORKSPACE_BYTES, limits.INT8_SPARSE_WORKSPACE_BYTES]
         return [limits.INDEXER_WORKSPACE_BYTES, limits.SPARSE_WORKSPACE_BYTES]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
@@ -19,8 +18,9 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 
 from vllm_ascend.attention.backend import Step
+from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.kind import AscendLayer
-from vllm_ascend.attention.latent import limits
+from vllm_ascend.attention.latent import limits, packed_rows
 from vllm_ascend.attention.latent.base import LatentAttention, PlaneBackend
 from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
@@ -100,9 +100,13 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
         super().__init__(*args, **kwargs)
         self._impl = cast(LatentAttention, self.mla_attn.impl)
         self._impl.is_in_our_layer = True
-        self.mla_attn.head_size = self.kv_lora_rank
-        self.rope_cache = Plane(f"{self.prefix}.rope_cache", self.qk_rope_head_dim)
-        self._caches = [self.mla_attn, self.rope_cache]
+        self._caches: list[torch.nn.Module] = [self.mla_attn]
+        if self.mla_attn.kv_cache_dtype == INT8:
+            self.mla_attn.head_size = packed_rows.row_bytes(torch.get_default_dtype())
+        else:
+            self.mla_attn.head_size = self.kv_lora_rank
+            self.rope_cache = Plane(f"{self.prefix}.rope_cache", self.qk_rope_head_dim)
+            self._caches.append(self.rope_cache)
         indexer = self.indexer
         if indexer is not None:  # It takes the name of vLLM's, which holds FP8.
             indexer.k_cache = Plane(indexer.k_cache.prefix, indexer.head_dim)
@@ -117,8 +121,7 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
 
     def process_weights_after_loading(self) -> None:
         """vLLM's halves are strided, and the operator would copy them at every call."""
-        spare_heads = self._impl.padded_heads - self.num_heads
-        key_up = F.pad(self.mla_attn.W_UK_T, (0, 0, 0, 0, 0, spare_heads))
+        key_up = self._impl.key_up_of(self.mla_attn.W_UK_T.detach())
         for name, weight in (("key_up", key_up), ("value_up", self.mla_attn.W_UV)):
             if not hasattr(self, name):
                 setattr(self, name, weight.new_empty(weight.shape))
@@ -237,7 +240,7 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
         if not scoring:
             return self.topk_indices_buffer[:num_tokens, None]
         query, weights = scoring
-        topk_indices = best_keys(query, weights, self.planes[2], Batch.of(step), self.topk_tokens)
+        topk_indices = best_keys(query, weights, self.planes[-1], Batch.of(step), self.topk_tokens)
         if self.shares_topk_indices:
             self.topk_indices_buffer[:num_tokens, None] = topk_indices
         return topk_indices

@@ -14,3 +14,4 @@ FUSED_GRAPH_WORKSPACE_BYTES = 250 << 20
 # Each call's own, on 24 cores (lightning_indexer_tiling.cpp, sparse_flash_attention_tiling.cpp).
 INDEXER_WORKSPACE_BYTES = 70 << 20
 SPARSE_WORKSPACE_BYTES = 100 << 20
+INT8_SPARSE_WORKSPACE_BYTES = 116 << 20  # kv_quant_sparse_flash_attention_tiling.cpp

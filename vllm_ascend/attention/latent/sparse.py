@@ -85,12 +85,15 @@ class SparseLatentAttention(LatentAttention):
         step: Step,
         topk_indices: Tensor,
     ) -> Tensor:
+        attn_output = self.attend_in_latent_space(layer, q_nope, q_pe, Batch.of(step), topk_indices)
+        return per_head(attn_output, layer.value_up).masked_fill_(step.padding(len(q_nope)), 0)
+
+    def attend_in_latent_space(
+        self, layer: LatentWeights, q_nope: Tensor, q_pe: Tensor, batch: Batch, topk_indices: Tensor
+    ) -> Tensor:
         kv_c_cache, k_pe_cache = (plane[:, :, None] for plane in layer.planes[:2])
         queries = per_head(q_nope, layer.key_up), q_pe
-        attn_output = attend_to(
-            topk_indices, queries, (kv_c_cache, k_pe_cache), Batch.of(step), self.scale, CAUSAL
-        )
-        return per_head(attn_output, layer.value_up).masked_fill_(step.padding(len(q_nope)), 0)
+        return attend_to(topk_indices, queries, (kv_c_cache, k_pe_cache), batch, self.scale, CAUSAL)
 
 
 class SparseLatentBackend(PlaneBackend):

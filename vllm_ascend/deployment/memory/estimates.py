@@ -131,7 +131,7 @@ def _graph_workspace(config: VllmConfig) -> int:
     """A workspace reuses an earlier one's block of the pool, unless it is larger than them all."""
     blocks: list[int] = []
     for kind, model in _attention_of(config):
-        for size in kind.graph_workspace_bytes(model, config.parallel_config):
+        for size in kind.graph_workspace_bytes(model, config):
             if size > max(blocks, default=0):
                 blocks.append(size)
     return sum(blocks)

@@ -7,6 +7,8 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.config.quantization import resolve_quantization_config
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
+from vllm_ascend.attention.cache_dtype import INT8
+from vllm_ascend.deployment import int8_cache
 from vllm_ascend.deployment.settings.rules import (
     Derived,
     Ignored,
@@ -58,7 +60,7 @@ NO_TRANSFER = "there is no disaggregation"
 NO_TOWER_GRAPHS = "the vision tower runs eagerly"
 ONE_TOWER_ATTENTION = "the vision tower has one attention operator, in the model's dtype"
 WHOLE_STATES = "recurrent states are stored whole, in floating point"
-CACHE_DTYPE = "the KV cache is not quantised"
+CACHE_DTYPE = f"only sparse latent attention has a quantised KV cache, in {INT8}"
 ATTENTION_BACKEND = "vLLM's other backends are for other devices"
 
 CUDA_LOADERS = ("fastsafetensors", "instanttensor", "ipc_cache", "model_share", "modelexpress")
@@ -163,15 +165,19 @@ TABLE: dict[str, list[Rule]] = {
             kv_cache_size_tokens kv_cache_max_concurrency hash_block_size
             cache_hit_alignment_tokens _block_size_resolved _extensible_kv_cache_resolved"""
         ),
-        Ignored("kv_cache_dtype_skip_layers", CACHE_DTYPE),
         Ignored("kv_sharing_fast_prefill swa_bounded_replay", OTHER_MODELS),
         Ignored("replayssm_buffer_len", WHOLE_STATES),
         Ignored("kv_offloading_backend", NO_OFFLOADING),
         Refused(
             "cache_dtype",
             CACHE_DTYPE,
-            values=("auto", *FORMATS),
+            values=("auto", *FORMATS, INT8),
             implied=_checkpoint_sets_cache_dtype,
+        ),
+        Refused(
+            "kv_cache_dtype_skip_layers",
+            "a model's layers all keep their KV cache in one form",
+            matters=int8_cache.is_wanted,
         ),
         Refused("mamba_ssm_cache_dtype", WHOLE_STATES, values=("auto", "float32", *FORMATS)),
         Refused("use_replayssm", WHOLE_STATES),
@@ -280,7 +286,7 @@ TABLE: dict[str, list[Rule]] = {
             "there is no suffix decoding",
         ),
         Refused("attention_backend", ATTENTION_BACKEND, values=BACKENDS),
-        Refused("kv_cache_dtype", CACHE_DTYPE, values=("auto", *FORMATS)),
+        Refused("kv_cache_dtype", CACHE_DTYPE, values=("auto", *FORMATS, INT8)),
         Refused("draft_lm_head_quantization", "the cores have no FP8 or FP4"),
         Refused("prefill_skip_draft_verification prefill_context_kv_only", NO_TRANSFER),
         Refused("xpress_topc speculator_options", "it is for drafts that are not served"),

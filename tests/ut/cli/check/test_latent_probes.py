@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.faults import lose_updates, wrapped
-from vllm_ascend.attention.latent import fused
+from vllm_ascend.attention.latent import fused, packed_rows
 from vllm_ascend.cli.check import probes
 from vllm_ascend.sim.ops import latent, sparse
 
@@ -21,7 +21,19 @@ def one_key_fewer(real, query, keys, selected, *rest):
     return real(query, keys, selected[:, :-1], *rest)
 
 
+def next_tiles_scale(real, rows, dtype):
+    return real(torch.cat([rows[:, :-16], rows[:, -16:].roll(4, dims=1)], dim=1), dtype)
+
+
+def one_scale_for_two_tiles(monkeypatch):
+    monkeypatch.setattr(packed_rows, "TILE_SIZE", 256)
+
+
 FAULTS = {
+    "Sparse attention, int8 cache: padded batches in one graph": wrapped(
+        sparse, "dequantize_keys", next_tiles_scale
+    ),
+    "Kernel: latent attention's inputs, int8 cache": one_scale_for_two_tiles,
     "Latent attention: 1 to 16 rows for each request": wrapped(
         latent, "hidden_keys", lambda real, rows, keys: real(rows, keys + 1)[:, :-1]
     ),
