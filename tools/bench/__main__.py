@@ -21,6 +21,7 @@ READS = {
     "official": {"official", "requests", *SELECTIONS, "profile", "record"},
     "context": {"context", "models"},
     "demo": {"demo"},
+    "conversion": {"conversion"},
 }
 
 
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--official", action="store_true", help="compare with the official plugin")
     mode.add_argument("--context", action="store_true", help="compare two lengths of context")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
+    mode.add_argument("--conversion", action="store_true", help="load FP8 and FP4 on one rank")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     parser.add_argument("--requests", type=int, nargs="+", default=list(workload.BATCHES))
     for name, choices in SELECTIONS.items():
@@ -74,6 +76,11 @@ def main() -> int:
         from tools.bench import demo as demo_figures
 
         demo_figures.run()
+        return 0
+    if mode == "conversion":
+        from tools.bench import conversion
+
+        conversion.run(options)
         return 0
     if mode == "context":
         context.run(options)

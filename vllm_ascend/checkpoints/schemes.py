@@ -5,9 +5,13 @@ A new format is one file in quantization/ and one row here.
 """
 
 from dataclasses import dataclass
+from typing import Final
 
 import torch
 
+FP8: Final = "fp8"
+DEEPSEEK_V4: Final = "deepseek_v4_fp8"
+MODELOPT: Final = "modelopt"
 MODELSLIM = "ascend"
 COMPRESSED_TENSORS = "compressed-tensors"
 
@@ -46,6 +50,22 @@ _W8A8_DYNAMIC = Scheme(
     linear_method="w8a8.Int8LinearMethod",
     moe_method="w8a8.Int8MoEMethod",
 )
+# These two are converted as they load. Any layer but the experts then has no need of a method.
+_FP8 = Scheme(
+    weight_dtype=torch.float8_e4m3fn,
+    tensors=("weight_scale",),
+    strategies=("block", "channel", "tensor"),
+    formats=("float-quantized", "naive-quantized"),
+    moe_method="converted.ConvertedMoEMethod",
+)
+_FP4 = Scheme(
+    weight_dtype=torch.uint8,
+    tensors=("weight_scale",),
+    strategies=("group", "tensor_group"),
+    group_sizes=(32,),
+    formats=("mxfp4-pack-quantized", "nvfp4-pack-quantized"),
+    moe_method="converted.ConvertedMoEMethod",
+)
 
 # By the tool that wrote the checkpoint, and then by that tool's name for the scheme.
 SCHEMES = {
@@ -66,7 +86,15 @@ SCHEMES = {
             moe_method="w4a8.W4A8MoEMethod",
         ),
     },
+    FP8: {"e4m3": _FP8},
+    DEEPSEEK_V4: {"e4m3": _FP8},
+    MODELOPT: {
+        **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), _FP8),
+        **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _FP4),
+    },
     COMPRESSED_TENSORS: {
+        **dict.fromkeys(("FP8 W8A8", "FP8 W8A16"), _FP8),
+        **dict.fromkeys(("FP4 W4A4", "FP4 W4A8", "FP4 W4A16"), _FP4),
         # A layer with static inputs adds their scale and zero point to these tensors.
         "W8A8": Scheme(
             weight_dtype=torch.int8,

@@ -12,16 +12,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from vllm.config import ModelConfig
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.ep_weight_filter import parse_expert_id
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
-from vllm_ascend.checkpoints import Weights
+from vllm_ascend.checkpoints import Weights, releases
+from vllm_ascend.checkpoints.conversion import Conversion
 from vllm_ascend.checkpoints.description import needed_tensors
 from vllm_ascend.checkpoints.flow import Flow
 from vllm_ascend.distributed.pipeline import in_every_stage
 
+logger = init_logger(f"vllm.{__name__}")
 # Nothing need take these. They are tables and masks that a model computes for itself.
 LEFTOVERS = (
     r"rotary\w*\.(original_)?(inv_freq|cos_cached|sin_cached)$",
@@ -99,15 +102,22 @@ class _Account:
         # A layerwise reload fills stand-ins, and has replaced them by the time it returns.
         before = self._model.state_dict(keep_vars=True)
         names = [name for name, _ in self._model.named_parameters() if name not in self._ties]
+        faults: dict[str, str] = {}
+        if release := releases.of(self._config):
+            logger.info_once(releases.notice(release, self._config))
+            conversion = Conversion(release)
+            weights, faults = conversion.tensors(weights), conversion.faults
         if self._config.quantization:
             weights = needed_tensors(weights, self._config)
-        stream = self._labelled(weights, self._spare_parts(names), self._leftovers())
+        spare, leftovers = self._spare_parts(names), self._leftovers()
+        stream = self._labelled(weights, spare, leftovers)
         try:
             with self._flow:
                 loaded = load_weights(stream)
         except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
             if culprit := self._culprit(error):
                 self.causes.append(f"Loading {culprit} failed: {error!r:.300}.")
+            self._report_faults(faults, [*spare, *leftovers])
             raise
         places = self._model.state_dict(keep_vars=True) | before
         found = {
@@ -115,15 +125,37 @@ class _Account:
             "The model has no place for {}.": in_every_stage(self._untaken(places)),
             "config.json gives a smaller shape to {}.": self._oversized(places),
         }
+        if self._report_faults(faults, [*spare, *leftovers]):
+            return loaded  # The matrices that were left out would also be called missing.
         for sentence, tensor_names in found.items():
             if tensor_names:
                 self.causes.append(sentence.format(listed(tensor_names)))
         return loaded
 
+    def _report_faults(self, faults: dict[str, str], unneeded: list[str]) -> bool:
+        """Gives the first that matters. vLLM may have filtered out a part of any other matrix."""
+        remote_experts = self._remote_experts()
+        needed = [
+            name
+            for name in sorted(faults)
+            if not _matches(name, unneeded) and parse_expert_id(name) not in remote_experts
+        ]
+        if needed:
+            self.causes.append(faults[needed[0]])
+            if len(needed) > 1:
+                self.causes.append(f"Other faults are in {listed(set(needed[1:]))}.")
+        return bool(needed)
+
     def _labelled(self, weights: Weights, spare: list[str], leftovers: list[str]) -> Weights:
         for name, tensor in weights:
             if _matches(name, spare):
                 continue
+            if tensor.is_floating_point() and tensor.itemsize == 1:  # The card cannot even cast it.
+                self.causes.append(
+                    f"{name} holds {tensor.dtype}, which config.json's quantization_config does "
+                    "not account for."
+                )
+                raise ValueError(self.causes[-1])
             # Exporters write a bias of zeros for a layer that has none.
             is_unneeded = _matches(name, leftovers) or (name.endswith("bias") and not tensor.any())
             if not is_unneeded:

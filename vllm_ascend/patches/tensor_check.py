@@ -1,7 +1,9 @@
 """Accounts for every tensor at a load or a reload, and names a damaged file.
 
 Cause: vLLM's check exempts every linear layer, expert and draft, nothing reports a dropped tensor,
-and safetensors' errors name no file. A registered loader would miss reloads from an iterator.
+and safetensors' errors name no file. Nor is a quantization config shown the tensors as they are
+read, which is when checkpoints/conversion.py joins FP8 and FP4 matrices to their scales.
+A registered loader would miss reloads from an iterator.
 Remove when vLLM accounts for both parameters and tensors.
 """
 

@@ -1,5 +1,4 @@
-"""Quantised checkpoints of ModelSlim and compressed-tensors. checkpoints/schemes.py lists the
-formats."""
+"""Quantised checkpoints. checkpoints/schemes.py lists the formats."""
 
 import os
 from collections.abc import Iterator
@@ -10,17 +9,13 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from vllm_ascend.checkpoints import description, mindie, tensors
-from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, MODELSLIM, SCHEMES
+from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, DEEPSEEK_V4, FP8, MODELSLIM, SCHEMES
 
 METHODS = tuple(SCHEMES)
-FP8_RELEASES = {  # As DeepSeek, Kimi-K2 and MiniMax publish theirs.
-    "fp8": "uses the quantization fp8, and A2 and A3 have no FP8",
-    "deepseek_v4_fp8": "is DeepSeek-V4's FP8 and MXFP4 release, and A2 and A3 have neither format",
-}
 
 
 def register() -> None:
-    from vllm_ascend.quantization import compressed_tensors, modelslim  # noqa: F401
+    from vllm_ascend.quantization import compressed_tensors, modelslim, releases  # noqa: F401
 
     mindie.register()
 
@@ -32,7 +27,7 @@ def detect(config: VllmConfig) -> None:
     if config.speculative_config and config.speculative_config.draft_model_config:
         models.append(config.speculative_config.draft_model_config)
     for model in models:
-        is_unmarked = not model.quantization or model.quantization in FP8_RELEASES
+        is_unmarked = not model.quantization or model.quantization in (FP8, DEEPSEEK_V4)
         if is_unmarked and description.file_of(model.model, model.revision):
             model.quantization = MODELSLIM
             if model is target:
@@ -62,10 +57,16 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
         quant_config = VllmConfig.get_quantization_config(model, LoadConfig())
         assert isinstance(quant_config, AscendCompressedConfig)
         unsupported = list(quant_config.unsupported())
-    elif model.quantization in FP8_RELEASES:
+    elif model.quantization in METHODS and model.is_quantized:
+        from vllm_ascend.quantization.releases import ReleaseConfig
+
+        quant_config = VllmConfig.get_quantization_config(model, LoadConfig())
+        assert isinstance(quant_config, ReleaseConfig)
+        unsupported = list(quant_config.unsupported())
+    elif model.quantization in METHODS:
         yield (
-            f"{subject} {FP8_RELEASES[model.quantization]}. Use its W8A8 conversion by ModelSlim "
-            "(`msmodelslim quant --quant_type w8a8`)."
+            f"{subject} was not saved with the quantization {model.quantization}, and A2 and A3 "
+            "have no FP8 or FP4 to quantise it to. Remove --quantization."
         )
     elif model.quantization:
         unsupported = [f"the quantization {model.quantization}"]
@@ -74,7 +75,8 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
         yield (
             f"{subject} uses {names}, which is not supported on Ascend. "
             "Use a W8A8 checkpoint of ModelSlim or compressed-tensors, one with ModelSlim's "
-            "W4A8_DYNAMIC experts or compressed-tensors' W4A16 experts, or an unquantised one."
+            "W4A8_DYNAMIC experts or compressed-tensors' W4A16 experts, a release in FP8, MXFP4 "
+            "or NVFP4, or an unquantised one."
         )
     if model.quantization and envs.VLLM_RELOAD_MODE == "direct":
         yield f"{subject} is quantised, and so reloads only layer by layer. Unset VLLM_RELOAD_MODE."

@@ -2,20 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from compressed_tensors.quantization import QuantizationArgs
+from typing_extensions import override
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 
+from vllm_ascend.checkpoints import releases
 from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, SCHEMES, Scheme
 from vllm_ascend.quantization.config import AscendQuantConfig
 
 
 @register_quantization_config(COMPRESSED_TENSORS)
 class AscendCompressedConfig(AscendQuantConfig, CompressedTensorsConfig):
+    @classmethod
+    @override
+    def from_config(cls, config: dict[str, Any]) -> CompressedTensorsConfig:
+        if releases.of_compressed_tensors(config):
+            releases.drop_cache_settings(config)
+        return super().from_config(config)
+
     def scheme_of(self, layer: torch.nn.Module, name: str) -> Scheme | None:
         self._add_fused_moe_to_target_scheme_map()
         group = self.get_scheme_dict(layer, name)
@@ -27,6 +38,8 @@ class AscendCompressedConfig(AscendQuantConfig, CompressedTensorsConfig):
         assert not isinstance(weights, str) and not isinstance(inputs, str)
         if (scheme := _find_scheme(weights, inputs)) is None:
             return None  # `unsupported` has refused such a checkpoint.
+        if weights.type == "float" and not isinstance(layer, RoutedExperts):
+            return None  # It is converted to the model's dtype.
         tensors = list(scheme.tensors)
         if inputs is not None and not inputs.dynamic:
             tensors.append("input_scale")
@@ -83,7 +96,7 @@ def _faults(
         yield f"groups of {weights.group_size} weights (not {sizes})"
     if not weights.symmetric:
         yield "asymmetric weights"
-    if inputs is None:
+    if inputs is None or weights.type == "float":  # A converted layer ignores its calibration.
         return
     if inputs.strategy != ("token" if inputs.dynamic else "tensor"):
         yield f"{'dynamic' if inputs.dynamic else 'static'} per-{inputs.strategy} activations"

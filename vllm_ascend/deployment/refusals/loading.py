@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from vllm.config import LoadConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from vllm_ascend.checkpoints import releases
 from vllm_ascend.deployment.defaults import WORKER
 from vllm_ascend.deployment.settings.table import CUDA_LOADERS
 from vllm_ascend.errors import sentence_of
@@ -16,14 +17,20 @@ PACKAGES = {
     "runai_streamer_sharded": "runai_model_streamer",
     "tensorizer": "tensorizer",
 }
+# These copy a saved state past patches/tensor_check.py, where a release is converted.
+WHOLE_STATE_LOADERS = ("runai_streamer_sharded", "sharded_state", "tensorizer")
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
     yield from _loader_causes(config.load_config, "--load-format")
+    yield from _conversion_causes(config.model_config, config.load_config)
     spec = config.speculative_config
     if spec is not None and spec.draft_load_config:
         flag = "--speculative-config.draft_load_config.load_format"
         yield from _loader_causes(spec.draft_load_config, flag)
+    if spec is not None and spec.draft_model_config is not None:
+        draft_load = spec.draft_load_config or config.load_config
+        yield from _conversion_causes(spec.draft_model_config, draft_load)
     parallel = config.parallel_config
     if parallel.worker_cls not in ("auto", WORKER):
         yield from _class_causes("--worker-cls", parallel.worker_cls, base=WORKER)
@@ -47,6 +54,14 @@ def _loader_causes(load: LoadConfig, flag: str) -> Iterator[str]:
         yield (
             f"vLLM cannot make the loader {load.load_format!r}: {sentence_of(error).rstrip('.')}. "
             f"Check {flag} and the loader's extra config."
+        )
+
+
+def _conversion_causes(model: ModelConfig, load: LoadConfig) -> Iterator[str]:
+    if load.load_format in WHOLE_STATE_LOADERS and (release := releases.of(model)):
+        yield (
+            f"The load format {load.load_format} cannot convert {model.model} from "
+            f"{' and '.join(release.formats)}. Load the release's own files, with the default one."
         )
 
 

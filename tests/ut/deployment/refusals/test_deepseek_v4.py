@@ -8,9 +8,6 @@ from tests.support import deepseek_v4, quantised
 from tests.support.checkpoints import edit_config
 from tests.support.planning import run_plan
 
-FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
-RELEASE = dict(quantization_config=FP8 | dict(fmt="e4m3", scale_fmt="ue8m0"), expert_dtype="fp4")
-
 
 def drafting(method, **options):
     return ["--speculative-config", json.dumps(deepseek_v4.speculation(method, **options))]
@@ -23,7 +20,6 @@ def refusal(model, *flags):
 @pytest.mark.parametrize(
     ("changes", "flags", "words"),
     [
-        (RELEASE, [], "FP8 and MXFP4 release, and A2 and A3 have neither format"),
         ({}, ["-pp", 3], "--pipeline-parallel-size is not supported for DeepSeek-V4"),
         ({}, ["--disable-hybrid-kv-cache-manager"], "manager is not supported for DeepSeek-V4"),
         ({}, ["--kv-cache-dtype", "bfloat16"], "--kv-cache-dtype is not supported for"),

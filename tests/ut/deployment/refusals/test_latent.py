@@ -10,7 +10,6 @@ from tests.support.planning import run_plan
 
 MTP_16 = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 16}']
 FULL = ["--compilation-config", '{"cudagraph_mode": "FULL"}']
-FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,6 @@ FP8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[1
         ("v3", {}, FULL, "Use FULL_AND_PIECEWISE"),
         ("v3", {}, ["--max-num-batched-tokens", 65536], "takes 4096 in a call"),
         ("v3", {}, ["--attention-backend", "FLASH_ATTN"], "has no latent attention"),
-        ("v3", {"quantization_config": FP8}, [], "W8A8 conversion by ModelSlim"),
         ("v3", {"rope_interleave": False}, [], "rope_interleave"),
         ("v3", {"kv_lora_rank": 256}, [], "a latent of 256 + 64 values"),
         (

@@ -232,7 +232,7 @@ def test_gemma_4_is_refused_for_its_heads_and_not_for_vllms_choice(configure, tm
 
 
 def test_what_vllm_derives_is_not_blamed_on_a_flag(configure, target, tmp_path):
-    saved = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    saved = {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ", "kv_cache_quant_algo": "FP8"}
     for model, options in [
         (edit_config(target, tmp_path, quantization_config=saved), {}),
         (target, dict(quantization="fp8_per_tensor")),
