@@ -12,29 +12,9 @@ from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, Schedule
 from vllm_ascend import is_active
 from vllm_ascend.deployment.plan.config import plan_of
 from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.graph.stats import StepStat
 
 MODES = {"FULL": "graph", "PIECEWISE": "piecewise", "NONE": "eager"}
-
-
-class Step(NamedTuple):
-    """How one step ran.
-
-    It travels as text in the mode of vLLM's graph statistics, because their fields are fixed.
-    """
-
-    mode: str
-    decode_only: bool
-    admitted: int
-    covered: int
-
-    def __str__(self) -> str:
-        kind = "decode" if self.decode_only else "prefill"
-        return f"{self.mode} {kind} admitted={self.admitted} graphs={self.covered}"
-
-    @classmethod
-    def parse(cls, text: str) -> "Step":
-        mode, kind, _, admitted, _, covered = text.replace("=", " ").split()
-        return cls(mode, decode_only=kind == "decode", admitted=int(admitted), covered=int(covered))
 
 
 def capacity(config: VllmConfig) -> tuple[int, int]:
@@ -51,6 +31,8 @@ class EngineSeries(NamedTuple):
     padding_rows: Counter
     admitted: Gauge
     covered: Gauge
+    lookup_proposed: Counter
+    lookup_accepted: Counter
 
 
 class AscendStatLogger(AggregateStatLoggerBase):
@@ -70,6 +52,9 @@ class AscendStatLogger(AggregateStatLoggerBase):
         gauge = functools.partial(Gauge, labelnames=labelnames, multiprocess_mode="mostrecent")
         admitted = gauge("vllm:ascend_admitted_requests", "The most requests that run at once.")
         covered = gauge("vllm:ascend_largest_graph_batch", "Decodes up to this have a graph.")
+        counter = functools.partial(Counter, labelnames=labelnames)
+        proposed = counter("vllm:ascend_lookup_proposed_tokens", "Looked-up tokens in steps.")
+        accepted = counter("vllm:ascend_lookup_accepted_tokens", "Looked-up tokens accepted.")
 
         model_name = self._config.model_config.served_model_name
         num_admitted, num_covered = capacity(self._config)
@@ -86,6 +71,8 @@ class AscendStatLogger(AggregateStatLoggerBase):
                 padding_rows=rows.labels(model_name, engine, "padding"),
                 admitted=admitted.labels(model_name, engine),
                 covered=covered.labels(model_name, engine),
+                lookup_proposed=proposed.labels(model_name, engine),
+                lookup_accepted=accepted.labels(model_name, engine),
             )
             series.admitted.set(num_admitted)
             series.covered.set(num_covered)
@@ -104,10 +91,12 @@ class AscendStatLogger(AggregateStatLoggerBase):
         stats = scheduler_stats.cudagraph_stats
         if stats is None or engine_idx not in self._series:
             return
+        assert isinstance(stats, StepStat)
         series = self._series[engine_idx]
-        step = Step.parse(stats.runtime_mode)
-        series.steps[step.mode, step.decode_only].inc()
+        series.steps[stats.runtime_mode, stats.decode_only].inc()
         series.real_rows.inc(stats.num_unpadded_tokens)
         series.padding_rows.inc(stats.num_paddings)
-        series.admitted.set(step.admitted)
-        series.covered.set(step.covered)
+        series.admitted.set(stats.admitted)
+        series.covered.set(stats.covered)
+        series.lookup_proposed.inc(stats.lookup_proposed)
+        series.lookup_accepted.inc(stats.lookup_accepted)

@@ -132,18 +132,24 @@ def expected_distribution(logits, temperature, min_p=0.0, top_k=VOCAB, top_p=1.0
     return probabilities / probabilities.sum(-1, keepdim=True), tokens
 
 
+def seeded_answers(engine, **options):
+    params = [
+        SamplingParams(seed=seed, max_tokens=21, ignore_eos=True, **options) for seed in range(60)
+    ]
+    return engine.tokens([PROMPTS[1]] * len(params), params)
+
+
 def misfit(engine, model, **options):
+    return misfit_of(seeded_answers(engine, **options), model, **options)
+
+
+def misfit_of(answers, model, **options):
     """Chi-squared of 1,200 seeded tokens, and the share of them that the options rule out.
 
     Each token is mapped to a random point of its interval in the reference's cumulative
     distribution. Those points are uniform exactly when tokens follow that distribution.
     """
-    prompt, requests, length = PROMPTS[1], 60, 21
-    params = [
-        SamplingParams(seed=seed, max_tokens=length, ignore_eos=True, **options)
-        for seed in range(requests)
-    ]
-    answers = engine.tokens([prompt] * requests, params)
+    prompt, requests = PROMPTS[1], len(answers)
     probabilities, tokens = expected_distribution(
         reference_logits(model, prompt, answers), **options
     )

@@ -77,6 +77,8 @@ CASES = {
             num_speculative_tokens_per_batch_size=[[1, 2, 3], [3, 4, 1]],
         )
     ),
+    # tests/e2e/test_lookup.py turns it on.
+    "no-lookup": Case(drafts("dflash", model="dflash", speculator_options={"lookup": False})),
     "adaptive": Case(
         drafts("dspark", model="dspark", enable_adaptive_verification=True, **SAMPLED)
     ),

@@ -33,7 +33,7 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
-from tools.kernel_check import deepseek_v4, hybrids, images, latent, parallel, rotary
+from tools.kernel_check import deepseek_v4, hybrids, images, latent, lookup, parallel, rotary
 from tools.kernel_check.launches import Launch, intercepted
 from tools.kernel_check.sharded import sample_in_shards
 from tools.kernel_check.step import (
@@ -63,6 +63,7 @@ def launches() -> list[Launch]:
         rotary.launch_all()
         latent.latent_inputs()
         images.launch_all()
+        lookup.launch_all()
         parallel.launch_all()
         hybrids.launch_all()
         deepseek_v4.launch_all()

@@ -21,6 +21,7 @@ from vllm_ascend.models.mtp import AscendMtp
 from vllm_ascend.models.sharded_logits import ShardedLogits
 from vllm_ascend.ops import hyper_connections  # noqa: F401
 from vllm_ascend.spec_decode.configs import AscendDSparkConfig
+from vllm_ascend.spec_decode.options import model_draft_tokens
 
 logger = init_logger(f"vllm.{__name__}")
 # The indexer's matrices follow the compressor's two, in one fused projection.
@@ -97,7 +98,7 @@ class AscendDeepSeekV4DSpark(_AscendV4, DSparkDeepseekV4ForCausalLM, Speculative
         spec = vllm_config.speculative_config
         assert spec is not None
         for layer in self.model.layers:
-            layer.attn.draft_block_size = spec.num_speculative_tokens
+            layer.attn.draft_block_size = model_draft_tokens(spec)
 
         last_layer = len(self.model.layers) - 1
         self._own_params = {

@@ -15,6 +15,7 @@ from vllm.model_executor.models.glm4_moe_lite_mtp import Glm4MoeLiteMTP
 from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.checkpoints.description import ROTATED_NORM
 from vllm_ascend.models.mtp import AscendMtp
+from vllm_ascend.spec_decode.options import model_draft_tokens
 
 
 class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
@@ -40,7 +41,7 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
         if description.of(vllm_config.model_config).get("is_rot_used"):
             hidden_size = self.config.hidden_size
             self.rot = torch.nn.Linear(hidden_size, hidden_size, bias=False)
-            if spec.num_speculative_tokens > 1:
+            if model_draft_tokens(spec) > 1:
                 self.own_rot = torch.empty(hidden_size, hidden_size)
 
     @override

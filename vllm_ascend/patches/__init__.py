@@ -19,8 +19,10 @@ EVERYWHERE = (
     "draft_formats",
     "draft_request_sizes",
     "media_cache",
+    "ngram_options",
     "placeholder_metrics",
     "prompt_text",
+    "step_stats",
 )
 IN_WORKER = (
     "adaptive_confidence",

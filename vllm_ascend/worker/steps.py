@@ -3,14 +3,14 @@
 from typing import Any
 
 from typing_extensions import override
-from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
-from vllm_ascend.metrics import Step, capacity
+from vllm_ascend.graph.stats import StepStat
+from vllm_ascend.metrics import capacity
 
 
 class StepReportingRunner(GPUModelRunner):
@@ -45,12 +45,14 @@ class StepReportingRunner(GPUModelRunner):
                 decode_only = state.dp_sync_state.max_query_len is not None
             else:
                 decode_only = batch.decode_graph_eligible
-            step = Step(self._graph_mode, decode_only, self._num_admitted, self._num_covered)
-            stats = CUDAGraphStat(
+            stats = StepStat(
                 num_unpadded_tokens=batch.num_tokens,
                 num_padded_tokens=batch.num_tokens_after_padding,
                 num_paddings=batch.num_tokens_after_padding - batch.num_tokens,
-                runtime_mode=str(step),
+                runtime_mode=self._graph_mode,
+                decode_only=decode_only,
+                admitted=self._num_admitted,
+                covered=self._num_covered,
             )
             self.execute_model_state = state._replace(cudagraph_stats=stats)
         return super().sample_tokens(grammar_output)

@@ -33,7 +33,9 @@ from vllm_ascend.deployment.plan.states import limit_sequences
 from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.distributed.pipeline import warm_up_updates
+from vllm_ascend.spec_decode.options import uses_lookup
 from vllm_ascend.worker.captured import graphs_of
+from vllm_ascend.worker.lookup import LookupModelRunner
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
 from vllm_ascend.worker.runner import AscendModelRunner
 
@@ -83,6 +85,8 @@ class AscendWorker(Worker):
 
     @override
     def _make_model_runner(self) -> AscendModelRunner:
+        if uses_lookup(self.speculative_config):
+            return LookupModelRunner(self.vllm_config, self.device)
         return AscendModelRunner(self.vllm_config, self.device)
 
     @override

@@ -246,10 +246,10 @@ def test_ngram_scan(versions, device, ints, put, shortest, longest):
             history, 100, torch.arange(count, device=device), put(lengths), sampled, scores, 4, 100,
             shortest, longest, triton.next_power_of_2(longest), 32,
         )  # fmt: skip
-        return [scores]
+        return [scores.amax(dim=1)]  # A match across two tiles may be either one's.
 
     (scores,) = assert_same(versions("spec_decode.ngram.speculator"), run)
-    assert scores[6:-1].any(dim=1).all()
+    assert scores[6:-1].all()
 
 
 def test_thinking_budget_sees_markers_in_history_and_drafts(versions, device, ints, put):

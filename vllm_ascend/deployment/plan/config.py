@@ -10,6 +10,7 @@ from vllm_ascend.deployment.plan.stages import Stage, upper_bound
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
 from vllm_ascend.graph.streams import StreamBudget, stream_budget
+from vllm_ascend.spec_decode.options import lookup_only_tokens
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
@@ -75,6 +76,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         adaptive=adaptive,
         draft_block=draft_block,
         eagle_layers=eagle_layers,
+        lookup_only=lookup_only_tokens(spec) if spec else 0,
         batched_tokens=scheduler.max_num_batched_tokens,
     )
 

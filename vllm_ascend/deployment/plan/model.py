@@ -33,6 +33,7 @@ class Deployment:
     adaptive: bool = False
     draft_block: int = 0  # A request's rows in a DFlash or DSpark pass.
     eagle_layers: int = 0  # The layers in a pass of EAGLE3 or MTP.
+    lookup_only: int = 0  # The last positions of a step, for which the draft makes no pass.
     # It is above `token_budget` where --max-num-scheduled-tokens sets that.
     batched_tokens: int = 0
 
@@ -145,7 +146,8 @@ class Plan:
         if deployment.draft_block:
             query_lens = {deployment.draft_block: deployment.max_num_seqs}
             return _uniform_graphs(sizes.decode_requests, query_lens, sizes.draft_token_cap)
-        if deployment.eagle_layers and deployment.verify_len > 2 and sizes.decode_requests:
+        num_passes = deployment.verify_len - 1 - deployment.lookup_only
+        if deployment.eagle_layers and num_passes > 1 and sizes.decode_requests:
             # Its later passes have one row for each request.
             batch_sizes = graph_sizes(deployment.admitted)
             query_lens = {1: deployment.max_num_seqs}

@@ -19,6 +19,7 @@ from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.graph.modes import has_row_keyed_graphs
 from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES
+from vllm_ascend.spec_decode.options import as_the_model_drafts, setting_of_drafts
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -83,7 +84,9 @@ def _speculation_causes(spec: SpeculativeConfig, model: ModelConfig) -> Iterator
         yield _unsupported(f"The speculative method {method!r}", support.METHODS)
     elif method == "mtp":
         yield from _mtp_causes(spec)
-    elif not method.startswith("ngram"):
+    elif method.startswith("ngram"):
+        yield from drafts.ngram_causes(spec)
+    else:
         yield from _model_causes(spec.draft_model_config, "The draft")
         if not needs_own_draft(model):
             yield from drafts.causes(spec)
@@ -93,10 +96,10 @@ def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
     draft = spec.draft_model_config
     if draft.architecture not in MTP_ARCHITECTURES:
         yield f"The model {draft.model} has no MTP layer that Ascend serves. Use another method."
-    elif spec.use_multi_module_mtp():
+    elif as_the_model_drafts(spec).use_multi_module_mtp():
         yield (
             f"The model {draft.model} has {spec.num_mtp_modules()} MTP modules, and Ascend runs "
-            "only the first. Set num_speculative_tokens to 1."
+            f"only the first. Set {setting_of_drafts(spec)} to 1."
         )
 
 

@@ -41,6 +41,14 @@ def causes(spec: SpeculativeConfig) -> Iterator[str]:
         )
 
 
+def ngram_causes(spec: SpeculativeConfig) -> Iterator[str]:
+    if spec.speculator_options:
+        yield (
+            f"The method {spec.method} has no draft model for speculator_options to add lookup "
+            "to. Remove them, or use dflash, dspark, eagle3 or mtp."
+        )
+
+
 def _unsupported(config: PreTrainedConfig) -> Iterator[str]:
     saved = config.saved
     architecture = saved["architectures"][0]

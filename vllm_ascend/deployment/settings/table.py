@@ -265,7 +265,7 @@ TABLE: dict[str, list[Rule]] = {
         Served(
             """model subfolder num_speculative_tokens num_speculative_tokens_per_batch_size
             enforce_eager max_model_len draft_tensor_parallel_size enable_adaptive_verification
-            use_local_argmax_reduction draft_temperature_scale dspark_draft_topk
+            use_local_argmax_reduction draft_temperature_scale dspark_draft_topk speculator_options
             prompt_lookup_min prompt_lookup_max synthetic_acceptance_rates
             synthetic_acceptance_length fly_window_size fly_entropy_threshold fly_entropy_top_k"""
         ),
@@ -289,7 +289,7 @@ TABLE: dict[str, list[Rule]] = {
         Refused("kv_cache_dtype", CACHE_DTYPE, values=("auto", *FORMATS, INT8)),
         Refused("draft_lm_head_quantization", "the cores have no FP8 or FP4"),
         Refused("prefill_skip_draft_verification prefill_context_kv_only", NO_TRANSFER),
-        Refused("xpress_topc speculator_options", "it is for drafts that are not served"),
+        Refused("xpress_topc", "it is for drafts that are not served"),
     ],
     "AttentionConfig": [
         Ignored(

@@ -8,6 +8,27 @@ import triton.language as tl
 
 
 @triton.jit
+def longest_match(history, length, first, MAX_LEN: tl.constexpr, TILE: tl.constexpr):
+    """The best match whose last token is in the tile at `first`: its length, and where it ends.
+
+    A match leaves at least one token after it, and may overlap the suffix. The search goes back
+    one token at a time, and reads no further once the tile has no candidate left.
+    """
+    lasts = first + tl.arange(0, TILE)
+    ends = lasts + 1  # Those of the candidates, and 0 for the others.
+    match_len, end = 0, 0
+    for back in range(tl.minimum(MAX_LEN, length - 1)):
+        if match_len == back:
+            in_history = (lasts >= back) & (lasts < length - 1)
+            tokens = tl.load(history - back + lasts, mask=in_history, other=-1)
+            ends = tl.where(tokens == tl.load(history + (length - 1 - back)), ends, 0)
+            latest = tl.max(ends, axis=0)
+            match_len += (latest > 0).to(tl.int32)
+            end = tl.where(latest > 0, latest, end)
+    return match_len, end
+
+
+@triton.jit
 def ngram_scan_kernel(
     token_ids_ptr,
     token_ids_stride,
@@ -27,17 +48,9 @@ def ngram_scan_kernel(
     history = token_ids_ptr + req_state_idx * token_ids_stride
     length = tl.load(total_len_ptr + req_state_idx)
     score = tl.zeros((), tl.int64)
-    if (tl.load(num_sampled_ptr + req_idx) > 0) & (part * BLOCK_L + MIN_N < length):
-        starts = part * BLOCK_L + tl.arange(0, BLOCK_L)
-        for ngram_len in range(MIN_N, tl.minimum(MAX_N + 1, length)):
-            # A match must leave at least one token after it to propose.
-            candidates = starts < length - ngram_len
-            found = tl.where(candidates, starts + 1, 0)
-            for offset in range(ngram_len):
-                tokens = tl.load(history + offset + starts, mask=candidates, other=0)
-                found = tl.where(tokens == tl.load(history + length - ngram_len + offset), found, 0)
-            latest = tl.max(found, axis=0)
+    if (tl.load(num_sampled_ptr + req_idx) > 0) & (part * BLOCK_L < length):
+        match_len, end = longest_match(history, length, part * BLOCK_L, MAX_N, BLOCK_L)
+        if match_len >= MIN_N:
             # The encoding that vLLM's finalising kernel decodes.
-            if latest > 0:
-                score = tl.cast(ngram_len, tl.int64) * (L + 1) + latest
+            score = match_len.to(tl.int64) * (L + 1) + (end - match_len + 1)
     tl.store(scratch_ptr + req_idx * scratch_stride + part, score)

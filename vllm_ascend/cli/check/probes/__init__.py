@@ -10,6 +10,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     int8,
     latent,
     layers,
+    lookup,
     recurrent,
     sampling,
     vision,
