@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tools.bench import comparison, counts, manual, models, wheel_engine, workload
+from tools.bench import comparison, counts, manual, wheel_engine, workload
 
 TABLE = manual.Table("costs", ("setup",), {"launches": "Launches", "uploads": "Uploads"})
 
@@ -35,6 +35,26 @@ def test_recording_keeps_the_lines_that_were_not_measured(page):
     assert "| DFlash | 29 | 4 |\n| MTP | 9 | 4 |\n\nAfter" in page.read_text()
 
 
+def test_recording_one_size_of_batch_keeps_the_others(page):
+    TABLE.record(rows(0, 28, 0, 0)[1:2], page)
+    assert "| DFlash | 30 / 28 / 30 / 37 | 4 |" in page.read_text()
+    with pytest.raises(ValueError, match="MTP is new"):
+        TABLE.record(rows(9, 9, 9, 9, setup="MTP")[:1], page)
+
+
+def test_a_remark_is_no_limit_and_a_zero_needs_no_column(page):
+    table = manual.Table(
+        "costs", ("setup",), {"launches": "Launches"}, {"mode": "Mode"}, {"uploads": "Uploads"}
+    )
+    page.write_text("<!-- costs -->\n\n| Old |\n|---|\n")
+    measured = [row | {"mode": "full", "uploads": 0} for row in rows(9, 9, 9, 9)]
+    table.record(measured, page)
+    assert "| DFlash | full | 9 |" in page.read_text()
+    assert table.excesses([measured[0] | {"mode": "other", "uploads": 2}], page) == [
+        "DFlash, 1 requests: uploads 2, and there should be none."
+    ]
+
+
 def test_a_count_may_only_fall(page):
     assert TABLE.excesses(rows(29, 30, 30, 37), page) == []
     assert TABLE.excesses(rows(30, 31, 30, 37), page) == [
@@ -47,15 +67,25 @@ def test_the_manual_states_every_row():
     def labels(table):
         return {tuple(row[label] for label in table.labels) for row in table.stated()}
 
-    def samplings(kind):
-        return models.samplings_of(kind, list(workload.SAMPLING))
+    ways = list(workload.SAMPLING)
+    assert labels(counts.TABLE) == {
+        (setup, way) for setup in counts.SETUPS for way in counts.samplings_of(setup, ways)
+    }
+    assert labels(comparison.TABLE) == {
+        (model, step, way)
+        for model, step in itertools.product(comparison.MODELS, comparison.STEPS_IN_A_TURN)
+        for way in comparison.samplings_of(model, ways)
+    }
 
-    setups = counts.SETUPS.items()
-    assert labels(counts.TABLE) == {(s, way) for s, (kind, *_) in setups for way in samplings(kind)}
-    steps = itertools.product(comparison.MODELS, comparison.STEPS_IN_A_TURN)
-    cases = {(model, step, way) for model, step in steps for way in samplings(model)}
-    assert labels(comparison.CPU_TABLE) == cases
-    assert labels(comparison.COUNT_TABLE) == {(*c, p) for c in cases for p in ("ours", "official")}
+
+def test_each_figure_is_compared_with_the_official_plugins_best():
+    def result(cpu_ms, launches):
+        return dict(cpu_ms=cpu_ms, launches=launches, blocking_reads=1, layer_operators=9)
+
+    results = {"ours": result(2, 30), "default": result(8, 40), "decode": result(5, 90)}
+    row = comparison.against_its_best(results)
+    assert (row["cpu_ratio"], row["official_mode"]) == (0.4, "decode")
+    assert (row["launches"], row["official_launches"]) == (30, 40)
 
 
 def test_calls_to_cann_are_counted():

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import vllm_ascend
-from tools.bench import comparison, context, counts, models, workload
+from tools.bench import comparison, context, counts, models, official, workload
 from vllm_ascend.cli import demo
 
 SELECTIONS = {
@@ -14,6 +14,7 @@ SELECTIONS = {
     "sampling": list(workload.SAMPLING),
     "steps": list(comparison.STEPS_IN_A_TURN),
     "plugins": ["ours", "official"],
+    "modes": list(official.MODES),
 }
 # The options that each mode reads, besides --output.
 READS = {
@@ -44,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "--profile", type=int, metavar="N", help="with --official, each row's N costliest functions"
     )
     parser.add_argument(
-        "--record", action="store_true", help="rewrite docs/performance.md's tables"
+        "--record", action="store_true", help="write the selected rows to docs/performance.md"
     )
     return parser
 
@@ -65,8 +66,10 @@ def main() -> int:
     stray = [f"--{name.replace('_', '-')}" for name in sorted(given - READS[mode] - {"output"})]
     if stray:
         parser.error(f"this mode takes no {' '.join(stray)}; see --official")
-    if options.record and given & {"requests", "plugins"}:
-        parser.error("--record needs whole lines, so leave out --requests and --plugins")
+    if options.record and given & {"plugins", "modes"}:
+        parser.error("--record needs every engine, so leave out --plugins and --modes")
+    if mode == "official" and not set(options.models) & set(comparison.MODELS):
+        parser.error(f"--official compares these --models: {', '.join(comparison.MODELS)}")
     if not set(options.requests) <= set(workload.BATCHES):
         parser.error(f"the counts are for --requests among {workload.BATCHES}")
     options.output.mkdir(parents=True, exist_ok=True)

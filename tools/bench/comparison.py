@@ -17,14 +17,25 @@ from tools.bench import models, official, profiler
 from tools.bench.manual import COUNTS, Row, Table
 from tools.contract import vendor
 
-# The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each.
-MODELS = {"dense": (64, "dflash"), "MoE": (48, "dflash"), "MLA": (61, "mtp")}
-MODELS |= {f"{name}-W8A8": MODELS[name] for name in ("dense", "MoE")}
+# The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each. What experts and
+# W8A8 add lies inside graphs, so one model stands for both.
+MODELS = {"dense": (64, "dflash"), "MoE-W8A8": (48, "dflash"), "MLA": (61, "mtp")}
 TURNS = 6
-STEPS_IN_A_TURN = {"decode": 12, "prefill": 3}
-CASE = ("model", "step", "sampling")
-COUNT_TABLE = Table("counts over the wheel", (*CASE, "plugin"), COUNTS)
-CPU_TABLE = Table("host CPU", CASE, {"cpu_ratio": "Ours over official"})
+STEPS_IN_A_TURN = {"decode": 12, "join": 4, "prefill": 4}
+COMPARED = ("launches", "blocking_reads", "layer_operators")
+TABLE = Table(
+    "against the official plugin",
+    labels=("model", "step", "sampling"),
+    remarks={"cpu_ratio": "Host CPU over official's", "official_mode": "Its best mode"}
+    | {f"official_{key}": f"Its {COUNTS[key].lower()}" for key in COMPARED},
+    columns={key: f"Our {COUNTS[key].lower()}" for key in COMPARED},
+)
+Case = tuple[str, str, int]  # The step, the sampling and the number of requests.
+
+
+def samplings_of(model: str, wanted: list[str]) -> list[str]:
+    """Sampling costs the same after any model, so only the first is measured with each."""
+    return [name for name in wanted if name == "greedy" or model == "dense"]
 
 
 class RemoteEngine:
@@ -62,6 +73,7 @@ def environments_of(folder: Path, plugins: list[str]) -> dict[str, dict[str, str
     ours = vendor.environment("a2") | {
         "CONTRACT_BLANK": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_ASCEND_DRIVER_VERSION": "25.5.1",  # Older drivers get fewer graphs.
         "HF_HUB_OFFLINE": "1",
         # The official plugin leaves logs, settings and compiled code in these, and where it runs.
         "HOME": str(folder),
@@ -73,59 +85,65 @@ def environments_of(folder: Path, plugins: list[str]) -> dict[str, dict[str, str
     }
 
 
-def _measure(
-    engines: dict[str, RemoteEngine], step: str, sampling: str, requests: int
-) -> list[Row]:
-    case = step, sampling, requests
-    rows = {plugin: engine.call("counts", *case) for plugin, engine in engines.items()}
-    seconds: dict[str, list[float]] = {plugin: [] for plugin in engines}
+def _measure(engines: dict[str, RemoteEngine], case: Case) -> dict[str, Row]:
+    results = {side: engine.call("counts", *case) for side, engine in engines.items()}
+    seconds: dict[str, list[float]] = {side: [] for side in engines}
     for _ in range(TURNS):
-        for plugin, engine in engines.items():
-            seconds[plugin] += engine.call("cpu_seconds", *case, STEPS_IN_A_TURN[step])
-    for plugin, row in rows.items():
-        low, median, high = (1e3 * s for s in statistics.quantiles(seconds[plugin]))
-        row.update(plugin=plugin, step=step, sampling=sampling, requests=requests)
-        row.update(cpu_ms=median, cpu_ms_quartiles=[low, high])
-    if len(rows) > 1:
-        rows["ours"]["cpu_ratio"] = rows["ours"]["cpu_ms"] / rows["official"]["cpu_ms"]
-    return list(rows.values())
+        for side, engine in engines.items():
+            seconds[side] += engine.call("cpu_seconds", *case, STEPS_IN_A_TURN[case[0]])
+    for side, result in results.items():
+        low, median, high = (1e3 * s for s in statistics.quantiles(seconds[side]))
+        result.update(cpu_ms=median, cpu_ms_quartiles=[low, high])
+    return results
 
 
-def _profile(engine: RemoteEngine, case: tuple[str, str, int], length: int) -> str:
+def against_its_best(results: dict[str, Row]) -> Row:
+    """Our figures, and for each the official plugin's lowest in any of its modes."""
+    row = dict(results.get("ours", {}))
+    modes = {side: result for side, result in results.items() if side != "ours"}
+    if row and modes:
+        best = min(modes, key=lambda mode: modes[mode]["cpu_ms"])
+        row.update(official_mode=best, cpu_ratio=row["cpu_ms"] / modes[best]["cpu_ms"])
+        for key in COMPARED:
+            row[f"official_{key}"] = min(result[key] for result in modes.values())
+    return row | {"official": modes}
+
+
+def _profile(engine: RemoteEngine, case: Case, length: int) -> str:
     turns = (engine.call("profile", *case, STEPS_IN_A_TURN[case[0]]) for _ in range(3 * TURNS))
     return profiler.report(sum(turns, profiler.Seconds()), length) + "\n"
 
 
-def _show(row: Row) -> None:
-    label = f"{row['model']:<14}{row['step']:<8}{row['sampling']:<8}{row['requests']:>4}"
-    counts = "".join(f"{row[key]:>{len(title) + 2}}" for key, title in COUNTS.items())
-    ratio = f"{row['cpu_ratio']:>7.2f}" if "cpu_ratio" in row else ""
-    print(f"{label} {row['plugin']:<9}{counts}{row['cpu_ms']:>8.2f}{ratio}", flush=True)
+def _show(model: str, case: Case, side: str, result: Row, ours: Row | None) -> None:
+    step, sampling, requests = case
+    label = f"{model:<14}{step:<8}{sampling:<8}{requests:>4} {side:<9}"
+    counts = "".join(f"{result[key]:>{len(title) + 2}}" for key, title in COUNTS.items())
+    ratio = f"{ours['cpu_ms'] / result['cpu_ms']:>14.2f}" if ours and side != "ours" else ""
+    print(f"{label}{counts}{result['cpu_ms']:>8.2f}{ratio}", flush=True)
 
 
-def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    environments = environments_of(folder, options.plugins)
-    for model in MODELS:
-        if model not in options.models:
-            continue
-        layers, method = MODELS[model]
-        arguments = models.engine_options(folder, model, method, layers, models.QWEN3_VOCABULARY)
-        samplings = models.samplings_of(model, options.sampling)
-        with ExitStack() as stack:
-            engines = {}
-            for plugin, environment in environments.items():
-                log = options.output / f"{plugin}-{model}.log"
-                engine = RemoteEngine(environment, log)
-                engines[plugin] = engine
-                stack.callback(engine.close)
-                engine.call("start", plugin, arguments | {"kv_cache_memory_bytes": 8 << 30})
-            for case in itertools.product(options.steps, samplings, options.requests):
-                for measured in _measure(engines, *case):
-                    row = {"model": model} | measured
-                    _show(row)
-                    yield row
-                    if options.profile:
-                        print(_profile(engines[row["plugin"]], case, options.profile), flush=True)
+def _rows_of(
+    model: str, options: argparse.Namespace, folder: Path, sides: dict[str, dict[str, str]]
+) -> Iterator[Row]:
+    """`sides` has the environment of our engine, and of one for each official mode."""
+    layers, method = MODELS[model]
+    arguments = models.engine_options(folder, model, method, layers, models.QWEN3_VOCABULARY)
+    samplings = samplings_of(model, options.sampling)
+    with ExitStack() as stack:
+        engines = {}
+        for side, environment in sides.items():
+            engines[side] = RemoteEngine(environment, options.output / f"{side}-{model}.log")
+            stack.callback(engines[side].close)
+            engines[side].call("start", side, arguments | {"kv_cache_memory_bytes": 8 << 30})
+        for case in itertools.product(options.steps, samplings, options.requests):
+            results = _measure(engines, case)
+            for side, result in results.items():
+                _show(model, case, side, result, results.get("ours"))
+                if options.profile:
+                    print(_profile(engines[side], case, options.profile), flush=True)
+            step, sampling, requests = case
+            labels = dict(model=model, step=step, sampling=sampling, requests=requests)
+            yield labels | against_its_best(results)
 
 
 def run(options: argparse.Namespace) -> list[str]:
@@ -133,13 +151,19 @@ def run(options: argparse.Namespace) -> list[str]:
     print(
         "Each step over the real torch_npu and an empty CANN. Times compare only within this run."
     )
-    print(f"{'':<44}  {'  '.join(COUNTS.values())}  CPU ms  Ratio", flush=True)
+    print(f"{'':<44}  {'  '.join(COUNTS.values())}  CPU ms  Ours over it", flush=True)
+    rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
-        rows = list(_rows(options, Path(folder)))
-    (options.output / "official.json").write_text(json.dumps(rows, indent=1))
+        sides = environments_of(Path(folder), options.plugins)
+        if theirs := sides.pop("official", None):
+            sides |= dict.fromkeys(options.modes, theirs)
+        for model in MODELS:
+            if model not in options.models or not samplings_of(model, options.sampling):
+                continue
+            # A model takes minutes, so its results are saved before the next can fail.
+            rows += _rows_of(model, options, Path(folder), sides)
+            (options.output / "official.json").write_text(json.dumps(rows, indent=1))
+            if options.record:
+                TABLE.record(rows)
     print(f"\nWrote official.json, which also names each launch, to {options.output}.")
-    ours = [row for row in rows if row["plugin"] == "ours"]
-    if options.record:
-        COUNT_TABLE.record(rows)
-        CPU_TABLE.record(ours)
-    return COUNT_TABLE.excesses(ours)
+    return TABLE.excesses(rows) if "ours" in options.plugins else []

@@ -39,8 +39,14 @@ SETUPS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
 TABLE = manual.Table(
     "counts on the software NPU",
     ("setup", "sampling"),
-    manual.COUNTS | {"draft_launches": "Launches for the draft", "idle_reads": "Idle reads"},
+    manual.COUNTS | {"draft_launches": "Launches for the draft"},
+    zeros={"padded_rows": "Padded rows", "idle_reads": "Idle reads"},
 )
+
+
+def samplings_of(setup: str, wanted: list[str]) -> list[str]:
+    """Sampling costs the same after any model and draft, so only two are measured with each."""
+    return [name for name in wanted if name == "greedy" or setup in ("No speculation", "DFlash")]
 
 
 def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
@@ -70,7 +76,7 @@ def run(options: argparse.Namespace) -> list[str]:
     print(f"{'':<34}  {'  '.join(TABLE.columns.values())}", flush=True)
     rows: list[Row] = []
     for setup, (kind, *_) in SETUPS.items():
-        samplings = models.samplings_of(kind, options.sampling)
+        samplings = samplings_of(setup, options.sampling)
         if kind not in options.models or not samplings:
             continue
         cases = list(itertools.product(samplings, options.requests))

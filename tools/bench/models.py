@@ -90,11 +90,6 @@ TENSORS = {
 }
 
 
-def samplings_of(kind: str, wanted: list[str]) -> list[str]:
-    """Sampling costs the same after any model, so only the first two are measured with each."""
-    return [name for name in wanted if name == "greedy" or kind in ("dense", "MoE")]
-
-
 def describe_v4(folder: Path, drafts: int) -> None:
     """Describes it as W8A8 under DeepSeek's own tensor names.
 

@@ -1,6 +1,7 @@
 """Lets the official plugin start over the empty CANN. None of its code is changed."""
 
 import importlib
+import os
 import re
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from tools.bench.models import DRAFT_TOKENS
-from tools.bench.workload import BATCHES
+from tools.bench.workload import BATCHES, PROMPT_TOKENS
 from tools.contract import vendor
 from tools.kernel_check.official import CORES, OFFICIAL
 from tools.kernel_check.toolchain import unpack
@@ -20,6 +21,15 @@ ITS_NEEDS = ("vllm==0.35.0", "scipy==1.17.1")
 LINKED = vendor.LINKED + "|_ZNK?2fe|CheckLogLevel|DlogRecord|mmGetTid|strcpy_s"
 # The official plugin imports these for sleep mode and for other models.
 ABSENT = ("acl", "acl.rt", "fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc")
+MODES = {
+    "default": "FULL_AND_PIECEWISE",
+    "decode": "FULL_DECODE_ONLY",
+    "breakable": "FULL_AND_PIECEWISE",
+    "full": "FULL",
+}
+# These skip torch.compile, and so start quickly. It would change only what is inside whole graphs.
+UNCOMPILED = ("breakable", "full")
+MAX_PROMPT_GRAPH_TOKENS = 512  # Its default.
 
 
 def install(folder: Path, environment: dict[str, str]) -> dict[str, str]:
@@ -48,12 +58,29 @@ def install(folder: Path, environment: dict[str, str]) -> dict[str, str]:
     return environment | {name: f"{path}:{environment[name]}" for name, path in paths.items()}
 
 
-def stand_in_for_a_card() -> dict[str, Any]:
+def _graphs(mode: str) -> dict[str, Any]:
+    """A graph for exactly each measured step that its defaults would cover, so nothing pads."""
+    decodes = [requests * (DRAFT_TOKENS + 1) for requests in BATCHES]
+    prefills = [requests * PROMPT_TOKENS for requests in BATCHES]
+    joins = [tokens + PROMPT_TOKENS for tokens in decodes]
+    sizes = [tokens for tokens in prefills + joins if tokens <= MAX_PROMPT_GRAPH_TOKENS]
+    if mode == "full":  # Its decodes share those graphs.
+        sizes += decodes
+    return {
+        "cudagraph_mode": MODES[mode],
+        "decode_cudagraph_capture_request_sizes": list(BATCHES),
+        "prefill_cudagraph_capture_token_sizes": sorted(sizes),
+    }
+
+
+def stand_in_for_a_card(mode: str) -> dict[str, Any]:
     """Supplies what it expects of a card's machine, and returns its tuned engine options."""
     import torch_npu
     import triton
     from torch_npu.op_plugin.atb._atb_ops import _register_atb_extensions
 
+    if mode in UNCOMPILED:
+        os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
     sys.modules.update({name: mock.MagicMock() for name in ABSENT})
     sys.modules["vllm.cumem_allocator"] = None  # As in a build of vLLM for a card.
     for name in ("insert_slice", "extract_slice", "get_element"):  # triton-ascend's.
@@ -65,10 +92,4 @@ def stand_in_for_a_card() -> dict[str, Any]:
     torch_npu._npu_matmul_add_fp32 = lambda *args: None  # Its warm-up of ATB.
     if not importlib.import_module("vllm_ascend.utils").enable_custom_op():
         raise RuntimeError("Its extension does not load, so it would fall back to more operators.")
-    return dict(
-        additional_config={"enable_cpu_binding": False},
-        compilation_config={
-            "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": [requests * (DRAFT_TOKENS + 1) for requests in BATCHES],
-        },
-    )
+    return dict(additional_config={"enable_cpu_binding": False}, compilation_config=_graphs(mode))

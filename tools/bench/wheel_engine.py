@@ -16,7 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from tools.bench import official, profiler
-from tools.bench.workload import Batch, padding_of, runner_of, usual_layer, watching
+from tools.bench.workload import (
+    BATCHES,
+    Batch,
+    padding_of,
+    runner_of,
+    scheduler_of,
+    usual_layer,
+    watching,
+)
 from tools.contract import vendor
 
 LAUNCH = re.compile(
@@ -80,6 +88,7 @@ def _accept_every_draft(scheduler: Any) -> None:
 
 class WheelEngine:
     def start(self, side: str, options: dict[str, Any]) -> None:
+        """`side` is "ours", or one of the official plugin's modes."""
         vendor.load()
         import triton
 
@@ -87,8 +96,8 @@ class WheelEngine:
             vendor.note_call(f"triton:{kernel.__name__}")
 
         triton.JITFunction.run = log_launch
-        if side == "official":
-            options = options | official.stand_in_for_a_card()
+        if side in official.MODES:
+            options = options | official.stand_in_for_a_card(side)
         else:
             import vllm_ascend
 
@@ -98,7 +107,7 @@ class WheelEngine:
 
         registry._run_in_subprocess = lambda inspect: inspect()  # A child could not load the wheel.
         self._llm = LLM(**options)
-        _accept_every_draft(self._llm.llm_engine.engine_core.engine_core.scheduler)
+        _accept_every_draft(scheduler_of(self._llm))
         marked = _inside(vendor.take_cann_calls(), "aclmdlRICaptureBegin", "aclmdlRICaptureEnd")
         runs = itertools.groupby(marked, lambda pair: pair[0])
         graphs = [launches_in([call for _, call in run]) for inside, run in runs if inside]
@@ -112,6 +121,14 @@ class WheelEngine:
             batch.settle()
             yield from itertools.repeat(batch.decode, n)
             batch.close()
+        elif step == "join":
+            running = Batch(self._llm, min(requests, max(BATCHES) - 1), sampling)
+            running.settle()
+            for _ in range(n):
+                newcomer = Batch(self._llm, 1, sampling)
+                yield newcomer.join
+                newcomer.close()
+            running.close()
         else:
             for _ in range(n):
                 batch = Batch(self._llm, requests, sampling, max_tokens=1)
@@ -147,7 +164,7 @@ class WheelEngine:
                 run()
             calls = vendor.take_cann_calls()
             launches = launches_in(calls)
-            layer = usual_layer(launches, ATTENTION) or self._captured_layer
+            layer = self._captured_layer
             figures = count(calls) | {"padded_rows": sum(padding), "layer_operators": len(layer)}
             seen.append(figures | {"launched": launches, "layer": layer})
         return sorted(seen, key=lambda figures: figures["launches"])[len(seen) // 2]
@@ -173,7 +190,7 @@ class WheelEngine:
         else:
             batch = Batch(self._llm, 1, "greedy", prompt_tokens=2 * tokens)
             steps = 1
-            scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
+            scheduler = scheduler_of(self._llm)
             budget = scheduler.max_num_scheduled_tokens
             batch.step()
             while scheduler.running[0].num_computed_tokens + 1.5 * budget < tokens:

@@ -16,6 +16,7 @@ SAMPLING = {
 PROMPT_TOKENS = 12
 SETTLING_STEPS = 3
 _RANDOM = random.Random(0)  # No prompt repeats, so none is found in the prefix cache.
+_NAMES = map(str, itertools.count())
 
 
 class Batch:
@@ -31,14 +32,15 @@ class Batch:
     ):
         from vllm import SamplingParams
 
+        self._llm = llm
         self._engine = llm.llm_engine
         params = SamplingParams(
             **SAMPLING[sampling], ignore_eos=True, detokenize=False, max_tokens=max_tokens
         )
         prompts = (_RANDOM.choices(range(256), k=prompt_tokens) for _ in range(requests))
         self._ids = [
-            self._engine.add_request(str(i), {"prompt_token_ids": prompt}, params)
-            for i, prompt in enumerate(prompts)
+            self._engine.add_request(next(_NAMES), {"prompt_token_ids": prompt}, params)
+            for prompt in prompts
         ]
 
     def step(self) -> list[Any]:
@@ -60,10 +62,20 @@ class Batch:
         if len(outputs) != len(self._ids) or outputs[0].finished:
             raise RuntimeError(f"This step did not continue all {len(self._ids)} requests.")
 
+    def join(self) -> None:
+        """One step, in which these requests' prompts run beside any that are decoding."""
+        self.step()
+        if scheduler_of(self._llm).waiting:
+            raise RuntimeError("This step left a prompt waiting.")
+
     def close(self) -> None:
         self._engine.abort_request(self._ids, internal=True)
         for _ in range(SETTLING_STEPS):
             self.step()
+
+
+def scheduler_of(llm: Any) -> Any:
+    return llm.llm_engine.engine_core.engine_core.scheduler
 
 
 def runner_of(llm: Any) -> Any:
