@@ -163,7 +163,7 @@ def placeholders_count_as_prompt(worker):
         batch = prepare(*args)
         scored = np.diff(batch.cu_num_logits_np, prepend=0)
         scored[1:][batch.num_computed_tokens_np == 0] = 1
-        for builder in runner._state_builders:
+        for builder in runner._logit_start_readers:
             builder.logit_starts = torch.tensor(scored.cumsum()).int().to(runner.device)
         return batch
 

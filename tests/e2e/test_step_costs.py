@@ -54,15 +54,20 @@ def test_flash_attention_needs_no_read_or_update(checkpoints):
         assert step["blocking_reads"] == step["task_updates"] == 0
 
 
-@pytest.mark.parametrize("draft", ["ngram", "eagle3"])
+def test_eagle3s_passes_take_few_launches(checkpoints):
+    for step in costs(checkpoints, "eagle3")[1]:
+        assert (step["blocking_reads"], step["idle_reads"]) == (1, 0)
+        assert 0 < step["draft_launches"] <= 6
+
+
 @pytest.mark.nightly
-def test_reads_of_the_other_drafts(checkpoints, draft):
-    assert [step["blocking_reads"] for step in costs(checkpoints, draft)[1]] == [1, 1]
+def test_one_read_for_ngram(checkpoints):
+    assert [step["blocking_reads"] for step in costs(checkpoints, "ngram")[1]] == [1, 1]
 
 
 @pytest.mark.parametrize(
     "arguments",
-    ["", "--official --models dense --sampling default --requests 8"],
+    ["", "--official --models dense --modes breakable --sampling default --requests 8"],
     ids=["software", "official"],
 )
 @pytest.mark.nightly

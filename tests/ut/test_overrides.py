@@ -14,7 +14,8 @@ PACKAGE = Path(vllm_ascend.__file__).parent
 # Settings that our classes bring themselves. Any other class attribute must be vLLM's too.
 OUR_ATTRIBUTES = {"takes_int8_rows", "_logprob_limits", "NAME", "IMPL", "BUILDER"}
 # The fields and constants of our attention metadata.
-OUR_ATTRIBUTES |= {"NAMES", "_arguments", "_parts", "_shared", "long_requests", "long_rows"}
+OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
+OUR_ATTRIBUTES |= {"long_requests", "long_rows"}
 OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}
 
 

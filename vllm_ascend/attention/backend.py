@@ -33,15 +33,21 @@ class Step(AttentionMetadata):
     """Metadata that is just vLLM's own buffers, with their padded requests."""
 
     common: CommonAttentionMetadata
+    _draft_pass: int = field(default=0, init=False)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, name: Hashable, make: Callable[[], T]) -> T:
         """Makes a value once for all layers. A graph never reuses an eager run's value."""
         if graph := AclGraph.capturing:
-            return graph.once((self, name), make)
+            return graph.once((self, self._draft_pass, name), make)
         if name not in self._shared:
             self._shared[name] = make()
         return self._shared[name]
+
+    def begin_draft_pass(self) -> None:
+        """vLLM advances its buffers between a draft's passes, so shared values are made anew."""
+        self._draft_pass += 1
+        self._shared.clear()
 
     def padding(self, rows: int) -> Tensor:
         """Marks the rows of no request, as (rows, 1, 1). The operators leave them unwritten."""
@@ -55,6 +61,7 @@ class Step(AttentionMetadata):
 
 class StepBuilder(AttentionMetadataBuilder[Step]):
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -67,6 +74,17 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
         fast_build: bool = False,
     ) -> Step:
         return Step(common_attn_metadata)
+
+    @override
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        metadata.begin_draft_pass()
+
+
+class NeedsLogitStarts:
+    """For a metadata builder that must know which of a request's rows are scored."""
+
+    # The runner sets it to where each request's logits start, and to None for a dummy step.
+    logit_starts: Tensor | None = None
 
 
 class AscendBackend(AttentionBackend):

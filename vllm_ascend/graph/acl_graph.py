@@ -50,8 +50,8 @@ class _Tasks:
 
     source: object
     arguments: Callable[[], dict[str, Any]]
-    # Each has its launch, its task group's handle, and the event that says it has been updated.
-    members: list[tuple[Callable[..., object], object, torch.Event]] = field(default_factory=list)
+    # Each has its update, and the event that says it has been updated.
+    members: list[tuple[Callable[..., object], torch.Event]] = field(default_factory=list)
 
 
 class AclGraph:
@@ -82,14 +82,17 @@ class AclGraph:
 
     def add_task(
         self,
-        launch: Callable[..., object],
+        launch: functools.partial[Any],
+        update: Callable[..., object],
         arguments: Callable[[], dict[str, Any]],
         source: object = None,
     ) -> None:
         """Captures `launch(**arguments())`, and repeats that call at each replay.
 
-        A graph freezes host arguments. This is how one operator gets new ones. Neighbours
-        that name the same `source` share one call of `arguments`.
+        A graph freezes host arguments. This is how one operator gets new ones. `update` takes a
+        stream, a task group's handle and an event before the operator's own arguments: it updates
+        the task, and records the event. Neighbours that name the same `source` share one call of
+        `arguments`.
         """
         stream = torch.npu.current_stream()
         updated = torch.npu.ExternalEvent()
@@ -100,7 +103,10 @@ class AclGraph:
         handle = torch.npu.graph_task_group_end(stream)
         if source is None or not self._tasks or self._tasks[-1].source is not source:
             self._tasks.append(_Tasks(source, arguments))
-        self._tasks[-1].members.append((launch, handle, updated))
+        update_task = functools.partial(
+            update, _update_stream(), handle, updated, *launch.args, **launch.keywords
+        )
+        self._tasks[-1].members.append((update_task, updated))
 
     def before_replay(self, key: Hashable, prepare: Callable[[], object]) -> None:
         """For work that cannot be captured. It runs once for each `key`."""
@@ -115,18 +121,15 @@ class AclGraph:
         # The order is that of CANN's guide to task updates. Without the wait, an update could
         # overtake the previous replay; after the replay, the same wait would deadlock.
         stream = _update_stream()
-        stream.wait_stream(torch.npu.current_stream())
+        stream.wait_stream(torch.accelerator.current_stream())
         released = 0
         try:
             self._graph.replay()
-            with torch.npu.stream(stream):
+            with stream:  # torch.npu's own calls for streams are slow Python.
                 for tasks in self._tasks:
                     arguments = tasks.arguments()  # It may wait for a copy, with the graph queued.
-                    for launch, handle, updated in tasks.members:
-                        torch.npu.graph_task_update_begin(stream, handle)
-                        launch(**arguments)
-                        torch.npu.graph_task_update_end(stream)
-                        updated.record(stream)
+                    for update_task, _ in tasks.members:
+                        update_task(**arguments)
                         released += 1
         except BaseException:  # SIGTERM and Ctrl-C arrive as SystemExit.
             self._abandon_replay(stream, released)
@@ -137,7 +140,7 @@ class AclGraph:
         with suppress(RuntimeError):  # An update may have been left open.
             torch.npu.graph_task_update_end(stream)
         members = [member for tasks in self._tasks for member in tasks.members]
-        for _, _, updated in members[released:]:
+        for _, updated in members[released:]:
             updated.record(stream)
 
     def reset(self) -> None:

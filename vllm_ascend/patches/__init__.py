@@ -35,6 +35,7 @@ IN_WORKER = (
     "state_blocks",
     "thinking_warm_up",
     "tensor_check",
+    "unchanged_uploads",
     "weak_ref",
 )
 

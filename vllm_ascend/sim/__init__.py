@@ -9,6 +9,7 @@ import types
 import torch
 
 from vllm_ascend.sim import aten, flash_attn, graphs, hccl, native, npu, ops, profiler, streams
+from vllm_ascend.sim.ops.attention import update_in_graph
 from vllm_ascend.sim.triton import backend
 
 DEFAULT_GIB = 4
@@ -64,7 +65,10 @@ def install(chip: str) -> None:
         npu=npu,
         profiler=profiler,
         npu_fusion_attention=_training_attention,
-        _C=types.SimpleNamespace(_weak_ref_tensor=torch.ops.npu_sim.weak_alias.default),
+        _C=types.SimpleNamespace(
+            _weak_ref_tensor=torch.ops.npu_sim.weak_alias.default,
+            _npu_fused_infer_attention_score_out_graph=update_in_graph,
+        ),
         __spec__=importlib.machinery.ModuleSpec("torch_npu", None),
         __version__="2.14.0+software",
     )

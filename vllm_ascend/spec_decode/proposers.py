@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
@@ -13,7 +14,11 @@ from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
 
+from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of
 from vllm_ascend.quantization import rotation
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
@@ -69,6 +74,13 @@ class AscendProposer(DraftModelSpeculator):
         super().init_cudagraph_manager(cudagraph_mode)  # type: ignore[safe-super]
 
     @override
+    def _configure_decode_metadata_update(self) -> None:
+        """The ledger knows the lengths of our drafts' passes, so vLLM need not build each's."""
+        for builder in builders_of(self.attn_groups, NeedsHostLengths):
+            builder.supports_draft_decode_metadata_update = True
+        super()._configure_decode_metadata_update()
+
+    @override
     def propose(
         self,
         input_batch: InputBatch,
@@ -116,7 +128,53 @@ class AscendDSparkProposer(AscendProposer, DSparkSpeculator):
         return super()._sample_logits(logits, *args)
 
 
-class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
+class AscendAutoregressiveProposer(AscendProposer, TargetDependentARSpeculator):
+    """Makes a pass for each token. All but the first lie in one graph."""
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        self._req_ids: list[str] = []
+        # The batch whose slots, temperatures and seeds the draft's buffers hold.
+        self._copied_req_ids: list[str] | None = None
+
+    @override
+    def _configure_decode_metadata_update(self) -> None:
+        super()._configure_decode_metadata_update()
+        if self.speculative_config.uses_dynamic_speculative_decoding():
+            # vLLM would capture each size again for each K, which the plan has no streams for.
+            self.supports_decode_metadata_update = False
+
+    @override
+    def capture(self) -> None:
+        self._copied_req_ids = None
+        super().capture()
+
+    @override
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        self._copied_req_ids = None  # A resumed request keeps its id, but not its slot.
+        super().add_request(req_index, new_req_data)
+
+    @override
+    def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> Tensor:
+        self._req_ids = input_batch.req_ids
+        return super().propose(input_batch, *args, **kwargs)
+
+    @override
+    def _copy_request_inputs(
+        self,
+        num_reqs: int,
+        idx_mapping: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        dummy_run: bool = False,
+    ) -> None:
+        """These take four launches, and change only with the batch."""
+        if dummy_run or self._req_ids != self._copied_req_ids:
+            super()._copy_request_inputs(num_reqs, idx_mapping, temperature, seeds, dummy_run)
+            self._copied_req_ids = None if dummy_run else self._req_ids
+
+
+class AscendEagle3Proposer(AscendAutoregressiveProposer, EagleSpeculator):
     hidden_states: Tensor
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
@@ -124,7 +182,7 @@ class AscendEagle3Proposer(AscendProposer, EagleSpeculator):
         self.hidden_states = self.hidden_states.to(self.draft_model_config.dtype)
 
 
-class AscendMtpProposer(AscendProposer, MTPSpeculator, FollowsMRope):
+class AscendMtpProposer(AscendAutoregressiveProposer, MTPSpeculator, FollowsMRope):
     @override
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)

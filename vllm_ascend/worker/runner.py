@@ -13,9 +13,9 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_ascend.attention import lengths
-from vllm_ascend.attention.lengths import builders_of, read_lengths_from
+from vllm_ascend.attention.backend import NeedsLogitStarts
+from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
-from vllm_ascend.attention.recurrent.backend import RecurrentBuilder
 from vllm_ascend.deployment.plan import states
 from vllm_ascend.distributed.groups import connect, connect_experts
 from vllm_ascend.distributed.pipeline import open_communicators
@@ -24,6 +24,7 @@ from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
+from vllm_ascend.worker.draft_tokens import DraftTokens, without_clearing_drafts
 from vllm_ascend.worker.peak import rehearse_sampling
 from vllm_ascend.worker.positions import HostRopeState
 from vllm_ascend.worker.steps import StepReportingRunner
@@ -35,7 +36,9 @@ class AscendModelRunner(StepReportingRunner):
         self._ledger: LengthLedger | None = None
         self._rope: HostRopeState | None = None
         self._placeholder_slots: list[int] = []
-        self._state_builders: list[RecurrentBuilder] = []
+        self._logit_start_readers: list[NeedsLogitStarts] = []
+        self._draft_tokens = self.req_states.draft_tokens.as_subclass(DraftTokens)
+        self.req_states.draft_tokens = self._draft_tokens
         connect(get_tp_group())
         if self.pp_handler is not None:
             open_communicators(self.pp_handler)
@@ -69,7 +72,7 @@ class AscendModelRunner(StepReportingRunner):
         if kv_cache_config.has_mamba_layers and not is_profiling:
             self._admit_what_fits(kv_cache_config)
         super().initialize_kv_cache(kv_cache_config, is_profiling, *args, **kwargs)
-        self._state_builders = builders_of(self.attn_groups, RecurrentBuilder)
+        self._logit_start_readers = builders_of(self.attn_groups, NeedsLogitStarts)
         self._choose_length_sources()
 
     def _choose_length_sources(self) -> None:
@@ -86,6 +89,8 @@ class AscendModelRunner(StepReportingRunner):
         # Any other draft keeps the default, and reads the device.
         if isinstance(self.speculator, AscendProposer):
             needed |= read_lengths_from(ledger.draft_lengths, self.speculator.attn_groups)
+            for builder in builders_of(self.speculator.attn_groups, NeedsHostLengths):
+                builder.draft_pass_lengths = ledger.draft_pass_lengths
         self._ledger = ledger if needed else None
 
     def _admit_what_fits(self, kv_cache_config: KVCacheConfig) -> None:
@@ -99,12 +104,18 @@ class AscendModelRunner(StepReportingRunner):
             torch.distributed.all_reduce(num_admitted, ReduceOp.MAX, get_dp_group().cpu_group)
         states.admit(self.vllm_config, int(num_admitted))
 
-    def _begin_step(self, batch: InputBatch | None) -> None:
-        """A dummy step has no batch."""
+    def _begin_step(self, batch: InputBatch) -> None:
         if self._ledger is not None:
             self._ledger.begin_step(batch)
-        for builder in self._state_builders:
-            builder.logit_starts = None if batch is None else batch.cu_num_logits
+        for builder in self._logit_start_readers:
+            builder.logit_starts = batch.cu_num_logits
+
+    def _begin_dummy_step(self, batch: InputBatch | None) -> None:
+        """A capture has no batch."""
+        if self._ledger is not None:
+            self._ledger.begin_dummy_step(batch)
+        for builder in self._logit_start_readers:
+            builder.logit_starts = None
 
     @torch.inference_mode()
     @override
@@ -124,21 +135,27 @@ class AscendModelRunner(StepReportingRunner):
 
     @override
     def capture_model(self, **kwargs: Any) -> int:
-        self._begin_step(None)
+        self._begin_dummy_step(None)
         return super().capture_model(**kwargs)
 
     @override
     def prepare_dummy_attn(
-        self, *args: Any, **kwargs: Any
+        self, input_batch: InputBatch, *args: Any, **kwargs: Any
     ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
-        self._begin_step(None)
-        return super().prepare_dummy_attn(*args, **kwargs)
+        self._begin_dummy_step(input_batch)
+        return super().prepare_dummy_attn(input_batch, *args, **kwargs)
 
     @override
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
-        super().add_requests(scheduler_output)
-        for request in scheduler_output.scheduled_new_reqs:
-            slot = self.req_states.req_id_to_index[request.req_id]
+        requests = scheduler_output.scheduled_new_reqs
+        if not requests:
+            super().add_requests(scheduler_output)
+            return
+        with without_clearing_drafts(self.req_states):
+            super().add_requests(scheduler_output)
+        slots = [self.req_states.req_id_to_index[request.req_id] for request in requests]
+        self._draft_tokens.fill_rows(slots, 0)
+        for request, slot in zip(requests, slots, strict=True):
             if self._ledger is not None:
                 self._ledger.admit(slot, request.num_computed_tokens)
             # A request with one prompt token left is padded with drafts that nobody proposed. vLLM
@@ -159,8 +176,9 @@ class AscendModelRunner(StepReportingRunner):
         if self._rope is not None:
             self._rope.begin_step(batch)
         # Placeholders are marked only once the input ids are built, since -1 has no embedding.
-        while self._placeholder_slots:
-            self.req_states.draft_tokens[self._placeholder_slots.pop()].fill_(-1)
+        if self._placeholder_slots:
+            self._draft_tokens.fill_rows(self._placeholder_slots, -1)
+            self._placeholder_slots.clear()
         return batch
 
     @override

@@ -33,7 +33,16 @@ def as_vllm_gives_it(layer, requests, rows=None):
     )
 
 
-def test_any_eager_batch_equals_plain_attention():
+def eagerly(layer, query):
+    return layer.attend(query)
+
+
+def as_pieces_do(layer, query):
+    return layer.impl.attend_in_pieces(layer, lambda: layer.latest, *layer.parts(query))
+
+
+@pytest.mark.parametrize("attend", [eagerly, as_pieces_do])
+def test_any_batch_outside_whole_graphs_equals_plain_attention(attend):
     chance, forms = random.Random(0), Counter()
     layer = LatentLayer(heads=1, width=6, token_budget=300)
     for _ in range(60):
@@ -41,7 +50,7 @@ def test_any_eager_batch_equals_plain_attention():
         counts = sorted(counts) if chance.random() < 0.8 else counts
         requests = [(n, n + chance.choice([0, 1, 128, 400, 401, 560])) for n in counts]
         layer.schedule(requests)
-        result = layer.attend(npu(query := layer.queries(sum(counts) + chance.choice([0, 7]))))
+        result = attend(layer, npu(query := layer.queries(sum(counts) + chance.choice([0, 7]))))
         assert difference(result[: sum(counts)], layer.reference(query, requests)) is None, requests
         assert not result[sum(counts) :].any()
         forms.update((len(g.key_ends) > 1, bool(g.earlier)) for g in layer.latest.parts(True)[1])
@@ -58,7 +67,7 @@ def test_fillers_stay_within_the_operators_rows(configure, checkpoints):
     )
     builder = fused.LatentMetadataBuilder(None, [], config, torch.device("npu"))
     ends = builder.build(0, as_vllm_gives_it(layer, [(2, 9)] * 8, 128)).arguments(128)[
-        "actual_seq_qlen"
+        "actual_seq_lengths"
     ]
     assert ends[-1] == 128 and max(b - a for a, b in itertools.pairwise(ends)) == limits.MAX_ROWS
 

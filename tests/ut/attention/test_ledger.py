@@ -74,7 +74,7 @@ def test_the_targets_lengths_do_not_move_when_they_are_first_asked_for_late(ledg
 
 def test_a_dummy_batch_is_not_taken_for_the_last_real_one(ledger):
     step = Step(ledger, [0], [4], verifying=True)
-    ledger.begin_step(None)
+    ledger.begin_dummy_step(None)
     assert ledger.target_lengths(step.common([4]))()[1] == [BOUND]
     assert step.draft(3) == [BOUND]
 
@@ -86,3 +86,19 @@ def test_each_pass_of_a_draft_follows_those_before_it(ledger):
     step = Step(ledger, [0], [4], verifying=True)
     step.end([13, 0, 30, 0])
     assert step.draft(1) == [14]
+
+
+def test_a_captured_pass_gets_the_lengths_of_each_later_step(ledger):
+    step = Step(ledger, [2, 0], [4, 4], verifying=True)
+    captured = step.common([1] * 4)
+    step.end([11, 0, 28, 0])
+    assert ledger.draft_pass_lengths(captured, 3) == ([1, 2], [31, 14])
+    Step(ledger, [0], [4], verifying=True).end([13, 0, 28, 0])
+    assert ledger.draft_pass_lengths(captured, 3) == ([1], [16])
+
+
+def test_a_dummy_steps_draft_has_its_context_and_fits_its_graph(ledger):
+    step = Step(ledger, [2, 0, 1], [4, 4, 4], verifying=True)
+    bounds = torch.tensor([20, 21, 22])
+    ledger.begin_dummy_step(replace(step.batch, seq_lens_cpu_upper_bound=bounds))
+    assert ledger.draft_pass_lengths(step.common([1, 1]), 2) == ([1, 2], [22, 23])

@@ -1,7 +1,19 @@
+from functools import partial
+
 import pytest
 import torch
 
 from vllm_ascend.graph.acl_graph import AclGraph, capture
+
+
+def add_task(graph, operator, arguments):
+    def update(stream, handle, event, **arguments):
+        torch.npu.graph_task_update_begin(stream, handle)
+        operator(**arguments)
+        torch.npu.graph_task_update_end(stream)
+        event.record(stream)
+
+    graph.add_task(partial(operator), update, arguments)
 
 
 @pytest.mark.software_npu
@@ -11,7 +23,7 @@ def test_a_hundred_replays_stay_in_order_without_a_wait():
     x, total, value = torch.zeros(1, device="npu"), torch.zeros(1, device="npu"), {"value": 0}
     graph = AclGraph()
     with capture(graph):
-        graph.add_task(x.fill_, lambda: value)
+        add_task(graph, x.fill_, lambda: value)
         total += x
     with trace.record() as events:
         for value["value"] in range(100):  # noqa: B020
@@ -36,8 +48,8 @@ def test_an_interrupted_replay_does_not_block_the_device(fails, task):
     graph, value = AclGraph(), 1
     with capture(graph):
         for i in range(3):
-            graph.add_task(
-                launch, lambda i=i: interrupt("arguments", i) or dict(index=i, value=value)
+            add_task(
+                graph, launch, lambda i=i: interrupt("arguments", i) or dict(index=i, value=value)
             )
     interrupted = fails, task
     with pytest.raises(SystemExit):

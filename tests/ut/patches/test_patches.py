@@ -30,6 +30,7 @@ from vllm_ascend.patches import (
     layer_check,
     placeholder_metrics,
     thinking_warm_up,
+    unchanged_uploads,
 )
 
 VLLM = Path(vllm.__file__).parent
@@ -152,6 +153,19 @@ def test_no_uva():
     assert "UvaBuffer if is_uva_available() else NonUvaBuffer" in source(
         "v1/worker/gpu/buffer_utils.py"
     )
+
+
+def test_unchanged_uploads():
+    from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+
+    patches.apply("no_uva", "unchanged_uploads")
+    stock, ours = (UvaBackedTensor(3, torch.int32) for _ in range(2))
+    assert unchanged_uploads.upload(stock) is not unchanged_uploads.upload(stock)
+    assert ours.copy_to_uva() is ours.copy_to_uva()
+    for values in ([1, 2, 3], [1, 2, 4], [1, 2, 4], [1, 2, 3]):
+        ours.np[:] = values
+        assert ours.copy_to_uva().tolist() == values
+    assert ours.copy_to_uva(2).tolist() == [1, 2]
 
 
 def test_thinking_warm_up():

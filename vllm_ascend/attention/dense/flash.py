@@ -69,6 +69,8 @@ class FlashMetadata(Step):
 class FlashMetadataBuilder(StepBuilder):
     kv_cache_spec: AttentionSpec
     latest: FlashMetadata
+    # Each pass of a draft needs its own schedule, which is made outside graphs.
+    supports_draft_decode_metadata_update = False
 
     @override
     def build(

@@ -1,11 +1,12 @@
 """Attention on torch_npu's fused operator, which takes its lengths as host lists."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 from typing_extensions import override
@@ -21,11 +22,13 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import BAND, CAUSAL, NO_MASK
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
-from vllm_ascend.attention.dense.limits import MISTILED_GROUPS
+from vllm_ascend.attention.dense.limits import MISTILED_GROUPS, may_split_keys
 from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
 from vllm_ascend.graph.modes import has_row_keyed_graphs
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -34,58 +37,112 @@ def mask_template(device: int) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1).to(f"npu:{device}")
 
 
+@functools.cache
+def _no_lse(device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=torch.float32, device=device)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, **options: Any
+) -> None:
+    operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
+    operator(query, key, value, out=[output, _no_lse(output.device)], **options)
+
+
+def _fitted_arguments(
+    batch_lengths: lengths.Lengths, block_table: Tensor, num_rows: int | None
+) -> dict[str, Any]:
+    table_rows, max_blocks = block_table.shape
+    query_ends, kv_lens = batch_lengths()
+    query_ends, kv_lens = fit_to_rows(
+        query_ends, kv_lens, num_rows, table_rows, capacity=max_blocks * BLOCK_SIZE
+    )
+    if len(query_ends) != table_rows:
+        block_table = block_table[: len(query_ends)]
+    return {
+        "actual_seq_lengths": query_ends,
+        "actual_seq_lengths_kv": kv_lens,
+        "block_table": block_table,
+    }
+
+
 @dataclass
 class FusedMetadata(AttentionMetadata):
-    # The operator's keywords for the query lengths, the KV lengths and the block table.
-    NAMES: ClassVar = ("actual_seq_lengths", "actual_seq_lengths_kv", "block_table")
-
     builder: "FusedMetadataBuilder"
     block_table: Tensor
     lengths: lengths.Lengths
     causal: bool
     one_row_each: bool = False
-    _arguments: dict[int | None, dict[str, Any]] = field(default_factory=dict)
+    common: CommonAttentionMetadata | None = None
+    num_draft_passes: int = 0  # It counts only where vLLM gives all the passes one metadata.
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
+        """Makes a value once for all the layers of a pass."""
+        if name not in self._shared:
+            self._shared[name] = make()
+        return self._shared[name]
+
+    def begin_draft_pass(self, source: "lengths.DraftPassLengths") -> None:
+        assert self.common is not None
+        self.num_draft_passes += 1
+        self.lengths = functools.partial(source, self.common, self.num_draft_passes)
+        self._shared.clear()
 
     def arguments(self, num_rows: int | None) -> dict[str, Any]:
-        """The operator's arguments that change from step to step, built once for all layers."""
-        if num_rows not in self._arguments:
-            block_table = self.block_table
-            table_rows, max_blocks = block_table.shape
-            query_ends, kv_lens = self.lengths()
-            query_ends, kv_lens = fit_to_rows(
-                query_ends, kv_lens, num_rows, table_rows, capacity=max_blocks * BLOCK_SIZE
-            )
-            if len(query_ends) != table_rows:
-                block_table = block_table[: len(query_ends)]
-            values = query_ends, kv_lens, block_table
-            self._arguments[num_rows] = dict(zip(self.NAMES, values, strict=True))
-        return self._arguments[num_rows]
+        """The operator's arguments that change from step to step."""
+        return self.once(
+            num_rows, lambda: _fitted_arguments(self.lengths, self.block_table, num_rows)
+        )
+
+    def eager_arguments(self, num_rows: int) -> dict[str, Any]:
+        """Outside a graph. They leave out the spare rows, unless a filler can cheaply take them.
+
+        A filler costs one launch in a step, and clearing those rows costs one in each layer.
+        """
+
+        def make() -> dict[str, Any]:
+            real = self.arguments(None)
+            query_ends, kv_lens, _ = real.values()
+            if not 0 < num_rows - query_ends[-1] <= BLOCK_SIZE:
+                return real
+            # A filler could turn CANN away from its kernels for decodes.
+            if self.one_row_each or may_split_keys(query_ends, kv_lens):
+                return real
+            with_null_row = F.pad(real["block_table"], (0, 0, 0, 1))
+            return _fitted_arguments(self.lengths, with_null_row, num_rows)
+
+        return self.once(("eager", num_rows), make)
 
     def capture(
-        self,
-        graph: AclGraph,
-        operator: Callable[..., object],
-        max_workspace: Callable[..., Tensor],
-        inputs: tuple[Tensor, ...],
-        options: dict[str, Any],
-        out: list[Tensor],
+        self, graph: AclGraph, inputs: tuple[Tensor, ...], options: dict[str, Any], output: Tensor
     ) -> None:
-        """Adds a task that takes the lengths of whatever batch was built last before a replay."""
+        """Adds a task that takes the lengths of whatever batch a replay is for."""
         query, *caches = inputs
         builder = self.builder
         rows = len(query)
         # Its size follows from the query's heads alone, so all such layers of a graph share one.
+        max_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
         workspace = graph.once(
             (max_workspace, query.shape[1:]),
             lambda: max_workspace(*inputs, **options, **self.arguments(rows)),
         )
-        output, lse = out
-        options = options | {"out": [weak_ref(output), lse], "workspace": weak_ref(workspace)}
-        graph.add_task(
-            functools.partial(operator, weak_ref(query), *caches, **options),
-            lambda: builder.latest.arguments(rows),
-            source=builder,
+        launch = functools.partial(
+            torch_npu.npu_fused_infer_attention_score.out,
+            weak_ref(query),
+            *caches,
+            out=[weak_ref(output), _no_lse(output.device)],
+            workspace=weak_ref(workspace),
+            **options,
         )
+        # This makes the same calls to CANN as the four public functions (torch_npu's Graph.cpp).
+        # It skips PyTorch's dispatcher, which is slow to convert so many arguments and lengths.
+        update = torch_npu._C._npu_fused_infer_attention_score_out_graph
+        if self.num_draft_passes:  # vLLM builds no metadata before it replays such a graph.
+            arguments = functools.partial(_fitted_arguments, self.lengths, self.block_table, rows)
+            graph.add_task(launch, update, arguments, source=self.lengths)
+        else:
+            graph.add_task(launch, update, lambda: builder.latest.arguments(rows), source=builder)
 
 
 class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[FusedMetadata]):
@@ -121,6 +178,13 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
             metadata.one_row_each = False
         return metadata
 
+    @override
+    def update_draft_decode_metadata(self, metadata: FusedMetadata) -> None:
+        if AclGraph.capturing and metadata.num_draft_passes == 0:
+            assert metadata.common is not None
+            self._block_table_of(metadata.common)  # The graph refreshes a doubled table itself.
+        metadata.begin_draft_pass(self.draft_pass_lengths)
+
     def _build(
         self, common: CommonAttentionMetadata, source: lengths.LengthSource
     ) -> FusedMetadata:
@@ -131,6 +195,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
             lengths=source(common),
             causal=bool(common.causal),
             one_row_each=common.max_query_len == 1,
+            common=common,
         )
         return self.latest
 
@@ -218,29 +283,21 @@ class FusedAttention(AscendAttention[FusedMetadata]):
         metadata: FusedMetadata,
         output: Tensor,
     ) -> None:
-        caches = [plane.flatten(-2) for plane in self.planes(kv_cache)]
+        if not hasattr(kv_cache, "flat_planes"):  # On the cache, so that they are freed with it.
+            kv_cache.flat_planes = [plane.flatten(-2) for plane in self.planes(kv_cache)]
+        key_cache, value_cache = kv_cache.flat_planes
         options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
-        lse = query.new_empty(0, dtype=torch.float32)
-        operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
-
-        graph = AclGraph.capturing
-        if graph is None:
-            arguments = metadata.arguments(None)
-            num_real_rows = arguments["actual_seq_lengths"][-1]
-            if num_real_rows < output.shape[0]:
-                output[num_real_rows:].zero_()
-                query, output = query[:num_real_rows], output[:num_real_rows]
-            operator(query, *caches, out=[output, lse], **options, **arguments)
+        if graph := AclGraph.capturing:
+            metadata.capture(graph, (query, key_cache, value_cache), options, output)
             return
 
-        metadata.capture(
-            graph,
-            operator,
-            max_workspace=torch_npu._npu_fused_infer_attention_score_get_max_workspace,
-            inputs=(query, *caches),
-            options=options,
-            out=[output, lse],
-        )
+        num_rows = query.shape[0]
+        arguments = metadata.eager_arguments(num_rows)
+        num_run = arguments["actual_seq_lengths"][-1]
+        if num_run < num_rows:
+            output[num_run:].zero_()
+            query, output = query[:num_run], output[:num_run]
+        fused_attention(query, key_cache, value_cache, output, **options, **arguments)
 
 
 class FusedAttentionBackend(DenseBackend):

@@ -1,5 +1,6 @@
 """What the dense attention operators take, by their source. No document states any of this."""
 
+import itertools
 from collections.abc import Iterable
 
 from vllm.utils.mem_constants import MiB_bytes
@@ -20,6 +21,13 @@ WORKSPACE_BYTES = 16 * MiB_bytes + CUBE_CORES * 128 * 512 * 48
 # `max_seqlen_q`: 20 GiB for 8,192 rows of Qwen3-8B (flash_api.cpp). Nothing else reads that
 # argument in a call with query offsets (mha_fwd_kvcache.cpp), so we pass no more than this.
 FLASH_SPLIT_ROWS = 16
+
+
+def may_split_keys(query_ends: list[int], kv_lens: list[int]) -> bool:
+    """False where flash decoding is ruled out (fused_infer_attention_score_tiling.cpp)."""
+    if max(kv_lens) < 1024:
+        return False
+    return all(end - start <= 16 for start, end in itertools.pairwise([0, *query_ends]))
 
 
 def largest_workspace_bytes(num_heads: int, head_size: int) -> int:

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-import torch_npu
 from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend.attention.backend import CAUSAL
@@ -21,31 +22,29 @@ from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
 
 @dataclass
 class LatentMetadata(fused.FusedMetadata):
-    NAMES: ClassVar = ("actual_seq_qlen", "actual_seq_kvlen", "block_table")
-
     token_budget: int = 0
-    _parts: tuple[dict[str, Any], list[expanded.Group]] | None = None
 
     def parts(self, expands: bool) -> tuple[dict[str, Any], list[expanded.Group]]:
         """Outside a graph: the absorbed call's lengths, and the long prefills after its rows."""
-        if self._parts is None:
-            query_ends, kv_lens, block_table = self.arguments(None).values()
-            starts = [0, *query_ends]
-            num_short = len(query_ends)
-            # vLLM sorts requests by their rows. Only a dummy has more of them than keys.
-            while expands and num_short:
-                rows = query_ends[num_short - 1] - starts[num_short - 1]
-                if not expanded.MIN_ROWS <= rows <= kv_lens[num_short - 1]:
-                    break
-                num_short -= 1
-            long_prefills = expanded.group(
-                starts[num_short:], kv_lens[num_short:], block_table[num_short:], self.token_budget
-            )
-            absorbed = {}
-            if num_short:
-                absorbed = self._in_pieces(starts[: num_short + 1], kv_lens, block_table)
-            self._parts = absorbed, long_prefills
-        return self._parts
+        return self.once("parts", lambda: self._split(expands))
+
+    def _split(self, expands: bool) -> tuple[dict[str, Any], list[expanded.Group]]:
+        query_ends, kv_lens, block_table = self.arguments(None).values()
+        starts = [0, *query_ends]
+        num_short = len(query_ends)
+        # vLLM sorts requests by their rows. Only a dummy has more of them than keys.
+        while expands and num_short:
+            rows = query_ends[num_short - 1] - starts[num_short - 1]
+            if not expanded.MIN_ROWS <= rows <= kv_lens[num_short - 1]:
+                break
+            num_short -= 1
+        long_prefills = expanded.group(
+            starts[num_short:], kv_lens[num_short:], block_table[num_short:], self.token_budget
+        )
+        absorbed = {}
+        if num_short:
+            absorbed = self._in_pieces(starts[: num_short + 1], kv_lens, block_table)
+        return absorbed, long_prefills
 
     def _in_pieces(
         self, starts: list[int], kv_lens: list[int], block_table: Tensor
@@ -65,7 +64,15 @@ class LatentMetadata(fused.FusedMetadata):
         else:
             indices = async_tensor_h2d(owners, block_table.device, torch.int32)
             block_table = block_table.index_select(0, indices)
-        return dict(zip(self.NAMES, (piece_ends, piece_kv_lens, block_table), strict=True))
+        return {
+            "actual_seq_lengths": piece_ends,
+            "actual_seq_lengths_kv": piece_kv_lens,
+            "block_table": block_table,
+        }
+
+
+# Returns the metadata of the step that is running.
+GetMetadata = Callable[[], LatentMetadata | None]
 
 
 class LatentMetadataBuilder(fused.FusedMetadataBuilder):
@@ -111,16 +118,63 @@ class FusedLatentAttention(LatentAttention):
         lengths, groups = metadata.parts(self.expands)
         parts = []
         if lengths:
-            rows = lengths["actual_seq_qlen"][-1]
+            rows = lengths["actual_seq_lengths"][-1]
             parts.append(self._absorbed(layer, q_nope[:rows], q_pe[:rows], metadata, lengths))
         for group in groups:
-            own = group.rows, slice(self.num_heads)
-            query = torch.cat([q_nope[own], q_pe[own]], dim=-1)
-            parts.append(expanded.attend(layer, query, group, self.scale, self._mask))
+            parts.append(self._expanded(layer, q_nope, q_pe, group))
         spare_rows = len(q_nope) - sum(map(len, parts))
         if spare_rows:
             parts.append(q_nope.new_zeros(spare_rows, self.num_heads, self.v_head_dim))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def attend_in_pieces(
+        self, layer: LatentWeights, get_metadata: GetMetadata, q_nope: Tensor, q_pe: Tensor
+    ) -> Tensor:
+        """For piecewise graphs, which take everything but the attention calls themselves.
+
+        They are captured for any batch, so they absorb a long prefill's rows too, to no effect.
+        """
+        ql_nope = per_head(q_nope, layer.key_up)
+        absorbed_output = torch.zeros_like(ql_nope)
+        expanded_output = None
+        if self.expands and len(q_nope) >= expanded.MIN_ROWS:
+            expanded_output = q_nope.new_zeros(len(q_nope), self.num_heads, self.v_head_dim)
+        self._attend_between_pieces(
+            layer, get_metadata, q_nope, q_pe, ql_nope, absorbed_output, expanded_output
+        )
+        output = per_head(absorbed_output, layer.value_up)
+        return output if expanded_output is None else output.add_(expanded_output)
+
+    @eager_break_during_capture
+    def _attend_between_pieces(
+        self,
+        layer: LatentWeights,
+        get_metadata: GetMetadata,
+        q_nope: Tensor,
+        q_pe: Tensor,
+        ql_nope: Tensor,
+        absorbed_output: Tensor,
+        expanded_output: Tensor | None,
+    ) -> None:
+        metadata = get_metadata()
+        if metadata is None:  # vLLM may capture the pieces without any.
+            return
+        lengths, groups = metadata.parts(self.expands)
+        if lengths:
+            rows = lengths["actual_seq_lengths"][-1]
+            self._attend_to_latents(
+                layer, ql_nope[:rows], q_pe[:rows], metadata, lengths, absorbed_output[:rows]
+            )
+        for group in groups:
+            assert expanded_output is not None
+            expanded_output[group.rows] = self._expanded(layer, q_nope, q_pe, group)
+
+    def _expanded(
+        self, layer: LatentWeights, q_nope: Tensor, q_pe: Tensor, group: expanded.Group
+    ) -> Tensor:
+        own = group.rows, slice(self.num_heads)
+        query = torch.cat([q_nope[own], q_pe[own]], dim=-1)
+        return expanded.attend(layer, query, group, self.scale, self._mask)
 
     def _absorbed(
         self,
@@ -130,36 +184,38 @@ class FusedLatentAttention(LatentAttention):
         metadata: LatentMetadata,
         lengths: dict[str, Any],
     ) -> Tensor:
-        kv_c_cache, k_pe_cache = map(_operator_view, layer.planes)
         ql_nope = per_head(q_nope, layer.key_up)
+        attn_output = torch.empty_like(ql_nope)
+        self._attend_to_latents(layer, ql_nope, q_pe, metadata, lengths, attn_output)
+        return per_head(attn_output, layer.value_up)
+
+    def _attend_to_latents(
+        self,
+        layer: LatentWeights,
+        ql_nope: Tensor,
+        q_pe: Tensor,
+        metadata: LatentMetadata,
+        lengths: dict[str, Any],
+        attn_output: Tensor,
+    ) -> None:
+        kv_c_cache, k_pe_cache = map(_operator_view, layer.planes)
         inputs = ql_nope, kv_c_cache, kv_c_cache  # A key's latent is its value too.
         options = {
             "key_rope": k_pe_cache,
-            "num_query_heads": self.padded_heads,
+            "num_heads": self.padded_heads,
             "num_key_value_heads": 1,
-            "softmax_scale": self.scale,
+            "scale": self.scale,
             "input_layout": "TND",
             "block_size": BLOCK_SIZE,
         }
         if not metadata.one_row_each:
             options.update(sparse_mode=CAUSAL, atten_mask=self._mask)
-        operator = torch_npu.npu_fused_infer_attention_score_v2
-        graph = AclGraph.capturing
-        if graph is None:
-            attn_output = operator(*inputs, query_rope=q_pe, **options, **lengths)[0]
+        # Only the operator's first version has a quick task update. On contiguous caches it runs
+        # the same code as the second (aclnn_fused_infer_attention_score_inner.cpp).
+        if graph := AclGraph.capturing:
+            metadata.capture(graph, inputs, options | {"query_rope": weak_ref(q_pe)}, attn_output)
         else:
-            attn_output = torch.empty_like(ql_nope)
-            lse = q_nope.new_empty(0, dtype=torch.float32)
-            options.update(query_rope=weak_ref(q_pe))
-            metadata.capture(
-                graph,
-                operator.out.op,
-                max_workspace=torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace,
-                inputs=inputs,
-                options=options,
-                out=[attn_output, lse],
-            )
-        return per_head(attn_output, layer.value_up)
+            fused.fused_attention(*inputs, attn_output, query_rope=q_pe, **options, **lengths)
 
 
 class FusedLatentBackend(PlaneBackend):

@@ -22,6 +22,7 @@ from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent import limits, packed_rows
 from vllm_ascend.attention.latent.base import LatentAttention, PlaneBackend
+from vllm_ascend.attention.latent.fused import FusedLatentAttention
 from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
 from vllm_ascend.device.chips import BLOCK_SIZE
@@ -189,11 +190,13 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
                 self.planes,
                 index_key,
             )
-            if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+            if get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
+                output = self._attend(q_nope, q_pe, *scoring)
+            elif isinstance(self._impl, FusedLatentAttention):
+                output = self._impl.attend_in_pieces(self, self._metadata, q_nope, q_pe).flatten(1)
+            else:
                 output = query.new_empty(output_shape)
                 self._attend_between_graphs(output, q_nope, q_pe, *scoring)
-            else:
-                output = self._attend(q_nope, q_pe, *scoring)
         return output if skip_o_proj else self.o_proj(output)[0]
 
     def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -226,8 +229,11 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
         query, key = rotate(positions, query, key, cos_sin_cache, head_dim, rope.is_neox_style)
         return key, query.unflatten(1, (-1, head_dim)), weights.contiguous()
 
+    def _metadata(self) -> Any:
+        return get_attention_context(self.mla_attn.layer_name)[0]
+
     def _attend(self, q_nope: Tensor, q_pe: Tensor, *scoring: Tensor) -> Tensor:
-        metadata = get_attention_context(self.mla_attn.layer_name)[0]
+        metadata = self._metadata()
         if metadata is None:  # vLLM captures the pieces around attention without any.
             return q_nope.new_zeros(len(q_nope), self.num_heads * self.v_head_dim)
         if self.is_sparse:

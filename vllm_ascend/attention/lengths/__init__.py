@@ -20,6 +20,8 @@ Builder = TypeVar("Builder")
 # late as possible: after the graph that needs the lengths has been launched.
 Lengths = Callable[[], tuple[list[int], list[int]]]
 LengthSource = Callable[[CommonAttentionMetadata], Lengths]
+# Returns the current step's lengths in a draft's nth pass, for a batch of that metadata's shape.
+DraftPassLengths = Callable[[CommonAttentionMetadata, int], tuple[list[int], list[int]]]
 
 
 class Once:
@@ -43,8 +45,8 @@ def _copy_stream() -> torch.Stream:
 def start_read(*tensors: torch.Tensor) -> Callable[[], list[list[int]]]:
     """Copies on a side stream. Waiting on the compute stream behind a graph would hang."""
     stream = _copy_stream()
-    stream.wait_stream(torch.npu.current_stream())
-    with torch.npu.stream(stream):
+    stream.wait_stream(torch.accelerator.current_stream())
+    with stream:
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     copied = stream.record_event()
 
@@ -98,6 +100,8 @@ class NeedsHostLengths:
 
     # Right for any batch. The runner replaces it with a cheaper source where it has one.
     length_source: LengthSource = staticmethod(from_device)
+    # For our own drafts, whose passes may share one metadata. The runner sets it.
+    draft_pass_lengths: DraftPassLengths
 
 
 def builders_of(attn_groups: "list[list[AttentionGroup]]", kind: type[Builder]) -> list[Builder]:

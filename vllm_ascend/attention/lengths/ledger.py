@@ -1,5 +1,6 @@
 """The host's copy of each request's computed length, kept exact with one read a step."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -21,21 +22,26 @@ class LengthLedger:
         self._in_flight: set[int] = set()
         self._read: Callable[[], list[list[int]]]
         self._batch: InputBatch | None = None
+        self._dummy_batch: InputBatch | None = None
         self._slots: list[int] = []
         self._target: Lengths | None = None
-        self._drafted_rows = 0
+        self._num_draft_passes = 0
 
     def admit(self, slot: int, num_computed_tokens: int) -> None:
         self._computed[slot] = num_computed_tokens
         self._in_flight.discard(slot)  # The pending read is about the slot's last occupant.
 
-    def begin_step(self, batch: InputBatch | None) -> None:
-        """A dummy step has no batch."""
+    def begin_step(self, batch: InputBatch) -> None:
         self._batch = batch
-        if batch is not None:
-            self._slots = batch.idx_mapping_np.tolist()
-            self._target = None
-            self._drafted_rows = 0
+        self._slots = batch.idx_mapping_np.tolist()
+        self._target = None
+        self._num_draft_passes = 0
+
+    def begin_dummy_step(self, batch: InputBatch | None) -> None:
+        """A capture has no batch."""
+        self._batch = None
+        self._dummy_batch = batch
+        self._num_draft_passes = 0
 
     def end_step(self, computed_on_device: torch.Tensor) -> None:
         """Call it once sampling has updated the device's lengths."""
@@ -74,19 +80,29 @@ class LengthLedger:
         return self._target
 
     def draft_lengths(self, common: CommonAttentionMetadata) -> Lengths:
+        """For the draft's next pass, where vLLM builds metadata for each."""
+        self._num_draft_passes += 1
+        return Once(functools.partial(self.draft_pass_lengths, common, self._num_draft_passes))
+
+    def draft_pass_lengths(
+        self, common: CommonAttentionMetadata, num_passes: int
+    ) -> tuple[list[int], list[int]]:
         """For a pass whose rows follow the accepted tokens and the rows of the passes before.
 
         DFlash and DSpark make one such pass. EAGLE3 and MTP make K - 1, of one row a request.
+        `common` may be from a capture, so it gives only the batch's shape.
         """
-        if self._batch is None:
-            return from_host(common)
-        rows = common.max_query_len
-        self._drafted_rows += rows
-        drafted = self._drafted_rows  # The next pass may come before these lengths are read.
-
-        def lengths() -> tuple[list[int], list[int]]:
+        if self._batch is not None:
             computed = self._settled()
-            kv_lens = [min(computed[slot] + drafted, common.max_seq_len) for slot in self._slots]
-            return list(range(rows, rows * len(kv_lens) + 1, rows)), kv_lens
-
-        return Once(lengths)
+            contexts = [computed[slot] for slot in self._slots]
+        elif self._dummy_batch is not None:  # Adaptive verification times these, with a context.
+            num_reqs = min(self._dummy_batch.num_reqs, common.num_reqs)
+            contexts = self._dummy_batch.seq_lens_cpu_upper_bound[:num_reqs].tolist()
+        else:
+            return from_host(common)()
+        rows = common.max_query_len
+        drafted = rows * num_passes
+        kv_lens = [context + drafted for context in contexts]
+        if max(kv_lens) > common.max_seq_len:
+            kv_lens = [min(length, common.max_seq_len) for length in kv_lens]
+        return list(range(rows, rows * len(kv_lens) + 1, rows)), kv_lens

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadata, Com
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
+from vllm_ascend.attention.backend import NeedsLogitStarts
 from vllm_ascend.attention.recurrent.kernels import steps as state_steps
 
 LONG = 64  # Rows. The chunk operator works in chunks of as many, and rounds the state to bf16.
@@ -36,10 +37,12 @@ class RecurrentMetadata(AttentionMetadata):
         return rows, pages, resume >= 0
 
 
-class RecurrentBuilder(GDNAttentionMetadataBuilder):
+class RecurrentBuilder(NeedsLogitStarts, GDNAttentionMetadataBuilder):
     """vLLM passes accepted counts only to subclasses of its builder.
 
     Nothing else is inherited, so the methods here return our metadata in place of vLLM's.
+    It reads logit starts because vLLM's own flag takes a padded one-token prompt for a prefill,
+    whose state would then keep the placeholders.
     """
 
     _cudagraph_support = AttentionCGSupport.ALWAYS
@@ -55,9 +58,6 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
             kv_cache_spec, layer_names, vllm_config, device
         )
         self.supports_update_block_table = True  # So the first group's steps serve them all.
-        # Set by the runner for a real step. vLLM's own flag takes a padded one-token prompt for a
-        # prefill, whose state would then keep the placeholders.
-        self.logit_starts: Tensor | None = None
         self._slots = 1 + vllm_config.num_spec_tokens_for_verification
         self._steps = state_steps.new_steps(vllm_config.scheduler_config.max_num_seqs, device)
         self._ones = self._steps.new_ones(len(self._steps))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_ascend.sim import graphs
 from vllm_ascend.sim.launch import Operator, scratch
 from vllm_ascend.sim.ops.registry import require, vendor_op
 
@@ -276,6 +277,24 @@ class _Call:
         )
 
 
+def _latent_call(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Any:
+    """With ropes it is the second version's absorbed form, under other names.
+
+    Both pages give the same limits, and both reach one function of
+    aclnn_fused_infer_attention_score_inner.cpp, where only strided caches tell them apart.
+    """
+    from vllm_ascend.sim.ops import latent  # That module builds on this one.
+
+    names = {
+        "actual_seq_lengths": "actual_seq_qlen",
+        "actual_seq_lengths_kv": "actual_seq_kvlen",
+        "num_heads": "num_query_heads",
+        "scale": "softmax_scale",
+    }
+    renamed = {names.get(name, name): option for name, option in options.items()}
+    return latent._Call(query, key, value, **renamed)
+
+
 @vendor_op(f"npu_fused_infer_attention_score({_ARGUMENTS}) -> (Tensor, Tensor)")
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, **options: Any
@@ -300,13 +319,37 @@ def fused_attention_out(
 ) -> tuple[Tensor, Tensor]:
     output, lse = out
     require(output.shape == query.shape and output.dtype == query.dtype, "out is like the query")
-    _Call(query, key, value, **options).launch(output, workspace)
+    if "query_rope" in options:
+        _latent_call(query, key, value, options).launch(output, lse, workspace)
+    else:
+        _Call(query, key, value, **options).launch(output, workspace)
     return output, lse
+
+
+def update_in_graph(
+    stream: torch.Stream,
+    handle: graphs.TaskGroup,
+    event: graphs.ExternalEvent,
+    *inputs: Tensor,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The wheel's `_npu_fused_infer_attention_score_out_graph`, by its Graph.cpp.
+
+    As there, the operator goes to the current stream, whatever `stream` is.
+    """
+    torch.npu.graph_task_update_begin(stream, handle)
+    results = torch.ops.npu.npu_fused_infer_attention_score.out(*inputs, **options)
+    torch.npu.graph_task_update_end(stream)
+    event.record(stream)
+    return results
 
 
 @vendor_op(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
+    if "query_rope" in options:
+        size = _latent_call(query, key, value, options).workspace_bytes(any_lengths=True)
+    else:
+        size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
     return largest_workspace(size, query.dtype)
 
 

@@ -20,7 +20,6 @@ from vllm_ascend.sim.ops.attention import (
     NO_MASK,
     attention_dtypes,
     cube_cores,
-    largest_workspace,
 )
 from vllm_ascend.sim.ops.registry import FLOATS, launch, require, vendor_op
 
@@ -252,31 +251,6 @@ def fused_attention(
     output, lse = call.outputs()
     call.launch(output, lse, None)
     return output, lse
-
-
-@vendor_op(
-    f"npu_fused_infer_attention_score_v2.out({_ARGUMENTS}, Tensor? workspace=None, Tensor[] out)"
-    " -> (Tensor, Tensor)"
-)
-def fused_attention_out(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    out: list[Tensor],
-    workspace: Tensor | None = None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    output, lse = out
-    require(output.shape == query.shape and output.dtype == query.dtype, "out is like the query")
-    _Call(query, key, value, **options).launch(output, lse, workspace)
-    return output, lse
-
-
-@vendor_op(f"_npu_fused_infer_attention_score_v2_get_max_workspace({_ARGUMENTS}) -> Tensor")
-def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
-    return largest_workspace(size, query.dtype)
 
 
 @vendor_op(

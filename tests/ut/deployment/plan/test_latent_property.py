@@ -33,7 +33,7 @@ class LatentRig(dense.Rig):
         return (query := self.layer.queries(rows)), self.layer.parts(npu(query))
 
     def query_ends(self, metadata, graph):
-        return metadata.arguments(graph.num_tokens)["actual_seq_qlen"]
+        return metadata.arguments(graph.num_tokens)["actual_seq_lengths"]
 
     def check_attention(self, metadata, graph, rows, kv_lens):
         if graph.cg_mode == dense.FULL:

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sam
 
 from vllm_ascend.cli.check.probes.base import Pairs, noise, npu, probe
 from vllm_ascend.kernels.runner.greedy_tokens import greedy_tokens
+from vllm_ascend.worker.draft_tokens import DraftTokens
 
 VOCAB = 151_936
 WORDS = VOCAB // 32
@@ -235,6 +236,17 @@ def logprobs() -> Pairs:
     tokens = torch.randint(VOCAB, (3, 40))
     result = logprob.compute_token_logprobs(npu(logits), npu(tokens))
     yield result, logits.log_softmax(dim=1).gather(1, tokens)
+
+
+@probe("Sampling: a large batch's drafts are stored")
+def stored_drafts() -> Pairs:
+    """A row of seven is no multiple of the 32 bytes in which a core writes."""
+    slots, tokens = torch.randperm(256)[:200], torch.randint(-1, VOCAB, (200, 7))
+    expected = torch.full((256, 7), VOCAB)
+    stored = npu(expected).as_subclass(DraftTokens)
+    stored[npu(slots)] = npu(tokens)
+    expected[slots] = tokens
+    yield stored, expected
 
 
 @probe("Sampling: a thinking budget")
