@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from tools.contract import vendor
 # The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each. What experts and
 # W8A8 add lies inside graphs, so one model stands for both.
 MODELS = {"dense": (64, "dflash"), "MoE-W8A8": (48, "dflash"), "MLA": (61, "mtp")}
+STARTS_AT_ONCE = 2
 TURNS = 6
 STEPS_IN_A_TURN = {"decode": 12, "join": 4, "prefill": 4}
 COMPARED = ("launches", "blocking_reads", "layer_operators")
@@ -128,13 +130,15 @@ def _rows_of(
     """`sides` has the environment of our engine, and of one for each official mode."""
     layers, method = MODELS[model]
     arguments = models.engine_options(folder, model, method, layers, models.QWEN3_VOCABULARY)
+    arguments.update(kv_cache_memory_bytes=8 << 30)
     samplings = samplings_of(model, options.sampling)
     with ExitStack() as stack:
         engines = {}
         for side, environment in sides.items():
             engines[side] = RemoteEngine(environment, options.output / f"{side}-{model}.log")
             stack.callback(engines[side].close)
-            engines[side].call("start", side, arguments | {"kv_cache_memory_bytes": 8 << 30})
+        with ThreadPoolExecutor(STARTS_AT_ONCE) as pool:
+            list(pool.map(lambda side: engines[side].call("start", side, arguments), engines))
         for case in itertools.product(options.steps, samplings, options.requests):
             results = _measure(engines, case)
             for side, result in results.items():
