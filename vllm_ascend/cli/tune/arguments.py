@@ -7,11 +7,11 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.benchmarks.serve import add_cli_args
+from vllm.benchmarks.serve import add_cli_args, check_goodput_args
 from vllm.entrypoints.cli.serve import ServeSubcommand
 
 from vllm_ascend.cli.serve_arguments import Parser
-from vllm_ascend.cli.tune.choice import OFF, SCHEDULE, Setting
+from vllm_ascend.cli.tune.choice import OFF, OPTIONS, SCHEDULE, Setting
 
 SHORTHANDS = {
     "method": "spec_method",
@@ -46,7 +46,7 @@ class Arguments:
     def serving(self, setting: Setting) -> list[str]:
         if setting == OFF:
             return list(self.serve)
-        return [*self.serve, "--speculative-config", json.dumps(self.draft | setting.speculation())]
+        return [*self.serve, "--speculative-config", json.dumps(setting.speculation(self.draft))]
 
 
 def share(argv: list[str]) -> Arguments:
@@ -71,6 +71,9 @@ def share(argv: list[str]) -> Arguments:
     given_tokens = draft.pop("num_speculative_tokens", None)
     for key in (SCHEDULE, "enable_adaptive_verification"):
         draft.pop(key, None)
+    if isinstance(options := draft.get(OPTIONS), dict):
+        options.pop("lookup", None)
+        given_tokens = options.pop("draft_tokens", given_tokens)
 
     bench_parser.set_defaults(
         model=server.model_tag or server.model,
@@ -89,6 +92,13 @@ def share(argv: list[str]) -> Arguments:
         raise ValueError("Use --concurrency in place of --max-concurrency.")
     if client.dataset_path and not client.dataset_name:
         raise ValueError("--dataset-path needs a --dataset-name, such as custom or sharegpt.")
+    try:
+        check_goodput_args(client)  # vLLM would check it only once a server has started.
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        raise ValueError(f"{error} For example: --goodput ttft:500 tpot:40") from error
+    # The table shows these, whatever else the user wants saved.
+    client.percentile_metrics = f"ttft,tpot,{client.percentile_metrics or 'itl'}"
+    client.metric_percentiles += ",99"
     _, without_speculation = take(serve, SPECULATION)
     return Arguments(
         serve=without_speculation,

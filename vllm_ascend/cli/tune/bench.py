@@ -19,10 +19,11 @@ from vllm.tokenizers import get_tokenizer
 from vllm_ascend.cli.check.drafts import PROMPTS
 from vllm_ascend.cli.check.isolation import last_words
 from vllm_ascend.cli.tune.arguments import LISTENING, Arguments, take
-from vllm_ascend.cli.tune.choice import Setting
+from vllm_ascend.cli.tune.choice import OFF, Setting
 
 # What `vllm bench serve` reports, by concurrency and repeat.
 Runs = dict[int, list[dict[str, Any]]]
+AGAIN = "no-speculation-after-"
 START_SECONDS = 3600  # The first start may download the weights.
 # The kernel ends the server even if this process is killed.
 LAUNCHER = ["setpriv", "--pdeathsig", "TERM", "env", "VLLM_LOGGING_LEVEL=INFO"]
@@ -73,7 +74,15 @@ class Bench:
             raise ValueError(f"vLLM cannot read {dataset}: {error!r}") from error
 
     def measure(self, setting: Setting) -> Runs:
-        stem = re.sub(r"\W+", "-", str(setting))
+        return self._measure(setting, stem=re.sub(r"\W+", "-", str(setting)).strip("-"))
+
+    def measure_baseline_again(self) -> Runs:
+        """A saved result serves only if nothing has been timed since, so its name holds a count."""
+        saved = self.folder.glob("*.c*.r*.json")
+        num_earlier = sum(not file.name.startswith(AGAIN) for file in saved)
+        return self._measure(OFF, stem=f"{AGAIN}{num_earlier}")
+
+    def _measure(self, setting: Setting, stem: str) -> Runs:
         # A concurrency's repeats are apart in time, so that their spread shows any drift.
         files = {
             (load, repeat): self.folder / f"{stem}.c{load}.r{repeat}.json"

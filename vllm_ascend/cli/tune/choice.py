@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 from statistics import geometric_mean, mean, stdev
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 SCHEDULE = "num_speculative_tokens_per_batch_size"
+OPTIONS = "speculator_options"
 # Repeats share a server, so their spread misses what differs from one start to the next.
 LEAST_GAIN = 0.02
 
@@ -17,18 +18,36 @@ class Setting:
 
     schedule: tuple[tuple[int, int, int], ...] = ()
     adaptive: bool = False
+    lookup: bool = False
     tokens: int = 0
+    drafted: int = 0  # How many of the tokens the model drafts, if lookup alone gives the rest.
 
     def __str__(self) -> str:
-        if self.schedule:
-            return "K=" + ", ".join(f"{k} at {first}-{last}" for first, last, k in self.schedule)
+        """Saved results are named after this, so a setting's text never changes."""
         if not self.tokens:
             return "no speculation"
-        return f"K={self.tokens} adaptive" if self.adaptive else f"K={self.tokens}"
+        tiers = ", ".join(f"{k} at {first}-{last}" for first, last, k in self.schedule)
+        words = [f"K={tiers or self.tokens}"]
+        if self.adaptive:
+            words.append("adaptive")
+        if self.lookup:
+            words.append("lookup")
+        if self.drafted:
+            words.append(f"({self.drafted} drafted)")
+        return " ".join(words)
 
-    def speculation(self) -> dict[str, object]:
-        """Its keys of --speculative-config."""
-        config: dict[str, object] = {"num_speculative_tokens": self.tokens}
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a fixed K and nothing else."""
+        return self == Setting(tokens=self.tokens)
+
+    def speculation(self, draft: dict[str, Any]) -> dict[str, Any]:
+        """The whole of --speculative-config, given the keys that are not being tuned."""
+        config = draft | {"num_speculative_tokens": self.tokens}
+        if self.lookup:
+            config[OPTIONS] = draft.get(OPTIONS, {}) | {"lookup": True}
+        if self.drafted:
+            config[OPTIONS]["draft_tokens"] = self.drafted
         if self.schedule:
             config[SCHEDULE] = self.schedule
         if self.adaptive:
@@ -61,9 +80,7 @@ def choose(rates: Rates) -> Setting:
 def schedule(rates: Rates, max_num_seqs: int, ranks: int) -> Setting | None:
     """The fewest tiers that give each concurrency an unbeaten K. None if one K does."""
     rates_by_tokens = {
-        setting.tokens: by_load
-        for setting, by_load in rates.items()
-        if not setting.adaptive and not setting.schedule
+        setting.tokens: by_load for setting, by_load in rates.items() if setting.is_plain
     }
     # Each tier has its first batch size, and the Ks that are unbeaten throughout it.
     starts: list[int] = []

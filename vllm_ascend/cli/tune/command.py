@@ -18,8 +18,10 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-ascend tune",
         usage="%(prog)s MODEL --speculative-config JSON [options] [arguments of `vllm serve`]",
-        description="Time no speculation, several K and adaptive verification, and choose one.",
-        epilog="It also takes the dataset and sampling arguments of `vllm bench serve`.",
+        description="Time no speculation, several K, adaptive verification and lookup, "
+        "and choose one.",
+        epilog="It also takes the dataset and sampling arguments of `vllm bench serve`, and its "
+        "latency limit, as in --goodput ttft:500 tpot:40.",
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -1,103 +1,111 @@
-"""The results as a table, and as a chart."""
+"""The results as a table, and what they mean in words."""
 
-import math
+from collections.abc import Iterator
 from statistics import mean, stdev
+from typing import Any
 
+from vllm_ascend.cli.tune import rates
 from vllm_ascend.cli.tune.bench import Runs
-from vllm_ascend.cli.tune.choice import OFF, Rates, Setting
+from vllm_ascend.cli.tune.choice import OFF, Rates, Setting, beats
 
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a7f00")
-LEFT, RIGHT, TOP, BOTTOM = 70, 560, 60, 340  # The edges of the plot, in pixels.
-TICK_STEPS = (0.05, 0.1, 0.25, 0.5)
+LEFT_ALIGNED = ("Setting", "Accepted by position")
 
 
-def rates_of(results: dict[Setting, Runs]) -> Rates:
-    return {
-        setting: {
-            load: [run["output_throughput"] for run in repeats] for load, repeats in runs.items()
-        }
-        for setting, runs in results.items()
-    }
-
-
-def table(results: dict[Setting, Runs]) -> str:
-    def spread(values: list[float]) -> str:
-        return f"{mean(values):.1f} ± {stdev(values):.1f}"
-
-    rates = rates_of(results)
-    width = max(len(str(setting)) for setting in results)
-    row = f"{{:>11}}  {{:<{width}}}{{:>18}}{{:>7}}{{:>16}}  {{}}".format
-    lines = [row("Concurrency", "Setting", "Tokens/s", "Gain", "ms/token", "Accepted by position")]
-    for load, baseline in rates[OFF].items():
-        for setting, runs in results.items():
-            repeats = runs[load]
-            rate = rates[setting][load]
-            gain = f"{mean(rate) / mean(baseline):.2f}×"
-            tpot = [run["mean_tpot_ms"] for run in repeats]
-            accepted = [run.get("spec_decode_per_position_acceptance_rates", []) for run in repeats]
-            shares = " ".join(f"{mean(position):3.0%}" for position in zip(*accepted, strict=False))
-            lines.append(row(load, str(setting), spread(rate), gain, spread(tpot), shares))
-        lines.append("")
-    return "\n".join(line.rstrip() for line in lines)
-
-
-def chart(rates: Rates, chosen: Setting, machine: str) -> str:
-    """Each setting's gain over no speculation, as SVG."""
-    baseline = rates[OFF]
-    gains = {  # By setting, concurrency and repeat.
-        setting: [[rate / mean(baseline[load]) for rate in by_load[load]] for load in by_load]
-        for setting, by_load in rates.items()
-    }
-    all_gains = [gain for by_load in gains.values() for repeats in by_load for gain in repeats]
-    lowest, highest = min(all_gains), max(all_gains)
-    step = next((step for step in TICK_STEPS if highest - lowest < 7 * step), 1)
-    first_tick = math.floor(lowest / step)
-    last_tick = math.floor(highest / step) + 1
-    xs = [LEFT + (RIGHT - LEFT) * (index + 0.5) / len(baseline) for index in range(len(baseline))]
-
-    def y_of(gain: float) -> float:
-        height = (BOTTOM - TOP) * (gain / step - first_tick) / (last_tick - first_tick)
-        return round(BOTTOM - height, 1)
-
-    parts = [
-        _text(LEFT, 20, "Tokens a second, relative to no speculation. Bars span the repeats."),
-        _text(LEFT, 38, machine),
-        _text((LEFT + RIGHT) / 2, BOTTOM + 40, "Concurrency", anchor="middle"),
+def table(results: dict[Setting, Runs], baseline_again: Runs) -> str:
+    named = {str(setting): runs for setting, runs in results.items()}
+    named[f"{OFF}, again"] = baseline_again
+    groups = [
+        [_row(load, name, runs[load], baseline) for name, runs in named.items()]
+        for load, baseline in results[OFF].items()
     ]
-    for x, load in zip(xs, baseline, strict=True):
-        parts.append(_text(x, BOTTOM + 18, str(load), anchor="middle"))
-    for tick in range(first_tick, last_tick + 1):
-        y = y_of(tick * step)
-        parts.append(_line([(LEFT, y), (RIGHT, y)], "#ddd"))
-        parts.append(_text(LEFT - 8, y, f"{tick * step:.2f}×", anchor="end"))
+    header = {title: title for title in groups[0][0]}
+    widths = {
+        title: max(len(title), *(len(row[title]) for group in groups for row in group))
+        for title in header
+    }
 
-    for index, (setting, by_load) in enumerate(gains.items()):
-        colour = COLOURS[(index - 1) % len(COLOURS)] if index else "#000"
-        width = 4 if setting == chosen else 2
-        shift = 4 * index - 2 * len(gains)  # Settings stand apart, so that no bar hides another.
-        points = [(x + shift, y_of(mean(repeats))) for x, repeats in zip(xs, by_load, strict=True)]
-        for (x, y), repeats in zip(points, by_load, strict=True):
-            parts.append(_line([(x, y_of(min(repeats))), (x, y_of(max(repeats)))], colour))
-            parts.append(f'<circle cx="{x:.0f}" cy="{y}" r="3.5" fill="{colour}"/>')
-        parts.append(_line(points, colour, width))
+    def line(row: dict[str, str]) -> str:
+        cells = [
+            cell.ljust(widths[title]) if title in LEFT_ALIGNED else cell.rjust(widths[title])
+            for title, cell in row.items()
+        ]
+        return "  ".join(cells).rstrip() + "\n"
 
-        legend_y = TOP + 22 * index
-        label = f"{setting} (chosen)" if setting == chosen else str(setting)
-        parts.append(_line([(580, legend_y), (604, legend_y)], colour, width))
-        parts.append(_text(612, legend_y, label))
+    return line(header) + "\n".join("".join(map(line, group)) for group in groups)
 
-    longest_label = max(len(str(setting)) for setting in gains)
-    size = f'width="{690 + 8 * longest_label}" height="{BOTTOM + 60}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+
+def _row(
+    load: int, name: str, repeats: list[dict[str, Any]], baseline: list[dict[str, Any]]
+) -> dict[str, str]:
+    def mean_of(key: str) -> str:
+        """Results that were saved under other --metric-percentiles lack some keys."""
+        values = [run[key] for run in repeats if key in run]
+        return f"{mean(values):.1f}" if values else "-"
+
+    speeds = [run["output_throughput"] for run in repeats]
+    row = {
+        "Concurrency": str(load),
+        "Setting": name,
+        "Tokens/s": f"{mean(speeds):.1f} ± {stdev(speeds):.1f}",
+        "Gain": f"{mean(speeds) / mean(run['output_throughput'] for run in baseline):.2f}×",
+        "TTFT ms": mean_of("mean_ttft_ms"),
+        "p99 TTFT": mean_of("p99_ttft_ms"),
+        "TPOT ms": mean_of("mean_tpot_ms"),
+        "p99 TPOT": mean_of("p99_tpot_ms"),
+    }
+    shares = [share for share in map(rates.share_within_limit, repeats) if share is not None]
+    if shares:
+        row["In limit"] = f"{mean(shares):.0%}"
+    accepted = [run.get("spec_decode_per_position_acceptance_rates", []) for run in repeats]
+    positions = zip(*accepted, strict=False)
+    row["Accepted by position"] = " ".join(f"{mean(position):3.0%}" for position in positions)
+    return row
+
+
+def drift(first: Runs, last: Runs) -> str | None:
+    """Says where the baseline changed by more than the noise between the start and the end."""
+    before = rates.throughput_of(first)
+    after = rates.throughput_of(last)
+    changes = [
+        f"{mean(after[load]) / mean(before[load]) - 1:+.0%} at concurrency {load}"
+        for load in before
+        if beats(after[load], before[load]) or beats(before[load], after[load])
+    ]
+    if not changes:
+        return None
+    return (
+        f"The machine drifted: timed again at the end, no speculation changed by "
+        f"{', '.join(changes)}. Trust no smaller difference between settings. To measure afresh, "
+        "stop other work and give another --output."
     )
-    return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y + 4:.0f}" text-anchor="{anchor}">{words}</text>'
+def missed_limit(results: dict[Setting, Runs]) -> str | None:
+    beyond = rates.loads_beyond_limit(results)
+    if not beyond:
+        return None
+    if len(beyond) == len(results[OFF]):
+        return "No request met --goodput, so the choice is by speed alone. Loosen the limit."
+    return (
+        f"No request met --goodput at concurrency {', '.join(map(str, beyond))}, which the choice "
+        "leaves out. Keep the load below that."
+    )
 
 
-def _line(points: list[tuple[float, float]], colour: str, width: int = 1) -> str:
-    path = " ".join(f"{x:.0f},{y}" for x, y in points)
-    return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
+def verdict(ranked: Rates, chosen: Setting) -> Iterator[str]:
+    def loads_lost_by(settings: list[Setting]) -> str:
+        """The concurrencies at which serving without speculation beats all of these."""
+        return ", ".join(
+            str(load)
+            for load, baseline in ranked[OFF].items()
+            if all(beats(baseline, ranked[setting][load]) for setting in settings)
+        )
+
+    if loads := loads_lost_by([setting for setting in ranked if setting != OFF]):
+        yield f"Speculation loses at concurrency {loads}, with every setting."
+    if loads := loads_lost_by([chosen]):
+        yield f"The choice is slower than no speculation at concurrency {loads}."
+    if chosen == OFF:
+        yield "Over these concurrencies, no setting beats serving without speculation."
+    else:
+        yield f"The choice is {chosen}: the simplest that no other beats by more than the noise."

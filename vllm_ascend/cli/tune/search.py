@@ -12,7 +12,7 @@ from vllm_ascend import software_chip
 from vllm_ascend.cli.check.isolation import isolated
 from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.cli.serve_arguments import read
-from vllm_ascend.cli.tune import choice, folders, report
+from vllm_ascend.cli.tune import chart, choice, folders, rates, report
 from vllm_ascend.cli.tune.arguments import Arguments, share, take
 from vllm_ascend.cli.tune.bench import Bench, DidNotStart, Runs
 from vllm_ascend.cli.tune.choice import OFF, Rates, Setting
@@ -22,6 +22,7 @@ from vllm_ascend.errors import sentence_of
 BUDGET_FLAG = "--max-num-batched-tokens"
 LOADS = (1, 8, 32, 128)
 UNTRAINED_TOKENS = 4  # For a draft that does not say what it was trained for.
+COPIED_TOKENS = 15  # The most that every kind of attention verifies in a graph.
 SOFTWARE = "These are the software NPU's times on this CPU. They say nothing of a card."
 
 
@@ -77,23 +78,13 @@ def usual_tokens(spec: SpeculativeConfig, given: int | None) -> list[int]:
     return [most >> halvings for halvings in range(most.bit_length())]
 
 
-def verdict(rates: Rates, chosen: Setting) -> Iterator[str]:
-    def loads_lost_by(settings: list[Setting]) -> str:
-        """The concurrencies at which serving without speculation beats all of these."""
-        return ", ".join(
-            str(load)
-            for load, baseline in rates[OFF].items()
-            if all(choice.beats(baseline, rates[setting][load]) for setting in settings)
-        )
-
-    if loads := loads_lost_by([setting for setting in rates if setting != OFF]):
-        yield f"Speculation loses at concurrency {loads}, with every setting."
-    if loads := loads_lost_by([chosen]):
-        yield f"The choice is slower than no speculation at concurrency {loads}."
-    if chosen == OFF:
-        yield "Over these concurrencies, no setting beats serving without speculation."
-    else:
-        yield f"The choice is {chosen}: the simplest that no other beats by more than the noise."
+def lookups(ranked: Rates) -> list[Setting]:
+    """Lookup beside the best K, and beside that many drafted tokens with room for a long copy."""
+    best = choice.choose({setting: ranked[setting] for setting in ranked.keys() - {OFF}}).tokens
+    settings = [Setting(lookup=True, tokens=best)]
+    if best < COPIED_TOKENS:
+        settings.append(Setting(lookup=True, tokens=COPIED_TOKENS, drafted=best))
+    return settings
 
 
 def run(options: argparse.Namespace, argv: list[str]) -> None:
@@ -121,37 +112,53 @@ def run(options: argparse.Namespace, argv: list[str]) -> None:
     if len(search.results) < 2:
         raise RuntimeError("No server with speculation started, so there is nothing to compare.")
 
+    ranked = rates.ranked(search.results)
     further = []
     # vLLM takes confidences from DSpark's head, or from any other draft model's logits.
     if "ngram" not in spec.method:
         further.append(replace(max(search.results), adaptive=True))
+        further += lookups(ranked)
     # A schedule still runs the draft for its largest K, so fixed Ks only suggest its rates.
-    if schedule := choice.schedule(report.rates_of(search.results), max_num_seqs, dp_size):
+    if schedule := choice.schedule(ranked, max_num_seqs, dp_size):
         further.append(schedule)
     if further:
         search.time(further)
-    _advise(search, arguments, folder)
+    if (
+        schedule
+        and schedule in search.results
+        and choice.choose(rates.ranked(search.results)).lookup
+    ):
+        search.time([replace(schedule, lookup=True)])
+    print(f"[again] {OFF}", flush=True)
+    _advise(search, bench.measure_baseline_again(), arguments, folder)
 
 
-def _advise(search: Search, arguments: Arguments, folder: Path) -> None:
+def _advise(search: Search, baseline_again: Runs, arguments: Arguments, folder: Path) -> None:
     """Draws the chart, and prints the results and the command to serve with."""
-    rates = report.rates_of(search.results)
-    chosen = choice.choose(rates)
+    ranked = rates.ranked(search.results)
+    chosen = choice.choose(ranked)
     facts = search.plans[chosen]
     assert not isinstance(facts, str)  # A setting that was refused has no results.
 
     machine = SOFTWARE if software_chip() else current_chip().name
-    chart = folder / "chart.svg"
-    chart.write_text(report.chart(rates, chosen, machine))
+    picture = folder / "chart.svg"
+    picture.write_text(chart.draw(rates.throughput(search.results), chosen, machine))
 
     notes = list(search.skipped)
     if software_chip():
         notes.append(SOFTWARE)
     if not arguments.client.dataset_name:
         notes.append("The prompts were eight built-in ones. Give your own with --dataset-name.")
+    if chosen.lookup and arguments.client.ignore_eos:
+        notes.append("A model repeats itself past its end, so --ignore-eos flatters lookup.")
+    if missed := report.missed_limit(search.results):
+        notes.append(missed)
     notes += [f"{limit['binds']} {limit['remedy']}".strip() for limit in facts["limits"]]
 
     _, flags = take(arguments.serving(chosen), [BUDGET_FLAG])
     command = ["vllm", "serve", *flags, BUDGET_FLAG, str(facts["budget"])]
-    print("", report.table(search.results), f"Chart: {chart}", *notes, sep="\n")
-    print(*verdict(rates, chosen), "", shlex.join(command), sep="\n")
+    print("", report.table(search.results, baseline_again), f"Chart: {picture}", *notes, sep="\n")
+    print(*report.verdict(ranked, chosen), sep="\n")
+    if drift := report.drift(search.results[OFF], baseline_again):
+        print(drift)
+    print("", shlex.join(command), sep="\n")

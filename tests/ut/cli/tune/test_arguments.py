@@ -40,6 +40,15 @@ def test_each_way_to_name_a_draft(tmp_path, speculation):
     assert (arguments.given_tokens, client.top_k, client.temperature) == (5, -1, 0.6)
 
 
+def test_a_given_lookup_is_tuned_like_the_rest():
+    options = {"lookup": True, "draft_tokens": 3}
+    given = {"method": "mtp", "num_speculative_tokens": 15, "speculator_options": options}
+    arguments = share(["M", "--speculative-config", json.dumps(given)])
+    assert arguments.given_tokens == 3
+    assert json.loads(arguments.serving(Setting(lookup=True, tokens=15, drafted=3))[-1]) == given
+    assert "lookup" not in arguments.serving(Setting(tokens=3))[-1]
+
+
 @pytest.mark.parametrize(
     ("kind", "given", "expected"),
     [("dflash", 9, [3, 1]), ("ngram", 15, [15, 7, 3, 1]), ("ngram", None, [4, 2, 1])],
@@ -66,6 +75,8 @@ def test_what_cannot_be_timed_says_why(checkpoints):
         ("", "Name the draft"),
         ("DRAFT --temprature 0", "unrecognized arguments: --temprature"),
         ("DRAFT --max-concurrency 4", "Use --concurrency"),
+        ("DRAFT --goodput 500", "For example: --goodput ttft:500"),
+        ("DRAFT --goodput itl:5", "Invalid metric name"),
         ("DRAFT --reuse .", "holds no results of this command"),
         ("DRAFT --nnodes 2", "Drop --nnodes"),
         ("DRAFT --dataset-path absent.json", "needs a --dataset-name"),

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from vllm_ascend.cli.tune import report
+from vllm_ascend.cli.tune import chart
 from vllm_ascend.cli.tune.choice import OFF, Setting, beats, choose, schedule
-from vllm_ascend.cli.tune.search import verdict
+from vllm_ascend.cli.tune.report import verdict
+from vllm_ascend.cli.tune.search import lookups
 
 LOADS = (1, 8, 32, 128)
 K3, K7, K15 = (Setting(tokens=k) for k in (3, 7, 15))
@@ -74,6 +75,18 @@ def test_a_difference_within_the_noise_chooses_the_simpler(noise, chosen):
     assert schedule(table(gains, noise), 256, 1) is None
 
 
+def test_lookup_is_tried_beside_the_best_k_even_if_that_loses():
+    long_copy = Setting(lookup=True, tokens=15, drafted=7)
+    assert lookups(table(FALLING)) == [Setting(lookup=True, tokens=7), long_copy]
+    assert lookups(table({K3: (0.5,) * 4, K15: (0.9,) * 4})) == [Setting(lookup=True, tokens=15)]
+
+
+@pytest.mark.parametrize(("gain", "is_chosen"), [(2.01, False), (2.2, True)])
+def test_lookup_is_chosen_only_if_it_gains(gain, is_chosen):
+    rates = table({K7: (2.0,) * 4, Setting(lookup=True, tokens=3): (gain,) * 4})
+    assert choose(rates).lookup == is_chosen
+
+
 def test_repeats_that_agree_do_not_make_a_tiny_gain_real():
     assert choose(table({K3: (1.015,) * 4}, noise=0)) == OFF
     assert choose(table({K3: (1.03,) * 4}, noise=0)) == K3
@@ -102,7 +115,7 @@ def test_vllm_gives_each_load_an_unbeaten_k(gains, seqs):
 
 
 def test_the_chart_puts_each_gain_at_its_height():
-    picture = ElementTree.fromstring(report.chart(table(FALLING), K7, "Atlas A2"))
+    picture = ElementTree.fromstring(chart.draw(table(FALLING), K7, "Atlas A2"))
     labels = {each.text: float(each.get("y")) - 4 for each in picture.findall("{*}text")}
     scale = labels["2.00×"] - labels["1.00×"]
     heights = [
