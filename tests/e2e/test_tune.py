@@ -17,6 +17,14 @@ from tools.server import BIN, launch, serve
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/speculative-decoding.md").read_text().replace("\\\n", "")
 ARGUMENTS = shlex.split(re.search(r"^\.venv/bin/vllm-ascend (.*)", MANUAL, re.MULTILINE)[1])
+SETTINGS = (
+    "no speculation",
+    "K=4",
+    "K=4 adaptive",
+    "K=4 lookup",
+    "K=15 lookup (4 drafted)",
+    "no speculation, again",
+)
 
 
 def wait_for(tune, words):
@@ -43,6 +51,7 @@ def test_the_demo(tmp_path):
     # A shell's background job ignores SIGINT, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     command = str(BIN / "vllm-ascend"), *ARGUMENTS, "--output", str(tmp_path), "--api-key", "secret"
+    command += "--goodput", "e2el:600000"
     options = dict(env={k: v for k, v in os.environ.items() if k != "VLLM_ASCEND_SIM"}, cwd=ROOT)
     with launch(*command, **options) as tune:
         stop_after(tune, "Concurrency 1, repeat 1", signal.SIGKILL)
@@ -56,8 +65,12 @@ def test_the_demo(tmp_path):
         said = tune.log
 
     assert len(saved) == 5 and saved == {file: file.read_bytes() for file in saved}  # With the log.
-    rows = re.findall(r"^ +([14])  (no speculation|K=4(?: adaptive)?) +[\d.]+ ± (.*)", said, re.M)
-    assert len(rows) == 6 and all(("%" in rest) == ("K" in name) for _, name, rest in rows)
+    rows = re.findall(r"^ +[14]  (\S.*?) +[\d.]+ ± (.*)", said, re.M)
+    names = [name for name, _ in rows]
+    assert [name for name in SETTINGS if names.count(name) != 2] == []
+    for name, figures in rows:
+        assert "-" not in figures  # Every latency was saved.
+        assert (figures.count("%") > 1) == ("K" in name)  # One share is that within the limit.
     assert ("say nothing of a card" in said) == EXACT
     assert ElementTree.parse(*tmp_path.glob("*/chart.svg")).findall("{*}circle")
     program, subcommand, *flags = shlex.split(said.splitlines()[-1])

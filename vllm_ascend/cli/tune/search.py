@@ -148,7 +148,10 @@ def _advise(search: Search, baseline_again: Runs, arguments: Arguments, folder: 
     if software_chip():
         notes.append(SOFTWARE)
     if not arguments.client.dataset_name:
-        notes.append("The prompts were eight built-in ones. Give your own with --dataset-name.")
+        notes.append(
+            "The prompts were eight built-in ones, with nothing to copy. Give your own with "
+            "--dataset-name."
+        )
     if chosen.lookup and arguments.client.ignore_eos:
         notes.append("A model repeats itself past its end, so --ignore-eos flatters lookup.")
     if missed := report.missed_limit(search.results):

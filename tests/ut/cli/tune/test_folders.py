@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -10,11 +11,14 @@ from pathlib import Path
 import pytest
 
 import vllm_ascend
-from vllm_ascend.cli.tune import folders
+from vllm_ascend.cli.tune import folders, report
 from vllm_ascend.cli.tune.arguments import share
 from vllm_ascend.cli.tune.bench import Bench
-from vllm_ascend.cli.tune.choice import OFF
+from vllm_ascend.cli.tune.choice import OFF, Setting
 from vllm_ascend.device.runtime import current_chip
+
+# What release 0.1.0 saved for the manual's example, on a busy machine without a card.
+FIRST_RELEASE = Path(__file__).parents[3] / "data/tune-0.1.0"
 
 
 def arguments_of(flags=""):
@@ -73,16 +77,20 @@ def test_the_first_releases_results_are_kept_and_open_whole(folder, tmp_path):
     """Release 0.1.0 named a folder by this digest alone, and did not record its variables."""
     machine = current_chip().name, vllm_ascend.software_chip(), importlib.metadata.version("vllm")
     question = json.dumps([machine, ["M"], {"model": "D"}, []], sort_keys=True)
-    (old := tmp_path / hashlib.sha256(question.encode()).hexdigest()[:8]).mkdir()
-    runs = {load: [{"output_throughput": 10.0 * load + n} for n in range(2)] for load in (1, 4)}
-    for load, repeats in runs.items():
-        for n, result in enumerate(repeats):
-            (old / f"no-speculation.c{load}.r{n}.json").write_text(json.dumps(result))
+    old = tmp_path / hashlib.sha256(question.encode()).hexdigest()[:8]
+    shutil.copytree(FIRST_RELEASE, old)
     saved = {file: file.read_bytes() for file in old.iterdir()}
 
     fresh = Bench(arguments_of(), folder(), [1, 4], 2).folder
     assert fresh != old and folders.under_other_conditions(fresh) == [old]
-    assert Bench(arguments_of(), folder(reuse=old), [1, 4], 2).measure(OFF) == runs
+    bench = Bench(arguments_of(), folder(reuse=old), [1, 4], 2)
+    settings = OFF, Setting(tokens=4), Setting(adaptive=True, tokens=4)
+    results = {setting: bench.measure(setting) for setting in settings}
+    opened = [run for runs in results.values() for repeats in runs.values() for run in repeats]
+    assert sorted(json.dumps(run).encode() for run in opened) == sorted(saved.values())
+    # That release printed these figures for K = 4 at a concurrency of 4.
+    row = r"4  K=4 +1\.2 ± 0\.2 +0\.39× .* 2417\.0 .* 16%  3%  3%  0%"
+    assert re.search(row, report.table(results, results[OFF]))
     assert saved == {file: file.read_bytes() for file in saved}
     with pytest.raises(ValueError, match="holds no results of this command"):
         folder("-tp 2", reuse=old)
