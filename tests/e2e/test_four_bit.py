@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.e2e.test_planned_memory import compare
+from tests.e2e.test_planned_memory import allocated
 from tests.e2e.test_quantisation import errors_beside_modelslim, is_close, loading_peak, reload
 from tests.support import deepseek_v4, four_bit, hybrids, latent, noise, probe, quantised, routed
 from tests.support.engine import Engine, greedy
@@ -200,11 +200,14 @@ def test_memory_beside_the_checkpoint_and_the_plan(checkpoints, scheme):
         target = four_bit.packed(checkpoints, source)
     saved = sum(file.stat().st_size for file in Path(target).glob("*.safetensors"))
     deployment = Deployment(target, gib=2, max_num_seqs=2)
-    ratios = compare(deployment)
-    with Engine(target, dtype="bfloat16", enforce_eager=True, max_num_batched_tokens=512) as engine:
+    planned = deployment.plan()["memory"]
+    with deployment.start() as engine:
+        (taken,) = engine.on_workers(allocated)
         ((held, peak),) = engine.on_workers(loading_peak)
+    taken["weights"] = taken.pop("models")
+    ratios = {name: planned[f"{name}_gib"] * 2**30 / size for name, size in taken.items()}
     print(f"Of the checkpoint: held {held / saved}, peak {peak / saved}. Planned: {ratios}")
     assert held <= 1.02 * saved
     assert peak <= 1.02 * saved + saved / num_layers
-    assert ratios["models"] == pytest.approx(1, rel=0.01)
+    assert ratios["weights"] == pytest.approx(1, rel=0.01)
     assert 0.95 < ratios["activations"] < 1.2 and 0.95 < ratios["graphs"] < 1.3

@@ -64,14 +64,23 @@ class W4A8MoEMethod(QuantisedMoEMethod):
         layer: RoutedExperts, rows: Tensor, scales: Tensor, group_list: Tensor, dtype: torch.dtype
     ) -> Tensor:
         gate_up = _grouped_matmul(layer, "w13", rows, scales, group_list, dtype)
+        # Rows are a step's largest tensors, so each goes as soon as it is spent. The caller still
+        # holds the first ones, which the operator has overwritten.
+        rows.data = rows.new_empty(0)
         rows, scales = quantised_swiglu(gate_up, layer.swiglu_limit)
+        del gate_up
         return _grouped_matmul(layer, "w2", rows, scales, group_list, dtype)
 
     @override
     def expert_width(self, layer: RoutedExperts) -> int:
         hidden_size, intermediate_size = layer.hidden_size, layer.intermediate_size_per_partition
-        inputs = (hidden_size + intermediate_size) // 2  # Two int8 values take the room of one.
-        return inputs + 2 * intermediate_size + max(intermediate_size, hidden_size)
+        # Two int8 values take the room of one.
+        first_product = hidden_size // 2 + 2 * intermediate_size
+        activation = 2 * intermediate_size + intermediate_size // 2
+        if layer.swiglu_limit is not None:
+            activation += intermediate_size
+        second_product = intermediate_size // 2 + hidden_size
+        return max(first_product, activation, second_product)
 
     @override
     def workspace_bytes(self, layer: RoutedExperts) -> int:

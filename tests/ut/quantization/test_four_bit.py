@@ -18,6 +18,7 @@ from tests.support.quantised import FOUR_BIT, W4A8
 from tests.ut.cli import test_plan_latent
 from tests.ut.quantization.test_refusals import EXPERT, KEYS, described
 from vllm_ascend.cli.check import probes
+from vllm_ascend.cli.check.probes.experts import W4A8Experts
 from vllm_ascend.ops.moe.experts import GROUPING
 from vllm_ascend.quantization import w4a8
 from vllm_ascend.sim.ops import int4
@@ -157,6 +158,21 @@ def test_a_call_beyond_the_limits_fails(rule, call):
 def test_int8_rows_are_overwritten():
     w4a8_product(rows := ones(2, 64, dtype=torch.int8))
     assert (rows.cpu() != 1).all()
+
+
+@pytest.mark.software_npu
+@pytest.mark.parametrize(("hidden", "width"), [(1024, 64), (1024, 512)])
+def test_w4a8_holds_what_the_plan_counts(hidden, width):
+    experts, num_rows = W4A8Experts(hidden=hidden, width=width), 512
+    layer = experts.layer
+    layer.hidden_size, layer.intermediate_size_per_partition = hidden, width
+    group_list = torch.full((experts.local,), num_rows // experts.local).to("npu")
+    before = torch.npu.memory_allocated()
+    rows, scales = ones(num_rows, hidden, dtype=torch.int8), ones(num_rows, dtype=torch.float32)
+    torch.npu.reset_peak_memory_stats()
+    experts.method.compute(layer, rows, scales, group_list, torch.bfloat16)
+    held = torch.npu.max_memory_allocated() - before - w4a8.WORKSPACE_BYTES
+    assert held == pytest.approx(2 * num_rows * experts.method.expert_width(None, layer), rel=0.02)
 
 
 def swapped(real, matrix):
