@@ -74,11 +74,13 @@ TARGETS = {
 }
 STATIC = "W8A8"
 DYNAMIC = "W8A8_DYNAMIC"
+W4A8 = "W4A8_DYNAMIC"
 # The model, the type of its attention and that of the rest, as in ModelSlim's recipes.
 RECIPES = {
     "dense-W8A8": ("dense", DYNAMIC, DYNAMIC),
     "dense-static": ("dense", STATIC, STATIC),
     "MoE-W8A8": ("MoE", STATIC, DYNAMIC),
+    "MoE-W4A8": ("MoE", STATIC, W4A8),
     "MLA-W8A8": ("MLA", STATIC, DYNAMIC),
     "V4-W8A8": ("V4", DYNAMIC, DYNAMIC),
 }
@@ -87,6 +89,7 @@ TENSORS = {
     "FLOAT": ("weight",),
     STATIC: ("weight", "input_scale", "input_offset", "deq_scale", "quant_bias"),
     DYNAMIC: ("weight", "weight_scale", "weight_offset"),
+    W4A8: ("weight", "weight_scale", "weight_offset", "scale_bias"),
 }
 
 
@@ -117,9 +120,12 @@ def describe(folder: Path, recipe: str) -> None:
         projections = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
     else:
         projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    blocks = ["mlp", "mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(experts))]
+    # Only routed experts have four bits.
+    blocks = dict.fromkeys(["mlp", "mlp.shared_experts"], DYNAMIC if rest == W4A8 else rest)
+    blocks |= {f"mlp.experts.{n}": rest for n in range(experts)}
     linears = {f"self_attn.{name}": attention for name in projections}
-    linears |= {f"{block}.{part}_proj": rest for block in blocks for part in ("gate", "up", "down")}
+    for block, kind in blocks.items():
+        linears |= {f"{block}.{part}_proj": kind for part in ("gate", "up", "down")}
     linears |= dict.fromkeys(["mlp.gate", "self_attn.kv_b_proj", "shared_head.head"], "FLOAT")
     layer = {f"{name}.{part}": kind for name, kind in linears.items() for part in TENSORS[kind]}
     for norm in ("input_layernorm", "post_attention_layernorm"):
