@@ -33,8 +33,8 @@ BOX_VIEWS = {
     aten.unbind,
     aten.unsqueeze,
 }
-# The weights that are converted at once. Their fp32 copy stays in the processor's cache, and is
-# small enough for malloc to reuse. A whole matrix would be mapped and faulted in anew each time.
+# The weights that are converted at once: enough to share among a worker's threads, yet few enough
+# for malloc to reuse their memory. A whole matrix would be mapped and faulted in anew each time.
 PIECE_SIZE = 1 << 21
 
 

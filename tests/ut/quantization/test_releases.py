@@ -262,11 +262,12 @@ def test_the_manuals_command_fits_at_the_published_size(tmp_path):
     model = write_config(tmp_path, "deepseek_v32", **V3)
     edit_config(tmp_path, tmp_path, quantization_config=releases.UE8M0_CONFIG)
     facts = run_plan(tmp_path, "--chip", "a3", "--skip-tokenizer-init", *flags)
+    assert isinstance(facts, dict), facts
     sizes = {
         name: weight.numel() * (1 if ".experts." in name else 2)
         for name, weight in model.named_parameters()
     }
-    expected = share_of_a_rank(sizes, tp=8, dp=2)
+    expected = share_of_a_rank(sizes, tp=16, dp=1)
     assert facts["memory"]["weights_gib"] == pytest.approx(expected, rel=0.01)
     assert not facts["limits"]
 
