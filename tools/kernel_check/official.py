@@ -102,7 +102,7 @@ def compare_rotary(rope: ModuleType, fused: ModuleType, tokens: int) -> None:
         print(_row("UB bytes", *(work.launches[0].compiled.ub_bytes for work in (theirs, ours))))
 
 
-def compare_verification(official: Callable, most_requests: int) -> None:
+def compare_verification(official: Callable, most_requests: int, seed: int) -> None:
     from tools.kernel_check.verification_work import BATCHES, DRAFTS, SAMPLING, measure_batch
     from vllm_ascend.kernels.runner import overrides, verification
 
@@ -113,12 +113,15 @@ def compare_verification(official: Callable, most_requests: int) -> None:
         if len(accepted) <= most_requests
     }
     # The official plugin launches one of vLLM's kernels, so it goes before our table does.
-    theirs = {title: measure_batch(official, *case, at_best=True) for title, case in cases.items()}
+    theirs = {
+        title: measure_batch(official, sampling, accepted, seed, at_best=True)
+        for title, (sampling, accepted) in cases.items()
+    }
     overrides.register()
     print(f"\nVerifying {DRAFTS} drafts, by kind of sampling and number of requests.")
     for title, (sampling, accepted) in cases.items():
         ours = functools.partial(verification.rejection_sample, all_greedy=sampling.is_greedy)
-        report(title, theirs[title], measure_batch(ours, sampling, accepted))
+        report(title, theirs[title], measure_batch(ours, sampling, accepted, seed))
 
 
 def main() -> None:
@@ -126,6 +129,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("rotary", "verification", "delta", "compressed"))
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 1024], help="to rotate")
     parser.add_argument("--requests", type=int, default=32, help="the most to verify, up to 256")
+    parser.add_argument("--seed", type=int, default=0, help="of the logits and the draws")
     arguments = parser.parse_args()
     toolchain.activate()
     from tools.kernel_check import compressed_work, delta_work
@@ -143,7 +147,7 @@ def main() -> None:
             for tokens in arguments.tokens:
                 compare_rotary(rope, fused, tokens)
         if arguments.only in (None, "verification"):
-            compare_verification(verify, arguments.requests)
+            compare_verification(verify, arguments.requests, arguments.seed)
         if arguments.only in (None, "delta"):
             delta_work.compare()
         if arguments.only in (None, "compressed"):

@@ -47,7 +47,7 @@ def _padded(values: torch.Tensor) -> torch.Tensor:
     return torch.cat([values, values[:1]])[:-1]
 
 
-def _batch(sampling: Sampling, accepted: list[int]) -> dict[str, Any]:
+def _batch(sampling: Sampling, accepted: list[int], seed: int) -> dict[str, Any]:
     """The arguments of `rejection_sample`.
 
     A row's n-th likeliest token has a probability that falls as n to the power of -1.5. A draft
@@ -56,7 +56,7 @@ def _batch(sampling: Sampling, accepted: list[int]) -> dict[str, Any]:
     num_reqs = len(accepted)
     rows = torch.arange(num_reqs * ROWS)
     steps = rows % ROWS
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     by_rank = 20 - 1.5 * torch.arange(1, sampling.kept + 1).log()
     # Logits stay in the model's dtype unless a sampling parameter has changed them.
     dtype = torch.bfloat16 if sampling.is_greedy else torch.float32
@@ -88,16 +88,21 @@ def _batch(sampling: Sampling, accepted: list[int]) -> dict[str, Any]:
         "expanded_idx_mapping": rows // ROWS,
         "expanded_local_pos": _padded(steps.int()),
         "temperature": torch.full((num_reqs,), 0.0 if sampling.is_greedy else 0.6),
-        "seed": requests + 7,
+        "seed": requests + 7 + 1000 * seed,
         "num_speculative_steps": DRAFTS,
     }
 
 
 def measure_batch(
-    rejection_sample: Callable, sampling: Sampling, accepted: list[int], at_best: bool = False
+    rejection_sample: Callable,
+    sampling: Sampling,
+    accepted: list[int],
+    seed: int = 0,
+    *,
+    at_best: bool = False,
 ) -> Work:
     """Runs the compiled kernels, and insists on the right drafts and a possible last token."""
-    batch = _batch(sampling, accepted)
+    batch = _batch(sampling, accepted, seed)
     work, (sampled, num_sampled) = measure(lambda: rejection_sample(**batch), at_best)
     drafts = batch["draft_sampled"].view(-1, ROWS)[:, 1:]
     for request, count in enumerate(accepted):
