@@ -83,6 +83,9 @@ def on_meta(
     if config.speculative_config is not None:
         config.speculative_config.attention_backend = None
         config.speculative_config.draft_load_config = None
+        # A hybrid's blocks are sized by the draft's share of heads too.
+        if draft_parallel := config.speculative_config.draft_parallel_config:
+            draft_parallel.tensor_parallel_size = parallel.tensor_parallel_size
 
     tp_size = parallel.tensor_parallel_size
     dp_size = parallel.data_parallel_size if config.model_config.is_moe else 1
