@@ -19,7 +19,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.attention.backend import AscendBackend
-from vllm_ascend.attention.dense.limits import HEAD_SIZES
+from vllm_ascend.attention.dense.limits import HEAD_SIZES, pairs_blocks
 from vllm_ascend.attention.dense.paired_cache_kernel import write_pairs
 from vllm_ascend.attention.kind import AscendLayer
 
@@ -74,8 +74,7 @@ class AscendAttention(AscendLayer, AttentionImpl[M]):
         self._attn_type = AttentionType(attn_type)
         if kv_cache_layout is None:
             kv_cache_layout = get_current_vllm_config().cache_config.get_resolved_kv_cache_layout()
-        # Each block then holds its keys and then its values.
-        self._pairs_blocks = kv_cache_layout is KVCacheLayout.LBHNC
+        self._pairs_blocks = pairs_blocks(kv_cache_layout)
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale

@@ -17,12 +17,11 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
-from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import BAND, CAUSAL, NO_MASK
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
-from vllm_ascend.attention.dense.limits import MISTILED_GROUPS, may_split_keys
+from vllm_ascend.attention.dense.limits import MISTILED_GROUPS, may_split_keys, pairs_blocks
 from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
@@ -155,7 +154,7 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         self._filler_rows: int | None = None  # For an operator that limits a request's rows.
         self._extended_table: Tensor | None = None
         layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
-        self._pairs_blocks = layout is KVCacheLayout.LBHNC
+        self._pairs_blocks = pairs_blocks(layout)
         self._doubled_table: Tensor | None = None
         # Any other graph has a padded request for each block of spare rows.
         self._has_row_keyed_graphs = has_row_keyed_graphs(self.vllm_config)

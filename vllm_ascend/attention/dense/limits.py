@@ -42,10 +42,15 @@ def flash_workspace_bytes(num_heads: int, head_size: int, max_model_len: int) ->
     return CUBE_CORES * 128 * 512 * 42 + partial_results * (head_size + 1) * 4
 
 
+def pairs_blocks(layout: KVCacheLayout) -> bool:
+    """Whether each block holds its keys and then its values, as beside recurrent states."""
+    return layout is KVCacheLayout.LBHNC
+
+
 def max_num_blocks(layout: KVCacheLayout, groups: Iterable[KVCacheGroup]) -> int | None:
     """The most blocks that the operator can address, if any of these layers calls it."""
     # Where keys lie between values, the operator's view of either spans both.
-    views_per_page = 1 if layout is KVCacheLayout.LBHNC else 2
+    views_per_page = 1 if pairs_blocks(layout) else 2
     elements = [
         spec.page_size_bytes // get_dtype_size(spec.dtype) // views_per_page
         for group in groups
