@@ -58,6 +58,7 @@ def test_the_target_and_its_draft_equal_their_references(checkpoints, draft, mod
             engine.counter(f"vllm:spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft")
         )
         captured, planned = engine.on_workers(probe.captured_and_planned)[0]
+        assert engine.on_workers(probe.null_blocks_are_finite) == [True]
         costs = EXACT and engine.call(measure, 2)
     assert_exact(checkpoints, target, draft, PROMPTS, answers, drafts)
     assert cached == 256 and captured == planned and 0 < accepted < drafted

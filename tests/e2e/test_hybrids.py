@@ -65,6 +65,7 @@ def test_mtp_with_requests_joining_and_crossing_blocks(dense):
     assert_drafts(reference, model, engine)
     assert any(mode == "FULL" and real < padded for mode, real, padded, _ in steps)
     assert probe.pads_a_prompt_in_pieces(steps, verify_len=4)
+    assert engine.on_workers(probe.null_blocks_are_finite) == [True]
     # The chunk operator has run, between pieces.
     assert any(mode == "PIECEWISE" and max(rows) > 64 for mode, *_, rows in steps)
     accepted = engine.counter("vllm:spec_decode_num_accepted_tokens")

@@ -63,6 +63,12 @@ def poison_cache(worker):
         cache[1:].fill_(torch.nan if cache.is_floating_point() else -1)
 
 
+def null_blocks_are_finite(worker):
+    """Padding reads them. Attention runs on unwritten memory while pieces are captured."""
+    caches = [cache for cache in worker.model_runner.kv_caches if cache.is_floating_point()]
+    return all(cache[0].isfinite().all().item() for cache in caches)
+
+
 def watch_dispatch(worker):
     """Records each real target step as (graph mode, real rows, padded rows, rows by request)."""
     runner = worker.model_runner

@@ -13,8 +13,9 @@ from vllm_ascend.graph.streams import ADVICE
 
 T = TypeVar("T")
 PoolHandle = tuple[int, int]
-# CANN's code for it, and the text of older drivers (vllm-ascend's FAQ).
-OUT_OF_STREAMS = ("207008", "EL0009", "Alloc sq cq fail")
+# CANN's code for it, the text of older drivers (vllm-ascend's FAQ), and that of a collective which
+# finds none in the middle of a capture (vllm-ascend #9564).
+OUT_OF_STREAMS = ("207008", "EL0009", "Alloc sq cq fail", "capture stream failed")
 
 
 def weak_ref(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,7 +36,7 @@ def capture_stream() -> torch.Stream:
 
 
 @contextmanager
-def _explaining_stream_shortage() -> Iterator[None]:
+def explaining_stream_shortage() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -64,14 +65,14 @@ class AclGraph:
         self._shared: dict[Hashable, Any] = {}
 
     def capture_begin(self, pool: PoolHandle | None = None) -> None:
-        with _explaining_stream_shortage():
+        with explaining_stream_shortage():
             self._graph.capture_begin(pool=pool)
         AclGraph.capturing = self
 
     def capture_end(self) -> None:
         AclGraph.capturing = None
         self._shared.clear()
-        with _explaining_stream_shortage():
+        with explaining_stream_shortage():
             self._graph.capture_end()
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -158,7 +159,7 @@ def capture(
     with torch.npu.stream(capture_stream()):
         graph.capture_begin(pool)
         try:
-            with _explaining_stream_shortage():
+            with explaining_stream_shortage():
                 yield
         finally:
             graph.capture_end()

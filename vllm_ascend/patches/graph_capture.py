@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from vllm.distributed.parallel_state import GraphCaptureContext, GroupCoordinator
 
-from vllm_ascend.graph.acl_graph import capture_stream
+from vllm_ascend.graph.acl_graph import capture_stream, explaining_stream_shortage
 
 upstream = GroupCoordinator.graph_capture
 
@@ -22,7 +22,7 @@ def _graph_capture(
     outer = torch.npu.current_stream()
     stream = capture_stream()
     stream.wait_stream(outer)
-    with torch.npu.stream(stream):
+    with torch.npu.stream(stream), explaining_stream_shortage():
         yield graph_capture_context or GraphCaptureContext(stream)
     outer.wait_stream(stream)
 

@@ -35,6 +35,7 @@ from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.distributed.pipeline import warm_up_updates
 from vllm_ascend.spec_decode.options import uses_lookup
 from vllm_ascend.worker.captured import graphs_of
+from vllm_ascend.worker.common_graphs import adopt_the_fewest_graphs
 from vllm_ascend.worker.lookup import LookupModelRunner
 from vllm_ascend.worker.profiler import NpuProfiler, check_profiler_config
 from vllm_ascend.worker.runner import AscendModelRunner
@@ -72,6 +73,7 @@ class AscendWorker(Worker):
             local_rank=index,
             backend="hccl",
         )
+        adopt_the_fewest_graphs(self.vllm_config)
         for note in notes(self.vllm_config):  # Every process rebuilds the configuration.
             logger.warning_once("%s", note, scope="global")
         set_random_seed(self.model_config.seed)

@@ -1,0 +1,34 @@
+"""Gives all ranks the same graphs, although each machine chose them for its own driver."""
+
+import torch.distributed as dist
+from vllm.config import VllmConfig
+from vllm.distributed import get_world_group
+
+from vllm_ascend.deployment.plan.config import plan_of
+from vllm_ascend.device.runtime import current_chip
+
+# What depends on a card's streams, with what vLLM derives from it.
+SETTINGS = (
+    "cudagraph_mode",
+    "decode_cudagraph_capture_request_sizes",
+    "max_decode_cudagraph_capture_requests",
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+)
+
+
+def adopt_the_fewest_graphs(config: VllmConfig) -> None:
+    """Every rank must call it. Ranks that captured different sizes would hang in a collective."""
+    world = get_world_group()
+    if world.world_size == 1:
+        return
+    compilation = config.compilation_config
+    settings = {name: getattr(compilation, name) for name in SETTINGS}
+    own_choice = plan_of(config, current_chip()).num_graphs, settings
+    choices = [own_choice] * world.world_size
+    dist.all_gather_object(choices, own_choice, group=world.cpu_group)
+    _, fewest = min(choices, key=lambda choice: choice[0])
+    for name, value in fewest.items():
+        setattr(compilation, name, value)
