@@ -22,6 +22,7 @@ READS = {
     "official": {"official", "requests", *SELECTIONS, "profile", "record"},
     "context": {"context", "models"},
     "demo": {"demo"},
+    "lookup": {"lookup"},
     "conversion": {"conversion"},
 }
 
@@ -37,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--context", action="store_true", help="compare two lengths of context")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
     mode.add_argument("--conversion", action="store_true", help="load FP8 and FP4 on one rank")
+    mode.add_argument(
+        "--lookup",
+        nargs="?",
+        const="measured",
+        choices=("measured", "tuning"),
+        help="count the tokens in a step with and without lookup, on a set of prompts",
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     parser.add_argument("--requests", type=int, nargs="+", default=list(workload.BATCHES))
     for name, choices in SELECTIONS.items():
@@ -84,6 +92,11 @@ def main() -> int:
         from tools.bench import conversion
 
         conversion.run(options)
+        return 0
+    if mode == "lookup":
+        from tools.bench import lookup
+
+        lookup.run(options.lookup)
         return 0
     if mode == "context":
         context.run(options)
