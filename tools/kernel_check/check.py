@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from tools.kernel_check import hivm
@@ -59,12 +60,13 @@ def check(launches: Iterable[Launch], trace: Path | None = None) -> dict[str, Ro
     rows: dict[str, Row] = defaultdict(Row)
     catalogued: dict[str, list[Launch]] = defaultdict(list)
     by_code: dict[str, list[Launch]] = defaultdict(list)
-    variants = set()
+    variants: set[str] = set()
     for launch in launches:
         catalogued[launch.name].append(launch)
         by_code[launch.key].append(launch)
         variants.add(launch.variant)
-    for record in read_trace(trace) if trace else ():
+    records = read_trace(trace) if trace else ()
+    for record in records:
         name = record["kernel"]
         if name not in catalogued:
             rows[name].failures.append("launched in the tests, but not in the catalogue")
@@ -85,7 +87,7 @@ def _judge_in_parallel(groups: list[list[Launch]]) -> Iterator[tuple[Launch, Ver
     cores = len(os.sched_getaffinity(0))
     gc.freeze()  # A collection in a child would copy all of this process's memory.
     waiting = groups[::-1]
-    running = {}
+    running: dict[Connection, tuple[Launch, BaseProcess]] = {}
     while waiting or running:
         if waiting and len(running) < cores:
             launches = waiting.pop()
@@ -121,22 +123,31 @@ def _judge(launches: list[Launch]) -> Verdict:
         verdict.ub_bytes[chip] = compiled.ub_bytes
         iterations = sum(hivm.scalar_loops(compiled.hivm))
         verdict.scalar_iterations = max(verdict.scalar_iterations, iterations)
-        verdict.failures += _broken_rules(launches[0], compiled)
-    for launch in {repr((each.sizes, each.grid)): each for each in launches}.values():
+        verdict.failures += _broken_rules(launches[0], compiled, chip)
+    by_sizes = {repr((launch.sizes, launch.grid)): launch for launch in launches}
+    for launch in by_sizes.values():
         verdict.failures += overflows(compiled.source_ir, launch)
         if not compiled.is_folded and math.prod(launch.grid) > MAX_BLOCKS:
             verdict.failures.append(f"over {MAX_BLOCKS:,} programs that are not folded")
     return verdict
 
 
-def _broken_rules(launch: Launch, compiled: Compiled) -> Iterator[str]:
+def _has_headroom(launch: Launch, compiled: Compiled, chip: str) -> bool:
+    """The compiler reuses a finished loop's memory only when it runs out, so it may fill it all."""
+    allowed_bytes = int(OUR_UB_SHARE * UB_BYTES)
+    if compiled.ub_bytes <= allowed_bytes:
+        return True
+    return not compile_launch(launch, chip, reserved_bytes=UB_BYTES - allowed_bytes).error
+
+
+def _broken_rules(launch: Launch, compiled: Compiled, chip: str) -> Iterator[str]:
     yield from lost_masks(compiled.ttir)
     if re.search(r'%\w+:\d+ = "?tt\.reduce', compiled.ttir):
         yield "a reduction that carries an index"
     if hivm.locks_each_element(compiled.hivm):
         yield "a lock for each element"
     if not launch.name.startswith("vllm."):
-        if compiled.ub_bytes > OUR_UB_SHARE * UB_BYTES:
+        if not _has_headroom(launch, compiled, chip):
             yield f"over {OUR_UB_SHARE:.0%} of UB"
         if hivm.scalar_loops(compiled.hivm) and launch.name not in SCATTERS:
             yield "a scalar loop over the elements of a tile"
@@ -151,7 +162,9 @@ def table(rows: dict[str, Row]) -> str:
     lines = [f"{'Kernel':{width}}  Variants{chips}  Scalar steps  Result"]
     for name, row in sorted(rows.items()):
         shares = "".join(f"{used / UB_BYTES:7.0%}" for used in row.ub_bytes.values())
-        result = "FAIL: " + "; ".join(dict.fromkeys(row.failures)) if row.failures else "ok"
+        result = "ok"
+        if row.failures:
+            result = "FAIL: " + "; ".join(dict.fromkeys(row.failures))
         if row.first_failed:
             result += f" (first with {row.first_failed.constants})"
         lines.append(

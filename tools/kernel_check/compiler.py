@@ -47,7 +47,8 @@ class Compiled:
     """Whether each core runs several programs in turn."""
 
 
-def compile_launch(launch: Launch, chip: str) -> Compiled:
+def compile_launch(launch: Launch, chip: str, reserved_bytes: int = 0) -> Compiled:
+    """With `reserved_bytes`, the kernel must do without that much of the Unified Buffer."""
     arch, cores = toolchain.CHIPS[chip]
     target = GPUTarget("npu", arch, 0)
     backend = make_backend(target)
@@ -78,13 +79,16 @@ def compile_launch(launch: Launch, chip: str) -> Compiled:
     ttir = module.str_nodebug()
 
     # The later stages are pure functions of these, and take most of the time.
-    key = repr((ttir, chip, launch.options, toolchain.VERSIONS, Path(__file__).read_text()))
+    own_source = Path(__file__).read_text()
+    key = repr((ttir, chip, launch.options, reserved_bytes, toolchain.VERSIONS, own_source))
     cached = _CACHE / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
     if not cached.exists():
         try:
             linalg = stages["ttadapter"](module, metadata)
         except RuntimeError as error:
             return Compiled(f"adapter: {error}")
+        if reserved_bytes:
+            linalg = _with_reserve(linalg, reserved_bytes)
         lowered = _lower(lambda: stages["npubin"](linalg, metadata))
         if lowered.error:
             return lowered
@@ -94,6 +98,24 @@ def compile_launch(launch: Launch, chip: str) -> Compiled:
             json.dump(asdict(lowered), draft)
         Path(draft.name).replace(cached)
     return replace(Compiled(**json.loads(cached.read_text())), source_ir=source_ir, ttir=ttir)
+
+
+def _with_reserve(linalg: str, size: int) -> str:
+    """Loads a buffer at the kernel's start and stores it at its end. The result is never run."""
+    on_chip = f"memref<{size}xi8>"
+    off_chip = f"memref<{size}xi8, strided<[1]>>"
+    start = f"""
+    %far = memref.reinterpret_cast %arg1 to offset: [0], sizes: [{size}], strides: [1]
+        : memref<?xi8> to {off_chip}
+    %near = memref.alloc() : {on_chip}
+    memref.copy %far, %near : {off_chip} to {on_chip}
+    %reserve = bufferization.to_tensor %near restrict writable : {on_chip}"""
+    end = f"""
+    bufferization.materialize_in_destination %reserve in writable %far
+        : (tensor<{size}xi8>, {off_chip}) -> ()"""
+    body_start = re.search(r"func\.func @.*\{$", linalg, re.MULTILINE).end()
+    body_end = linalg.rindex("\n    return")
+    return linalg[:body_start] + start + linalg[body_start:body_end] + end + linalg[body_end:]
 
 
 def _lower(last_stage: Callable[[], bytes]) -> Compiled:

@@ -1,9 +1,11 @@
 """Read what a kernel does from the compiler's last IR."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
 VALUE = r"%[\w#-]+"
+MIN_ROW_ELEMENTS = 16  # In bf16, the 32 bytes that a transfer moves at the least.
 
 
 @dataclass
@@ -47,13 +49,21 @@ def _is_scalar_loop(line: Line) -> bool:
     return any(index.search(inner.text) for inner in _walk(line.body))
 
 
+def _gathers_rows(loop: Line) -> bool:
+    """Whether each turn only loads a whole row of the tile, which is as fast as a gather gets."""
+    body = "\n".join(line.text for line in _walk(loop.body))
+    shapes = re.findall(r"hir\.load .* outs\(\S+ : memref<((?:\d+x)+)", body)
+    sizes = [math.prod(map(int, shape.split("x")[:-1])) for shape in shapes]
+    return "memref.store" not in body and min(sizes, default=0) >= MIN_ROW_ELEMENTS
+
+
 def scalar_loops(hivm: str) -> list[int]:
     """The trip count of each per-element loop, or 0 where a mask decides it."""
 
     def trips(lines: list[Line]):
         for line in lines:
             inner = list(trips(line.body + line.otherwise))
-            if _is_scalar_loop(line):
+            if _is_scalar_loop(line) and not _gathers_rows(line):
                 bound = re.search(r" to %c(\d+)", line.text)
                 yield (int(bound.group(1)) if bound else 0) * max(inner, default=1)
             else:

@@ -48,6 +48,14 @@ def half_full(x):
 
 
 @triton.jit
+def loops_that_can_share_memory(x):
+    for loop in tl.static_range(3):
+        for turn in range(tl.num_programs(0)):
+            tile = x + (3 * turn + loop) * 7680 + tl.arange(0, 7680)
+            tl.store(tile, tl.maximum(tl.load(tile), 1))
+
+
+@triton.jit
 def unsigned_shift(x):
     tile = x + tl.arange(0, 64)
     tl.store(tile, tl.load(tile).to(tl.uint32) >> 3)
@@ -69,6 +77,24 @@ def scattered_mask(x):
 def gather(x):
     tile = x + tl.arange(0, 64)
     tl.store(tile, tl.load(x + tl.load(tile)))
+
+
+@triton.jit
+def copy_rows(x, WIDTH: tl.constexpr):
+    rows = tl.arange(0, 16)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    sources = x + tl.load(x + rows).to(tl.int64) * WIDTH + columns
+    tl.store(x + rows * WIDTH + columns, tl.load(sources))
+
+
+@triton.jit
+def gather_of_rows(x):
+    copy_rows(x, 64)
+
+
+@triton.jit
+def gather_of_pairs(x):
+    copy_rows(x, 2)
 
 
 @triton.jit
@@ -275,7 +301,7 @@ if __name__ == "__main__":
         for kernel in kernels:
             if "stride" in kernel.arg_names:
                 kernel[(ROWS,)](step.tensor(torch.int32, 1), STRIDE)
-            elif kernel is not clamp:
+            elif kernel not in (clamp, copy_rows):
                 kernel[(1,)](step.tensor(torch.int32, 1))
     rows = check.check(made, Path(sys.argv[1]))
     failures = {name.rpartition(".")[2]: row.failures for name, row in rows.items()} | {

@@ -55,6 +55,7 @@ def failures(results) -> dict[str, list[str]]:
         ("load_under_a_scattered_mask", "loses its mask"),
         ("load_under_a_mixed_mask", "loses its mask"),
         ("gather", "scalar loop"),
+        ("gather_of_pairs", "scalar loop"),
         ("argmax", "carries an index"),
         ("max_with_index", "carries an index"),
         ("too_many_unfolded", "not folded"),
@@ -106,6 +107,8 @@ def test_an_offset_that_can_overflow_is_named_by_its_line(failures, kernel, line
     "kernel",
     [
         "half_full",
+        "loops_that_can_share_memory",
+        "gather_of_rows",
         "as_many_folded",
         "one_lock_on_a_branch",
         "counts_programs",
