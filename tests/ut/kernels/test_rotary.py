@@ -13,7 +13,9 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding, get_rop
 from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import can_rotate, rotate
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BF16 = torch.bfloat16
+FP16 = torch.float16
+FP32 = torch.float32
 EPS = 1e-6
 LIMIT = 131_072
 SCALINGS = {
@@ -39,19 +41,21 @@ positions_lists = st.lists(st.integers(0, LIMIT - 1), max_size=60).map(lambda p:
 
 
 @cache
-def table_of(rotary_dim: int, scaling: str) -> torch.Tensor:
+def cos_sin_cache_of(rotary_dim: int, scaling: str) -> torch.Tensor:
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
-        table = get_rope(rotary_dim, LIMIT, True, dict(SCALINGS[scaling]), FP32).cos_sin_cache
-    assert len(table) == LIMIT
-    return table
+        cos_sin_cache = get_rope(
+            rotary_dim, LIMIT, True, dict(SCALINGS[scaling]), FP32
+        ).cos_sin_cache
+    assert len(cos_sin_cache) == LIMIT
+    return cos_sin_cache
 
 
-def native(positions, rows, table, head_size, is_neox=True) -> torch.Tensor:
-    angles = table[positions].float()
+def native(positions, rows, cos_sin_cache, head_size, is_neox=True) -> torch.Tensor:
+    angles = cos_sin_cache[positions].float()
     indices = torch.arange(len(positions))
     rows = rows.float().contiguous()
     return RotaryEmbedding.forward_static(
-        indices, rows, None, head_size, table.shape[1], angles, is_neox
+        indices, rows, None, head_size, cos_sin_cache.shape[1], angles, is_neox
     )[0]
 
 
@@ -85,8 +89,8 @@ def assert_rounded_once(actual: torch.Tensor, exact: torch.Tensor, dtype: torch.
 def test_rotate_equals_native(
     device, heads, kv_heads, head_size, rotary_dim, is_neox, scaling, dtype
 ):
-    table = table_of(rotary_dim, scaling).to(dtype)
-    device_table = table.to(device)
+    cos_sin_cache = cos_sin_cache_of(rotary_dim, scaling).to(dtype)
+    device_cache = cos_sin_cache.to(device)
     widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
 
     @examples
@@ -96,11 +100,11 @@ def test_rotate_equals_native(
         on_device = qkv.to(device)
         query, key, _ = on_device.split(widths, dim=1)
         key = key if kv_heads else None
-        outputs = rotate(positions.to(device), query, key, device_table, head_size, is_neox)
+        outputs = rotate(positions.to(device), query, key, device_cache, head_size, is_neox)
         assert (outputs[1] is None) == (key is None)
         for output, rows in zip(outputs, qkv.split(widths, dim=1), strict=False):
             if output is not None:
-                expected = native(positions, rows, table, head_size, is_neox)
+                expected = native(positions, rows, cos_sin_cache, head_size, is_neox)
                 assert_rounded_once(output, expected, dtype)
         assert torch.equal(on_device.cpu(), qkv)
 
@@ -111,6 +115,8 @@ FUSED_SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "rotary_dim", "dtype"),
     [
         (64, 8, 128, 128, BF16),
+        (32, 4, 128, 128, BF16),
+        (7, 1, 128, 64, BF16),
         (9, 3, 64, 64, FP32),
         (20, 1, 192, 192, FP16),
         (5, 5, 80, 80, BF16),
@@ -124,8 +130,8 @@ FUSED_SHAPES = pytest.mark.parametrize(
 def test_fused_qkv_equals_split_then_norm_then_rotation(
     device, heads, kv_heads, head_size, rotary_dim, dtype
 ):
-    table = table_of(rotary_dim, "plain").to(dtype)
-    device_table = table.to(device)
+    cos_sin_cache = cos_sin_cache_of(rotary_dim, "plain").to(dtype)
+    device_cache = cos_sin_cache.to(device)
     widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
 
     @examples
@@ -135,11 +141,11 @@ def test_fused_qkv_equals_split_then_norm_then_rotation(
         weights = torch.randn(2, head_size).to(dtype)
         qkv = padded.to(device)[:, :-16]
         q, k, v = split_norm_rotate(
-            positions.to(device), qkv, *weights.to(device), EPS, device_table, heads, kv_heads
+            positions.to(device), qkv, *weights.to(device), EPS, device_cache, heads, kv_heads
         )
         *rotated, values = padded[:, :-16].split(widths, dim=1)
         for output, rows, weight in zip((q, k), rotated, weights, strict=True):
-            expected = native(positions, normed(rows, weight), table, head_size)
+            expected = native(positions, normed(rows, weight), cos_sin_cache, head_size)
             assert_rounded_once(output, expected, dtype)
         assert torch.equal(v.cpu(), values)
 
@@ -148,8 +154,8 @@ def test_fused_qkv_equals_split_then_norm_then_rotation(
 
 @FUSED_SHAPES
 def test_context_uses_each_layers_own_weight(device, heads, kv_heads, head_size, rotary_dim, dtype):
-    table = table_of(rotary_dim, "plain").to(dtype)
-    device_table = table.to(device)
+    cos_sin_cache = cos_sin_cache_of(rotary_dim, "plain").to(dtype)
+    device_cache = cos_sin_cache.to(device)
 
     @examples
     @given(positions_lists.map(torch.tensor))
@@ -157,10 +163,10 @@ def test_context_uses_each_layers_own_weight(device, heads, kv_heads, head_size,
         kv = torch.randn(len(positions), 3, 2, kv_heads, head_size).to(dtype)
         weights = torch.randn(3, head_size).to(dtype)
         k, v = norm_rotate_context(
-            positions.to(device), kv.to(device), weights.to(device), EPS, device_table
+            positions.to(device), kv.to(device), weights.to(device), EPS, device_cache
         )
         for layer, weight in enumerate(weights):
-            expected = native(positions, normed(kv[:, layer, 0], weight), table, head_size)
+            expected = native(positions, normed(kv[:, layer, 0], weight), cos_sin_cache, head_size)
             assert_rounded_once(k[layer].flatten(1), expected, dtype)
         assert torch.equal(v.cpu(), kv[:, :, 1].transpose(0, 1))
 
@@ -170,16 +176,17 @@ def test_context_uses_each_layers_own_weight(device, heads, kv_heads, head_size,
 @pytest.fixture(params=["rotate", "qkv", "context"])
 def launch(request, device):
     """One of the three kernels, given its positions and a row count."""
-    table, weight = torch.ones(64, 64, device=device), torch.ones(64, device=device)
+    cos_sin_cache = torch.ones(64, 64, device=device)
+    weight = torch.ones(64, device=device)
 
     def run(positions, rows):
         data = torch.ones(rows, 4 * 64, device=device)
         if request.param == "rotate":
-            return rotate(positions, data, data, table, 64, True)
+            return rotate(positions, data, data, cos_sin_cache, 64, True)
         if request.param == "qkv":
-            return split_norm_rotate(positions, data, weight, weight, EPS, table, 2, 1)
+            return split_norm_rotate(positions, data, weight, weight, EPS, cos_sin_cache, 2, 1)
         outputs = norm_rotate_context(
-            positions, data.view(rows, 1, 2, 2, 64), weight[None], EPS, table
+            positions, data.view(rows, 1, 2, 2, 64), weight[None], EPS, cos_sin_cache
         )
         return [output[0] for output in outputs]
 
@@ -209,16 +216,18 @@ def test_token_count_and_alignment_compile_nothing_new(launch, device, monkeypat
 
 
 def test_shapes_that_do_not_fit_are_refused(device):
-    positions, table = torch.arange(2, device=device), torch.ones(8, 64, device=device)
-    rows, weight = torch.ones(2, 200, device=device), torch.ones(64, device=device)
+    positions = torch.arange(2, device=device)
+    cos_sin_cache = torch.ones(8, 64, device=device)
+    rows = torch.ones(2, 200, device=device)
+    weight = torch.ones(64, device=device)
     with pytest.raises(ValueError, match=r"\(2, 200\) is not"):
-        rotate(positions, rows, None, table, 64, True)
+        rotate(positions, rows, None, cos_sin_cache, 64, True)
     with pytest.raises(ValueError, match="cannot rotate 64 dimensions"):
-        rotate(positions, rows, None, table, 50, True)
+        rotate(positions, rows, None, cos_sin_cache, 50, True)
     with pytest.raises(ValueError, match="do not hold"):
-        split_norm_rotate(positions, rows, weight, weight, EPS, table, 2, 1)
+        split_norm_rotate(positions, rows, weight, weight, EPS, cos_sin_cache, 2, 1)
     with pytest.raises(ValueError, match="does not match"):
-        norm_rotate_context(positions, rows.view(2, 1, 2, 1, 100), weight[None], EPS, table)
+        norm_rotate_context(positions, rows.view(2, 1, 2, 1, 100), weight[None], EPS, cos_sin_cache)
 
 
 def test_what_the_kernels_offer_to_serve():

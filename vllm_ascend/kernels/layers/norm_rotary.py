@@ -1,127 +1,190 @@
 """Per-head norms and rotary embedding in one launch: of a QKV projection, or a draft's context."""
 
+import functools
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 
 from vllm_ascend.kernels.layers import tiling
-from vllm_ascend.kernels.layers.head_math import (
-    copy_heads,
-    load_angles,
-    load_mrope_angles,
-    load_weight,
-    norm_rotate_heads,
-)
+from vllm_ascend.kernels.layers.head_tiles import copy_heads, norm_rotate_heads
+
+# Of a tile's inputs. With its outputs, both double-buffered, and its fp32 values, this leaves
+# headroom in the Unified Buffer.
+TILE_BYTES = 16 * 1024
+MAX_TILE_TOKENS = 16
 
 
-@triton.jit(do_not_specialize=["positions", "axis_stride", "num_tokens", "qkv_stride"])
+class Tile(NamedTuple):
+    tokens: int
+    heads: int
+
+    def needed_for(self, num_tokens: int, num_heads: int) -> int:
+        return cdiv(num_tokens, self.tokens) * cdiv(num_heads, self.heads)
+
+
+@functools.cache
+def _tile(num_heads: int, head_size: int, rotary_dim: int, itemsize: int) -> Tile:
+    """It does not depend on the number of tokens, so that nothing compiles while serving."""
+    width = triton.next_power_of_2(rotary_dim) + triton.next_power_of_2(head_size - rotary_dim)
+    max_heads = TILE_BYTES // (width * itemsize)
+    choices = [1 << power for power in reversed(range(max_heads.bit_length()))]
+    # The least work for a token: each of its tiles has padded heads, and angles worth one more.
+    heads = min(choices, key=lambda size: cdiv(num_heads, size) * (size + 1))
+    return Tile(tokens=min(choices[0] // heads, MAX_TILE_TOKENS), heads=heads)
+
+
+@triton.jit(do_not_specialize=["positions_ptr", "axis_stride", "num_tokens", "qkv_stride"])
 def qkv_norm_rotary_kernel(
-    positions,
-    axes,
+    positions_ptr,
+    axes_ptr,
     axis_stride,
-    AXES: tl.constexpr,
-    cos_sin_cache,
-    qkv,
-    q_weight,
-    k_weight,
-    q_out,
-    k_out,
-    v_out,
-    gate_out,
+    cos_sin_cache_ptr,
+    qkv_ptr,
+    qkv_stride,
+    q_weight_ptr,
+    k_weight_ptr,
+    q_out_ptr,
+    k_out_ptr,
+    v_out_ptr,
+    gate_out_ptr,
     eps,
     num_tokens,
-    qkv_stride,
-    Q_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    Q_TILE: tl.constexpr,
-    KV_TILE: tl.constexpr,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
+    NUM_AXES: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    Q_TILE_TOKENS: tl.constexpr,
+    Q_TILE_HEADS: tl.constexpr,
+    KV_TILE_TOKENS: tl.constexpr,
+    KV_TILE_HEADS: tl.constexpr,
     ZERO_CENTRED: tl.constexpr,
 ):
-    Q_STRIDE: tl.constexpr = SIZE if gate_out is None else 2 * SIZE
-    q_first, q_second, q_rest = load_weight(q_weight, SIZE, HALF, ZERO_CENTRED)
-    k_first, k_second, k_rest = load_weight(k_weight, SIZE, HALF, ZERO_CENTRED)
-    for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
-        row = tl.cast(token, tl.int64)
-        cos, sin = load_mrope_angles(cos_sin_cache, positions + row, axes, axis_stride, AXES, HALF)
-        q_row, kv_row = row * Q_HEADS * SIZE, row * KV_HEADS * SIZE
-        q = qkv + row * qkv_stride
-        norm_rotate_heads(
-            q,
-            q_out + q_row,
-            q_first,
-            q_second,
-            q_rest,
-            cos,
-            sin,
-            eps,
-            Q_HEADS,
-            Q_TILE,
-            Q_STRIDE,
-            SIZE,
-            HALF,
+    Q_HEAD_STRIDE: tl.constexpr = HEAD_SIZE if gate_out_ptr is None else 2 * HEAD_SIZE
+    k_ptr = qkv_ptr + NUM_HEADS * Q_HEAD_STRIDE
+    dealt = norm_rotate_heads(
+        source_ptr=qkv_ptr,
+        source_stride=qkv_stride,
+        target_ptr=q_out_ptr,
+        weight_ptr=q_weight_ptr,
+        eps=eps,
+        cos_sin_cache_ptr=cos_sin_cache_ptr,
+        positions_ptr=positions_ptr,
+        num_tokens=num_tokens,
+        dealt=0,
+        NUM_HEADS=NUM_HEADS,
+        HEAD_STRIDE=Q_HEAD_STRIDE,
+        HEAD_SIZE=HEAD_SIZE,
+        ROTARY_DIM=ROTARY_DIM,
+        TOKENS=Q_TILE_TOKENS,
+        HEADS=Q_TILE_HEADS,
+        ZERO_CENTRED=ZERO_CENTRED,
+        axes_ptr=axes_ptr,
+        axis_stride=axis_stride,
+        NUM_AXES=NUM_AXES,
+    )
+    dealt = norm_rotate_heads(
+        source_ptr=k_ptr,
+        source_stride=qkv_stride,
+        target_ptr=k_out_ptr,
+        weight_ptr=k_weight_ptr,
+        eps=eps,
+        cos_sin_cache_ptr=cos_sin_cache_ptr,
+        positions_ptr=positions_ptr,
+        num_tokens=num_tokens,
+        dealt=dealt,
+        NUM_HEADS=NUM_KV_HEADS,
+        HEAD_STRIDE=HEAD_SIZE,
+        HEAD_SIZE=HEAD_SIZE,
+        ROTARY_DIM=ROTARY_DIM,
+        TOKENS=KV_TILE_TOKENS,
+        HEADS=KV_TILE_HEADS,
+        ZERO_CENTRED=ZERO_CENTRED,
+        axes_ptr=axes_ptr,
+        axis_stride=axis_stride,
+        NUM_AXES=NUM_AXES,
+    )
+    dealt = copy_heads(
+        source_ptr=k_ptr + NUM_KV_HEADS * HEAD_SIZE,
+        source_stride=qkv_stride,
+        target_ptr=v_out_ptr,
+        num_tokens=num_tokens,
+        dealt=dealt,
+        NUM_HEADS=NUM_KV_HEADS,
+        HEAD_STRIDE=HEAD_SIZE,
+        HEAD_SIZE=HEAD_SIZE,
+        TOKENS=KV_TILE_TOKENS,
+        HEADS=KV_TILE_HEADS,
+    )
+    if gate_out_ptr is not None:
+        copy_heads(
+            source_ptr=qkv_ptr + HEAD_SIZE,
+            source_stride=qkv_stride,
+            target_ptr=gate_out_ptr,
+            num_tokens=num_tokens,
+            dealt=dealt,
+            NUM_HEADS=NUM_HEADS,
+            HEAD_STRIDE=Q_HEAD_STRIDE,
+            HEAD_SIZE=HEAD_SIZE,
+            TOKENS=Q_TILE_TOKENS,
+            HEADS=Q_TILE_HEADS,
+            SIGMOID=True,
         )
-        if gate_out is not None:
-            copy_heads(q + SIZE, gate_out + q_row, Q_HEADS, Q_TILE, SIZE, SIZE, GATES=True)
-        k = q + Q_HEADS * Q_STRIDE
-        norm_rotate_heads(
-            k,
-            k_out + kv_row,
-            k_first,
-            k_second,
-            k_rest,
-            cos,
-            sin,
-            eps,
-            KV_HEADS,
-            KV_TILE,
-            SIZE,
-            SIZE,
-            HALF,
-        )
-        copy_heads(k + KV_HEADS * SIZE, v_out + kv_row, KV_HEADS, KV_TILE, SIZE, SIZE)
 
 
-@triton.jit(do_not_specialize=["positions", "num_tokens"])
+@triton.jit(do_not_specialize=["positions_ptr", "num_tokens"])
 def context_norm_rotary_kernel(
-    positions,
-    cos_sin_cache,
-    kv,
-    k_weights,
-    k_out,
-    v_out,
+    positions_ptr,
+    cos_sin_cache_ptr,
+    kv_ptr,
+    k_weights_ptr,
+    k_out_ptr,
+    v_out_ptr,
     eps,
     num_tokens,
-    LAYERS: tl.constexpr,
-    HEADS: tl.constexpr,
-    TILE: tl.constexpr,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
+    NUM_LAYERS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
 ):
-    for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
-        row = tl.cast(token, tl.int64)
-        cos, sin = load_angles(cos_sin_cache, tl.load(positions + row), HALF)
-        for layer in range(LAYERS):
-            k_first, k_second, k_rest = load_weight(k_weights + layer * SIZE, SIZE, HALF, False)
-            k = kv + (row * LAYERS + layer) * 2 * HEADS * SIZE
-            out_row = (layer * num_tokens + row) * HEADS * SIZE
-            norm_rotate_heads(
-                k,
-                k_out + out_row,
-                k_first,
-                k_second,
-                k_rest,
-                cos,
-                sin,
-                eps,
-                HEADS,
-                TILE,
-                SIZE,
-                SIZE,
-                HALF,
-            )
-            copy_heads(k + HEADS * SIZE, v_out + out_row, HEADS, TILE, SIZE, SIZE)
+    KV_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_SIZE
+    dealt = tl.full((), 0, tl.int32)
+    for layer in range(NUM_LAYERS):
+        dealt = norm_rotate_heads(
+            source_ptr=kv_ptr + layer * 2 * KV_SIZE,
+            source_stride=NUM_LAYERS * 2 * KV_SIZE,
+            target_ptr=k_out_ptr + layer * num_tokens.to(tl.int64) * KV_SIZE,
+            weight_ptr=k_weights_ptr + layer * HEAD_SIZE,
+            eps=eps,
+            cos_sin_cache_ptr=cos_sin_cache_ptr,
+            positions_ptr=positions_ptr,
+            num_tokens=num_tokens,
+            dealt=dealt,
+            NUM_HEADS=NUM_KV_HEADS,
+            HEAD_STRIDE=HEAD_SIZE,
+            HEAD_SIZE=HEAD_SIZE,
+            ROTARY_DIM=ROTARY_DIM,
+            TOKENS=TILE_TOKENS,
+            HEADS=TILE_HEADS,
+        )
+    for layer in range(NUM_LAYERS):
+        dealt = copy_heads(
+            source_ptr=kv_ptr + (layer * 2 + 1) * KV_SIZE,
+            source_stride=NUM_LAYERS * 2 * KV_SIZE,
+            target_ptr=v_out_ptr + layer * num_tokens.to(tl.int64) * KV_SIZE,
+            num_tokens=num_tokens,
+            dealt=dealt,
+            NUM_HEADS=NUM_KV_HEADS,
+            HEAD_STRIDE=HEAD_SIZE,
+            HEAD_SIZE=HEAD_SIZE,
+            TOKENS=TILE_TOKENS,
+            HEADS=TILE_HEADS,
+        )
 
 
 def split_norm_rotate(
@@ -164,30 +227,34 @@ def split_norm_rotate(
         return outputs
 
     positions, axes, axis_stride, num_axes = tiling.position_arguments(positions, axes)
-    width = head_size if gated else tiling.normed_width(head_size, rotary_dim)
-    q_tile, kv_tile = tiling.query_and_key_tiles(num_heads, num_kv_heads, width)
-    qkv_norm_rotary_kernel[tiling.token_grid(num_tokens)](
-        positions=positions,
-        axes=axes,
+    q_tile = _tile(num_heads, head_size, rotary_dim, qkv.itemsize)
+    kv_tile = _tile(num_kv_heads, head_size, rotary_dim, qkv.itemsize)
+    num_tiles = q_tile.needed_for(num_tokens, num_heads) * (2 if gated else 1)
+    num_tiles += 2 * kv_tile.needed_for(num_tokens, num_kv_heads)
+    qkv_norm_rotary_kernel[tiling.token_grid(num_tiles)](
+        positions_ptr=positions,
+        axes_ptr=axes,
         axis_stride=axis_stride,
-        AXES=num_axes,
-        cos_sin_cache=cos_sin_cache.contiguous(),
-        qkv=qkv,
-        q_weight=q_weight.contiguous(),
-        k_weight=k_weight.contiguous(),
-        q_out=outputs[0],
-        k_out=outputs[1],
-        v_out=outputs[2],
-        gate_out=outputs[3] if gated else None,
+        cos_sin_cache_ptr=cos_sin_cache.contiguous(),
+        qkv_ptr=qkv,
+        qkv_stride=qkv.stride(0),
+        q_weight_ptr=q_weight.contiguous(),
+        k_weight_ptr=k_weight.contiguous(),
+        q_out_ptr=outputs[0],
+        k_out_ptr=outputs[1],
+        v_out_ptr=outputs[2],
+        gate_out_ptr=outputs[3] if gated else None,
         eps=eps,
         num_tokens=num_tokens,
-        qkv_stride=qkv.stride(0),
-        Q_HEADS=num_heads,
-        KV_HEADS=num_kv_heads,
-        Q_TILE=q_tile,
-        KV_TILE=kv_tile,
-        SIZE=head_size,
-        HALF=rotary_dim // 2,
+        NUM_AXES=num_axes,
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        HEAD_SIZE=head_size,
+        ROTARY_DIM=rotary_dim,
+        Q_TILE_TOKENS=q_tile.tokens,
+        Q_TILE_HEADS=q_tile.heads,
+        KV_TILE_TOKENS=kv_tile.tokens,
+        KV_TILE_HEADS=kv_tile.heads,
         ZERO_CENTRED=zero_centred,
     )
     return outputs
@@ -211,19 +278,22 @@ def norm_rotate_context(
     if num_tokens == 0:
         return key, value
 
-    context_norm_rotary_kernel[tiling.token_grid(num_tokens)](
-        positions=positions.contiguous(),
-        cos_sin_cache=cos_sin_cache.contiguous(),
-        kv=kv.contiguous(),
-        k_weights=k_weights.contiguous(),
-        k_out=key,
-        v_out=value,
+    tile = _tile(num_heads, head_size, rotary_dim, kv.itemsize)
+    num_tiles = 2 * num_layers * tile.needed_for(num_tokens, num_heads)
+    context_norm_rotary_kernel[tiling.token_grid(num_tiles)](
+        positions_ptr=positions.contiguous(),
+        cos_sin_cache_ptr=cos_sin_cache.contiguous(),
+        kv_ptr=kv.contiguous(),
+        k_weights_ptr=k_weights.contiguous(),
+        k_out_ptr=key,
+        v_out_ptr=value,
         eps=eps,
         num_tokens=num_tokens,
-        LAYERS=num_layers,
-        HEADS=num_heads,
-        TILE=tiling.heads_per_tile(num_heads, tiling.normed_width(head_size, rotary_dim)),
-        SIZE=head_size,
-        HALF=rotary_dim // 2,
+        NUM_LAYERS=num_layers,
+        NUM_KV_HEADS=num_heads,
+        HEAD_SIZE=head_size,
+        ROTARY_DIM=rotary_dim,
+        TILE_TOKENS=tile.tokens,
+        TILE_HEADS=tile.heads,
     )
     return key, value

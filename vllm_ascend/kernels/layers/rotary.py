@@ -5,41 +5,101 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_ascend.kernels.layers import tiling
-from vllm_ascend.kernels.layers.head_math import load_mrope_angles, rotate_heads
+from vllm_ascend.kernels.layers.head_math import load_mrope_angles, rotate_pairs
 
 MAX_HEAD_SIZE = 256
 
 
-@triton.jit(do_not_specialize=["positions", "axis_stride", "num_tokens", "q_stride", "k_stride"])
+@triton.jit
+def _tile(first_head, NUM_HEADS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr):
+    """TILE heads from `first_head` on, their first WIDTH columns, and which of these exist."""
+    heads = first_head + tl.arange(0, TILE)[:, None]
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    return heads, columns, (heads < NUM_HEADS) & (columns < WIDTH)
+
+
+@triton.jit
+def _rotate_heads(
+    source_ptr,
+    target_ptr,
+    cos,
+    sin,
+    NUM_HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    IS_NEOX: tl.constexpr,
+):
+    """One token's heads. The columns after ROTARY_DIM pass through."""
+    HALF: tl.constexpr = ROTARY_DIM // 2
+    for first_head in range(0, NUM_HEADS, TILE):
+        heads, columns, mask = _tile(first_head, NUM_HEADS, TILE, HALF if IS_NEOX else ROTARY_DIM)
+        offsets = heads * HEAD_SIZE + columns
+        if IS_NEOX:
+            x1 = tl.load(source_ptr + offsets, mask=mask).to(tl.float32)
+            x2 = tl.load(source_ptr + HALF + offsets, mask=mask).to(tl.float32)
+            tl.store(target_ptr + offsets, x1 * cos - x2 * sin, mask=mask)
+            tl.store(target_ptr + HALF + offsets, x2 * cos + x1 * sin, mask=mask)
+        else:
+            pairs = tl.load(source_ptr + offsets, mask=mask).to(tl.float32)
+            tl.store(target_ptr + offsets, rotate_pairs(pairs, cos, sin), mask=mask)
+    if HEAD_SIZE > ROTARY_DIM:
+        source_ptr += ROTARY_DIM
+        target_ptr += ROTARY_DIM
+        for first_head in range(0, NUM_HEADS, TILE):
+            heads, columns, mask = _tile(first_head, NUM_HEADS, TILE, HEAD_SIZE - ROTARY_DIM)
+            x_pass = tl.load(source_ptr + heads * HEAD_SIZE + columns, mask=mask)
+            tl.store(target_ptr + heads * HEAD_SIZE + columns, x_pass, mask=mask)
+
+
+@triton.jit(
+    do_not_specialize=["positions_ptr", "axis_stride", "num_tokens", "q_stride", "k_stride"]
+)
 def rotary_kernel(
-    positions,
-    axes,
+    positions_ptr,
+    axes_ptr,
     axis_stride,
-    AXES: tl.constexpr,
-    cos_sin_cache,
-    query,
-    key,
-    q_out,
-    k_out,
+    cos_sin_cache_ptr,
+    query_ptr,
+    key_ptr,
+    q_out_ptr,
+    k_out_ptr,
     num_tokens,
     q_stride,
     k_stride,
-    Q_HEADS: tl.constexpr,
-    K_HEADS: tl.constexpr,
+    NUM_AXES: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     Q_TILE: tl.constexpr,
     K_TILE: tl.constexpr,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
-    NEOX: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    IS_NEOX: tl.constexpr,
 ):
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
-        cos, sin = load_mrope_angles(cos_sin_cache, positions + row, axes, axis_stride, AXES, HALF)
-        source, target = query + row * q_stride, q_out + row * Q_HEADS * SIZE
-        rotate_heads(source, target, cos, sin, Q_HEADS, Q_TILE, SIZE, HALF, NEOX)
-        if key is not None:
-            source, target = key + row * k_stride, k_out + row * K_HEADS * SIZE
-            rotate_heads(source, target, cos, sin, K_HEADS, K_TILE, SIZE, HALF, NEOX)
+        cos, sin = load_mrope_angles(
+            cos_sin_cache_ptr, positions_ptr + row, axes_ptr, axis_stride, NUM_AXES, ROTARY_DIM // 2
+        )
+        source_ptr = query_ptr + row * q_stride
+        target_ptr = q_out_ptr + row * NUM_HEADS * HEAD_SIZE
+        _rotate_heads(
+            source_ptr, target_ptr, cos, sin, NUM_HEADS, Q_TILE, HEAD_SIZE, ROTARY_DIM, IS_NEOX
+        )
+        if key_ptr is not None:
+            source_ptr = key_ptr + row * k_stride
+            target_ptr = k_out_ptr + row * NUM_KV_HEADS * HEAD_SIZE
+            _rotate_heads(
+                source_ptr,
+                target_ptr,
+                cos,
+                sin,
+                NUM_KV_HEADS,
+                K_TILE,
+                HEAD_SIZE,
+                ROTARY_DIM,
+                IS_NEOX,
+            )
 
 
 def can_rotate(head_size: int, rotary_dim: int) -> bool:
@@ -85,26 +145,25 @@ def rotate(
 
     positions, axes, axis_stride, num_axes = tiling.position_arguments(positions, axes)
     width = head_size // 2 if is_neox else head_size
-    q_tile, k_tile = tiling.query_and_key_tiles(num_q_heads, num_k_heads, width)
     rotary_kernel[tiling.token_grid(num_tokens)](
-        positions=positions,
-        axes=axes,
+        positions_ptr=positions,
+        axes_ptr=axes,
         axis_stride=axis_stride,
-        AXES=num_axes,
-        cos_sin_cache=cos_sin_cache.contiguous(),
-        query=query,
-        key=key,
-        q_out=q_out,
-        k_out=k_out,
+        cos_sin_cache_ptr=cos_sin_cache.contiguous(),
+        query_ptr=query,
+        key_ptr=key,
+        q_out_ptr=q_out,
+        k_out_ptr=k_out,
         num_tokens=num_tokens,
         q_stride=query.stride(0),
         k_stride=k_stride,
-        Q_HEADS=num_q_heads,
-        K_HEADS=num_k_heads,
-        Q_TILE=q_tile,
-        K_TILE=k_tile,
-        SIZE=head_size,
-        HALF=rotary_dim // 2,
-        NEOX=is_neox,
+        NUM_AXES=num_axes,
+        NUM_HEADS=num_q_heads,
+        NUM_KV_HEADS=num_k_heads,
+        Q_TILE=tiling.heads_per_tile(num_q_heads, width),
+        K_TILE=tiling.heads_per_tile(num_k_heads, width, tiling.KEY_TILE),
+        HEAD_SIZE=head_size,
+        ROTARY_DIM=rotary_dim,
+        IS_NEOX=is_neox,
     )
     return q_out, k_out

@@ -3,6 +3,7 @@
 import functools
 
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from vllm_ascend.device.runtime import vector_cores
@@ -20,18 +21,22 @@ def heads_per_tile(num_heads: int, width: int, elements: int = QUERY_TILE) -> in
     return min(triton.next_power_of_2(max(num_heads, 1)), fitting)
 
 
-def query_and_key_tiles(q_heads: int, k_heads: int, width: int) -> tuple[int, int]:
-    return heads_per_tile(q_heads, width), heads_per_tile(k_heads, width, KEY_TILE)
-
-
-def normed_width(head_size: int, rotary_dim: int) -> int:
-    """The widest piece of a head that a norm holds."""
-    return max(rotary_dim // 2, head_size - rotary_dim)
-
-
 def token_grid(num_tokens: int) -> tuple[int]:
     """One program per vector core, but none without a token to work on."""
     return (min(num_tokens, vector_cores()),)
+
+
+def token_and_head_grid(num_tokens: int, head_tiles: int) -> tuple[int, int]:
+    """As `token_grid`, but cores that would be left without a token share the tokens' heads."""
+    (token_programs,) = token_grid(num_tokens)
+    return token_programs, min(head_tiles, vector_cores() // max(token_programs, 1))
+
+
+@triton.jit
+def first_item(dealt: int) -> int:
+    """This program's first item, where items go round and `dealt` earlier ones already have."""
+    num_programs = tl.num_programs(0)
+    return (tl.program_id(0) + num_programs - dealt % num_programs) % num_programs
 
 
 def check_positions(positions: Tensor, rows: Tensor, axes: Tensor | None = None) -> None:
@@ -45,7 +50,7 @@ def check_positions(positions: Tensor, rows: Tensor, axes: Tensor | None = None)
 def position_arguments(
     positions: Tensor, axes: Tensor | None
 ) -> tuple[Tensor, Tensor | None, int, int]:
-    """A kernel's `positions`, `axes`, `axis_stride` and `AXES`."""
+    """A kernel's `positions_ptr`, `axes_ptr`, `axis_stride` and `NUM_AXES`."""
     positions = dense_rows(positions)
     if positions.dim() == 1:
         return positions, None, 0, 1
