@@ -80,7 +80,6 @@ def _layer(
         conv_state=tensor(dtype, PAGES, STATE_SLOTS + 2, channels),
         steps=steps,
         block_table=block_table,
-        max_query_len=TOKENS,
         interleaved=heads.interleaved,
     )
     attn_output = torch.empty_like(inputs.value)

@@ -17,12 +17,7 @@ if TYPE_CHECKING:  # It imports Triton, which must wait for `toolchain.activate`
     from tools.kernel_check.work import Work
 
 OFFICIAL = "vllm-ascend==0.35.0rc1"
-HEADS = 32
-KV_HEADS = 4
-HEAD_SIZE = 128
 CORES = 40
-Q_WIDTH = HEADS * HEAD_SIZE
-KV_WIDTH = KV_HEADS * HEAD_SIZE
 
 
 def load_official(folder: Path) -> tuple[ModuleType, ModuleType, Callable]:
@@ -70,36 +65,60 @@ def report(title: str, theirs: "Work", ours: "Work") -> None:
     print(_row("cost model, us, as run", theirs.time_as_run(), ours.time_as_run()), flush=True)
 
 
-def compare_rotary(rope: ModuleType, fused: ModuleType, tokens: int) -> None:
+def _report_rotary(title: str, theirs: "Work", ours: "Work") -> None:
+    report(title, theirs, ours)
+    print(_row("cost model, us, as written", theirs.time_as_written(), ours.time_as_written()))
+
+
+def compare_rope(rope: ModuleType, tokens: int, heads: int, kv_heads: int, size: int) -> None:
     import torch
 
     from tools.kernel_check.work import measure
-    from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
     from vllm_ascend.kernels.layers.rotary import rotate
 
     positions = torch.arange(tokens)
-    table = torch.randn(tokens, HEAD_SIZE).bfloat16()
-    q, k = (torch.randn(tokens, heads, HEAD_SIZE).bfloat16() for heads in (HEADS, KV_HEADS))
-    qkv = torch.randn(tokens, Q_WIDTH + 2 * KV_WIDTH).bfloat16()
-    weight = torch.randn(HEAD_SIZE).bfloat16()
-    calls = {
-        "RoPE": (
-            lambda: rope.rope_forward_triton(q, k, cos_sin_cache=table, positions=positions),
-            lambda: rotate(positions, q.flatten(1), k.flatten(1), table, HEAD_SIZE, True),
+    cos_sin_cache = torch.randn(tokens, size).bfloat16()
+    q = torch.randn(tokens, heads, size).bfloat16()
+    k = torch.randn(tokens, kv_heads, size).bfloat16()
+    theirs, _ = measure(
+        lambda: rope.rope_forward_triton(q, k, cos_sin_cache=cos_sin_cache, positions=positions),
+        at_best=True,
+    )
+    ours, _ = measure(
+        lambda: rotate(positions, q.flatten(1), k.flatten(1), cos_sin_cache, size, is_neox=True)
+    )
+    _report_rotary(f"RoPE, {tokens:,} tokens", theirs, ours)
+
+
+def compare_fused(fused: ModuleType, tokens: int, heads: int, kv_heads: int, size: int) -> None:
+    """The two compiled kernels must agree."""
+    import torch
+
+    from tools.kernel_check.step import EPS
+    from tools.kernel_check.work import measure
+    from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
+
+    torch.manual_seed(0)
+    inputs = dict(
+        positions=torch.randperm(tokens),
+        cos_sin_cache=torch.randn(tokens, size).sin().bfloat16(),
+        q_weight=torch.rand(size).bfloat16(),
+        k_weight=torch.rand(size).bfloat16(),
+        eps=EPS,
+    )
+    qkv = torch.randn(tokens, (heads + 2 * kv_heads) * size).bfloat16()
+    theirs, expected = measure(
+        lambda: fused.split_qkv_rmsnorm_rope_impl(
+            qkv, q_hidden_size=heads * size, kv_hidden_size=kv_heads * size, head_dim=size, **inputs
         ),
-        "Fused": (
-            lambda: fused.split_qkv_rmsnorm_rope_impl(
-                qkv, table, positions, weight, weight, Q_WIDTH, KV_WIDTH, HEAD_SIZE, 1e-6
-            ),
-            lambda: split_norm_rotate(positions, qkv, weight, weight, 1e-6, table, HEADS, KV_HEADS),
-        ),
-    }
-    for kernel, (their_call, our_call) in calls.items():
-        theirs, _ = measure(their_call, at_best=True)
-        ours, _ = measure(our_call)
-        report(f"{kernel}, {tokens:,} tokens", theirs, ours)
-        print(_row("cost model, us, as written", theirs.time_as_written(), ours.time_as_written()))
-        print(_row("UB bytes", *(work.launches[0].compiled.ub_bytes for work in (theirs, ours))))
+        at_best=True,
+    )
+    ours, outputs = measure(
+        lambda: split_norm_rotate(qkv=qkv, num_heads=heads, num_kv_heads=kv_heads, **inputs)
+    )
+    # Theirs rounds to bf16 after each step.
+    torch.testing.assert_close(outputs, list(expected), rtol=0.02, atol=0.03)
+    _report_rotary(f"Fused, {tokens:,} tokens", theirs, ours)
 
 
 def compare_verification(official: Callable, most_requests: int, seed: int) -> None:
@@ -126,13 +145,18 @@ def compare_verification(official: Callable, most_requests: int, seed: int) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("rotary", "verification", "delta", "compressed"))
+    parser.add_argument(
+        "--only", choices=("rotary", "verification", "delta", "compressed", "spread")
+    )
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 1024], help="to rotate")
+    parser.add_argument(
+        "--heads", type=int, nargs=3, default=[32, 4, 128], metavar=("QUERY", "KV", "SIZE")
+    )
     parser.add_argument("--requests", type=int, default=32, help="the most to verify, up to 256")
     parser.add_argument("--seed", type=int, default=0, help="of the logits and the draws")
     arguments = parser.parse_args()
     toolchain.activate()
-    from tools.kernel_check import compressed_work, delta_work
+    from tools.kernel_check import compressed_work, delta_work, spread
     from vllm_ascend.kernels.layers import tiling
 
     with (
@@ -143,15 +167,19 @@ def main() -> None:
         rope, fused, verify = load_official(Path(folder))
         print("What the compiled code does on an A2. Nothing here is a timing.")
         if arguments.only in (None, "rotary"):
-            print(f"\n{HEADS} query heads and {KV_HEADS} KV heads of size {HEAD_SIZE}, in bf16.")
+            heads, kv_heads, size = arguments.heads
+            print(f"\n{heads} query heads and {kv_heads} KV heads of size {size}, in bf16.")
             for tokens in arguments.tokens:
-                compare_rotary(rope, fused, tokens)
+                compare_rope(rope, tokens, heads, kv_heads, size)
+                compare_fused(fused, tokens, heads, kv_heads, size)
         if arguments.only in (None, "verification"):
             compare_verification(verify, arguments.requests, arguments.seed)
         if arguments.only in (None, "delta"):
             delta_work.compare()
         if arguments.only in (None, "compressed"):
             compressed_work.compare()
+        if arguments.only in (None, "spread"):
+            spread.compare()
 
 
 if __name__ == "__main__":

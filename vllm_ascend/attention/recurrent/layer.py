@@ -85,7 +85,6 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
             conv_state=conv_state,
             steps=metadata.steps,
             block_table=metadata.block_table,
-            max_query_len=metadata.max_query_len,
             interleaved=interleaved,
         )
         short_steps = metadata.steps

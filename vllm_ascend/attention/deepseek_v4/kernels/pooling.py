@@ -13,8 +13,6 @@ from vllm_ascend.attention.deepseek_v4.kernels.rows import ROPE_DIM, Paged, stor
 from vllm_ascend.kernels.layers.head_math import load_angles
 from vllm_ascend.kernels.layers.tiling import token_grid
 
-TILE = tl.constexpr(4)  # Tokens.
-
 
 @triton.jit
 def _pooled(
@@ -30,6 +28,8 @@ def _pooled(
     BLOCK_SIZE: tl.constexpr,
 ):
     """A softmax over the tokens before `end`, for each column on its own."""
+    # A tile of tokens lies within one page and one group.
+    TILE: tl.constexpr = min(BLOCK_SIZE, COMPRESS_RATIO)
     tokens = tl.arange(0, TILE)[:, None]
     columns = FIRST_COLUMN + tl.arange(0, COLUMNS)[None, :]
     peak = tl.full((COLUMNS,), -1e30, tl.float32)

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_ascend.attention.deepseek_v4.kernels.keys import BLOCK_SIZE, Layout, row_by_phase
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.kernels.layers.head_math import load_angles, rotate_pairs
-from vllm_ascend.kernels.layers.tiling import check_positions, token_grid
+from vllm_ascend.kernels.layers.tiling import check_positions, token_and_head_grid
 
 HEAD_DIM = tl.constexpr(limits.LATENT_SIZE)
 ROPE_DIM = tl.constexpr(limits.ROPE_SIZE)
@@ -93,6 +93,9 @@ def compressed_inputs_kernel(
     INDEX_SCORES: tl.constexpr = INDEX_STATE_DIM + INDEX_HEADS if INDEX_HEADS > 0 else 0
     columns = tl.arange(0, HEAD_DIM)
     rope_lanes = tl.arange(0, ROPE_DIM)[None, :]
+    # Programs of one token share its heads. The last has the fewest, and does all the rest.
+    share, num_shares = tl.program_id(1), tl.num_programs(1)
+    is_last_share = share == num_shares - 1
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
         request = tl.full((), 0, tl.int32)
@@ -100,14 +103,14 @@ def compressed_inputs_kernel(
             request = tl.load(token_to_req_ptr + row)
         if request >= 0:
             cos, sin = load_angles(cos_sin_cache_ptr, tl.load(positions_ptr + row), ROPE_DIM // 2)
-            if tl.load(slot_mapping_ptr + row) >= BLOCK_SIZE:
+            if is_last_share & (tl.load(slot_mapping_ptr + row) >= BLOCK_SIZE):
                 key = tl.load(kv_ptr + row * KV_STRIDE + columns).to(tl.float32)
                 k_pe = tl.load(kv_ptr + row * KV_STRIDE + NOPE_DIM + tl.arange(0, ROPE_DIM))
                 slot_ptr = swa_cache_ptr + tl.load(slot_mapping_ptr + row) * HEAD_DIM
                 k_pe = k_pe.to(tl.float32)
                 store_key(slot_ptr, key, k_pe, norm_weight_ptr, eps, cos, sin, HEAD_DIM)
             if query_ptr is not None:
-                for first_head in range(0, NUM_HEADS, TILE):
+                for first_head in range(share * TILE, NUM_HEADS, num_shares * TILE):
                     heads = first_head + tl.arange(0, TILE)[:, None]
                     q_ptrs = query_ptr + row * NUM_HEADS * HEAD_DIM + heads * HEAD_DIM
                     q = tl.load(q_ptrs + columns[None, :]).to(tl.float32)
@@ -121,26 +124,26 @@ def compressed_inputs_kernel(
                     tl.store(sink_ptrs + rope_lanes, sink_query)
             if kv_score_ptr is not None:
                 scores_ptr = kv_score_ptr + row * (STATE_DIM + INDEX_SCORES)
-                slot = tl.load(state_slot_mapping_ptr + row)
-                _store_state(scores_ptr, state_cache_ptr, slot, STATE_DIM)
-                if index_query_ptr is not None:
+                if is_last_share:
+                    slot = tl.load(state_slot_mapping_ptr + row)
+                    _store_state(scores_ptr, state_cache_ptr, slot, STATE_DIM)
+            if index_query_ptr is not None:
+                phase_row = row_by_phase(query_start_loc_ptr, request, token)
+                if is_last_share:
                     slot = tl.load(index_slot_mapping_ptr + row)
-                    scores_ptr += STATE_DIM
-                    _store_state(scores_ptr, index_state_cache_ptr, slot, INDEX_STATE_DIM)
-                    phase_row = row_by_phase(query_start_loc_ptr, request, token)
+                    index_state_ptr = scores_ptr + STATE_DIM
+                    _store_state(index_state_ptr, index_state_cache_ptr, slot, INDEX_STATE_DIM)
                     index_heads = tl.arange(0, INDEX_HEADS)
-                    weights = tl.load(scores_ptr + INDEX_STATE_DIM + index_heads)
+                    weights = tl.load(index_state_ptr + INDEX_STATE_DIM + index_heads)
                     tl.store(phase_weights_ptr + phase_row * INDEX_HEADS + index_heads, weights)
-                    # The first half of an indexer's head is copied, and the second is rotated.
-                    for head in range(0, INDEX_HEADS, 2 * TILE):
-                        halves = (head + tl.arange(0, 2 * TILE)[:, None]) * INDEX_DIM + rope_lanes
-                        source_ptrs = index_query_ptr + row * INDEX_HEADS * INDEX_DIM + halves
-                        target_ptrs = phase_query_ptr + phase_row * INDEX_HEADS * INDEX_DIM + halves
-                        tl.store(target_ptrs, tl.load(source_ptrs))
-                        tl.store(
-                            target_ptrs + ROPE_DIM,
-                            rotate_pairs(tl.load(source_ptrs + ROPE_DIM), cos, sin),
-                        )
+                # The first half of an indexer's head is copied, and the second is rotated.
+                for head in range(share * 2 * TILE, INDEX_HEADS, num_shares * 2 * TILE):
+                    halves = (head + tl.arange(0, 2 * TILE)[:, None]) * INDEX_DIM + rope_lanes
+                    source_ptrs = index_query_ptr + row * INDEX_HEADS * INDEX_DIM + halves
+                    target_ptrs = phase_query_ptr + phase_row * INDEX_HEADS * INDEX_DIM + halves
+                    tl.store(target_ptrs, tl.load(source_ptrs))
+                    rotated = rotate_pairs(tl.load(source_ptrs + ROPE_DIM), cos, sin)
+                    tl.store(target_ptrs + ROPE_DIM, rotated)
 
 
 @triton.jit(do_not_specialize=["positions_ptr", "num_tokens"])
@@ -153,17 +156,18 @@ def inverse_rotary_kernel(
     NUM_HEADS: tl.constexpr,
     TILE: tl.constexpr,
 ):
+    share, num_shares = tl.program_id(1), tl.num_programs(1)
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
         row_ptr = attn_output_ptr + row * NUM_HEADS * HEAD_DIM
         if tl.load(token_to_req_ptr + row) >= 0:
             cos, sin = load_angles(cos_sin_cache_ptr, tl.load(positions_ptr + row), ROPE_DIM // 2)
-            for first_head in range(0, NUM_HEADS, TILE):
+            for first_head in range(share * TILE, NUM_HEADS, num_shares * TILE):
                 heads = first_head + tl.arange(0, TILE)[:, None]
                 rope_ptrs = row_ptr + heads * HEAD_DIM + NOPE_DIM + tl.arange(0, ROPE_DIM)[None, :]
                 tl.store(rope_ptrs, rotate_pairs(tl.load(rope_ptrs), cos, -sin))
         else:
-            for first_head in range(0, NUM_HEADS, TILE):
+            for first_head in range(share * TILE, NUM_HEADS, num_shares * TILE):
                 zeros = tl.zeros((TILE * HEAD_DIM,), attn_output_ptr.dtype.element_ty)
                 tl.store(row_ptr + first_head * HEAD_DIM + tl.arange(0, TILE * HEAD_DIM), zeros)
 
@@ -188,11 +192,11 @@ class Keys(NamedTuple):
     slot_mapping: Tensor
 
 
-def store_keys(keys: Keys, **kernel_args: Tensor | int | None) -> None:
+def store_keys(keys: Keys, head_tiles: int = 1, **kernel_args: Tensor | int | None) -> None:
     """Norms, rotates and stores the keys. Any `kernel_args` add work to the same launch."""
     check_positions(keys.positions, keys.kv)
     num_tokens = len(keys.kv)
-    compressed_inputs_kernel[token_grid(num_tokens)](
+    compressed_inputs_kernel[token_and_head_grid(num_tokens, head_tiles)](
         positions_ptr=keys.positions,
         cos_sin_cache_ptr=keys.cos_sin_cache,
         kv_ptr=keys.kv,
@@ -222,6 +226,8 @@ def prepare_rows(
     num_tokens, num_heads, _ = query.shape
     sink_query = query.new_empty(num_tokens, num_heads, ROPE_DIM.value)
     outputs = [sink_query]
+    tile = min(num_heads, HEADS_IN_A_TILE)
+    head_tiles = num_heads // tile
     kernel_args: dict[str, Tensor | int | None] = dict(
         token_to_req_ptr=layout.token_to_req,
         query_ptr=query,
@@ -229,7 +235,7 @@ def prepare_rows(
         sink_query_ptr=sink_query,
         kv_score_ptr=kv_score,
         NUM_HEADS=num_heads,
-        TILE=min(num_heads, HEADS_IN_A_TILE),
+        TILE=tile,
     )
     if states:
         kernel_args.update(
@@ -241,6 +247,7 @@ def prepare_rows(
         phase_query = torch.empty_like(index_query)
         phase_weights = query.new_empty(index_query.shape[:2])
         outputs += [phase_query, phase_weights]
+        head_tiles = max(head_tiles, index_query.shape[1] // (2 * tile))
         kernel_args.update(
             query_start_loc_ptr=layout.query_start_loc,
             index_state_cache_ptr=states[1].cache,
@@ -250,7 +257,7 @@ def prepare_rows(
             phase_weights_ptr=phase_weights,
             INDEX_HEADS=index_query.shape[1],
         )
-    store_keys(keys, **kernel_args)
+    store_keys(keys, head_tiles, **kernel_args)
     return outputs
 
 
@@ -259,12 +266,13 @@ def inverse_rotate(
 ) -> None:
     """The values are the keys, so the result is rotated. This also clears the rows of padding."""
     num_tokens, num_heads, _ = attn_output.shape
-    inverse_rotary_kernel[token_grid(num_tokens)](
+    tile = min(num_heads, HEADS_IN_A_TILE)
+    inverse_rotary_kernel[token_and_head_grid(num_tokens, num_heads // tile)](
         positions_ptr=positions,
         cos_sin_cache_ptr=cos_sin_cache,
         token_to_req_ptr=layout.token_to_req,
         attn_output_ptr=attn_output,
         num_tokens=num_tokens,
         NUM_HEADS=num_heads,
-        TILE=min(num_heads, HEADS_IN_A_TILE),
+        TILE=tile,
     )

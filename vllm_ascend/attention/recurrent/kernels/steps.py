@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_ascend.kernels.layers.tiling import token_grid
+
 # The columns of `steps`, which has a row for each request.
 QUERY_START = tl.constexpr(0)
 QUERY_LEN = tl.constexpr(1)
@@ -54,7 +56,7 @@ def state_steps_kernel(
     BLOCK_SIZE: tl.constexpr,
     LAST_COLUMN: tl.constexpr,
 ):
-    for request in range(num_reqs):
+    for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
         query_start = tl.load(query_start_loc_ptr + request)
         seq_len = tl.load(seq_lens_ptr + request)
         query_len = tl.load(query_start_loc_ptr + request + 1) - query_start
@@ -92,7 +94,7 @@ def fill_steps(
     max_num_blocks: int,
 ) -> None:
     """A request's slots begin at the column of its last token in the block table."""
-    state_steps_kernel[(1,)](
+    state_steps_kernel[token_grid(len(steps))](
         steps_ptr=steps,
         query_start_loc_ptr=query_start_loc,
         seq_lens_ptr=seq_lens,

@@ -83,7 +83,7 @@ class DeltaLayer:
         accepted = [self.accepted[turn.request] for turn in turns] + [1] * padding
         counts = [npu(values, torch.int32) for values in (starts, seq_lens, logit_starts, accepted)]
         block_table = F.pad(self.table[[turn.request for turn in turns]], (0, 0, 0, padding))
-        result = self._run(rows, counts, npu(block_table), max_query_len=max(sizes))
+        result = self._run(rows, counts, npu(block_table))
         expected = []
         for turn, own in zip(turns, rows.split([*sizes[: len(turns)], padding]), strict=False):
             kept = self.kept[turn.request]
@@ -92,9 +92,7 @@ class DeltaLayer:
             self.accepted[turn.request] = turn.accepted
         return result, F.pad(torch.cat(expected), (0, 0, 0, 0, 0, padding))
 
-    def _run(
-        self, rows: Tensor, counts: list[Tensor], block_table: Tensor, max_query_len: int
-    ) -> Tensor:
+    def _run(self, rows: Tensor, counts: list[Tensor], block_table: Tensor) -> Tensor:
         groups = self.key_heads if self.interleaved else 1
         widths = [*self.widths, self.heads, self.heads]
         parts = [part.unflatten(1, (groups, -1)) for part in rows.split(widths, 1)]
@@ -121,7 +119,6 @@ class DeltaLayer:
             conv_state=self.history,
             steps=steps,
             block_table=block_table,
-            max_query_len=max_query_len,
             interleaved=self.interleaved,
         )
         output = torch.empty_like(inputs.value)
