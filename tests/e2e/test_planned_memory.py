@@ -39,7 +39,10 @@ CASES = {
 
 def allocated(worker):
     runner = worker.model_runner
-    caches = {(s := cache.untyped_storage()).data_ptr(): s.nbytes() for cache in runner.kv_caches}
+    layers = runner.vllm_config.compilation_config.static_forward_context.values()
+    sink_keys = [layer.sink_keys for layer in layers if hasattr(layer, "sink_keys")]
+    storages = [tensor.untyped_storage() for tensor in (*runner.kv_caches, *sink_keys)]
+    caches = {storage.data_ptr(): storage.nbytes() for storage in storages}
     graphs = worker.cudagraph_memory_estimate
     taken = worker.requested_memory - worker.available_kv_cache_memory_bytes
     return {

@@ -35,8 +35,19 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
                 f"Ascend's attention can address only {limit} blocks of this model's KV cache, not "
                 f"{num_blocks}. Pass --num-gpu-blocks-override {limit}."
             )
-        cache = place_layers(vllm_config, kv_cache_groups, num_blocks)
-        return cache_kind_of(vllm_config.model_config).extend_cache(cache)
+        return place_layers(vllm_config, kv_cache_groups, num_blocks)
+
+    @override
+    def _get_pool_bytes_per_block(
+        self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup]
+    ) -> int:
+        return allocated_bytes(vllm_config, kv_cache_groups, num_blocks=1)
+
+
+def allocated_bytes(config: VllmConfig, groups: list[KVCacheGroup], num_blocks: int) -> int:
+    """The cache's allocation, and what grows beside it."""
+    size = place_layers(config, groups, num_blocks).kv_cache_tensors[0].size
+    return size + num_blocks * cache_kind_of(config.model_config).bytes_beside_block(groups)
 
 
 def max_num_blocks(config: VllmConfig, groups: list[KVCacheGroup]) -> int | None:

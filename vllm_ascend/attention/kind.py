@@ -13,7 +13,6 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.v1.core.kv_cache_planning import can_share_block_table, unify_hybrid_kv_cache_specs
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import (
-    KVCacheConfig,
     KVCacheGroup,
     KVCacheLayerConfig,
     KVCacheLayout,
@@ -84,9 +83,9 @@ class AttentionKind(ABC):
             unify_hybrid_kv_cache_specs(layers)
         return as_vllm_does(layers)
 
-    def extend_cache(self, cache: KVCacheConfig) -> KVCacheConfig:
-        """Adds whatever the allocation holds besides its blocks."""
-        return cache
+    def bytes_beside_block(self, groups: list[KVCacheGroup]) -> int:
+        """What its layers allocate for each block of the cache, outside the cache's own memory."""
+        return 0
 
 
 class AscendLayer:

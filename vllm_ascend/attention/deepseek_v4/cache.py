@@ -1,7 +1,9 @@
 """The caches of compressed attention, and what they know of a step. See groups.py too."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
@@ -69,14 +71,24 @@ class Window(Pages):
     @override
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         super().bind_kv_cache(kv_cache)
-        self.sink_keys = sink_keys(self.kv_cache)
+        self.sink_keys = sink_keys_for(self.kv_cache)
 
 
-def sink_keys(cache: Tensor) -> Tensor:
-    """The operator's second part of each key, which follows the caches. Only the sink has any."""
-    blocks, rows, _ = cache.shape
-    num_values = blocks * rows * ROPE_SIZE
-    start = cache.untyped_storage().nbytes() // cache.itemsize - num_values
-    keys = cache.as_strided([num_values], [1], start)
-    keys[:ROPE_SIZE].fill_(1)
-    return keys.view(blocks, rows, 1, ROPE_SIZE)
+# By shape and dtype. Each is freed with the last window that uses it.
+_sink_keys: WeakValueDictionary[tuple[torch.Size, torch.dtype], Tensor] = WeakValueDictionary()
+
+
+def sink_keys_for(cache: Tensor) -> Tensor:
+    """The operator's `key_rope`: ones for the sink, and zeros for every other key.
+
+    The operator finds it by the keys' block table, so it needs as many blocks as they have
+    (sparse_flash_attention_tiling.cpp). It never changes, so all layers share one, and it has an
+    allocation of its own, which nothing that moves or clears the cache need know of.
+    """
+    sink_keys = _sink_keys.get((cache.shape, cache.dtype))
+    if sink_keys is None:
+        num_blocks, block_size, _ = cache.shape
+        sink_keys = cache.new_zeros(num_blocks, block_size, 1, ROPE_SIZE)
+        sink_keys[0, 0].fill_(1)
+        _sink_keys[cache.shape, cache.dtype] = sink_keys
+    return sink_keys

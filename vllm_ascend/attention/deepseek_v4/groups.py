@@ -4,9 +4,7 @@ vLLM lays each group's n-th cache over the same bytes. With a group for each kin
 kind of layer, a layer's window and entries lie in one tensor, as the sparse operator needs.
 """
 
-from dataclasses import replace
-
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
 from vllm_ascend.attention.latent.limits import LATENT_SIZE, ROPE_SIZE
 
@@ -19,9 +17,7 @@ def groups_of(layers: dict[str, KVCacheLayerConfig]) -> list[KVCacheGroup]:
     return [KVCacheGroup.from_layers(kind) for kind in kinds.values()]
 
 
-def with_sink_keys(config: KVCacheConfig) -> KVCacheConfig:
-    """They are the same for all layers, so they add an eighth of one layer's pages."""
-    tensors = config.kv_cache_tensors
-    layer_bytes = config.num_blocks * tensors[0].block_stride
-    size = tensors[0].size + layer_bytes * ROPE_SIZE // LATENT_SIZE
-    return replace(config, kv_cache_tensors=[replace(tensor, size=size) for tensor in tensors])
+def sink_key_bytes(groups: list[KVCacheGroup]) -> int:
+    """For each block. All layers share the sink keys, so they add an eighth of one page."""
+    spec = next(iter(groups[0].kv_cache_specs.values()))
+    return spec.page_size_bytes * ROPE_SIZE // LATENT_SIZE

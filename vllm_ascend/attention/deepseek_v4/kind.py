@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from vllm.config import ModelConfig, VllmConfig
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from vllm_ascend.attention.deepseek_v4 import groups
+from vllm_ascend.attention.deepseek_v4.groups import groups_of, sink_key_bytes
 from vllm_ascend.attention.kind import Grouping, LayerConfigs
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.kind import LatentOperatorsKind, compresses_keys
@@ -47,10 +47,10 @@ class CompressedKind(LatentOperatorsKind):
         return [limits.SPARSE_WORKSPACE_BYTES, limits.INDEXER_WORKSPACE_BYTES]
 
     def group_layers(self, layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
-        return groups.groups_of(layers)
+        return groups_of(layers)
 
-    def extend_cache(self, cache: KVCacheConfig) -> KVCacheConfig:
-        return groups.with_sink_keys(cache)
+    def bytes_beside_block(self, groups: list[KVCacheGroup]) -> int:
+        return sink_key_bytes(groups)
 
 
 def _draft_refusals(config: VllmConfig) -> Iterator[str]:

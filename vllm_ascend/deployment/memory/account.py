@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from vllm_ascend.attention.cache import max_num_blocks
+from vllm_ascend.attention.cache import allocated_bytes, max_num_blocks
 from vllm_ascend.attention.kinds import cache_kind_of
 from vllm_ascend.deployment.memory import estimates, logprobs
 from vllm_ascend.deployment.memory.skeleton import Skeleton, build
@@ -144,7 +143,7 @@ class Account:
         scheduler_cache, (worker_cache,) = plan_kv_cache(config, layers, [available], self.groups)
         tokens, requests = get_kv_cache_capacity(config, scheduler_cache)
         return Cache(
-            size=worker_cache.kv_cache_tensors[0].size,
+            size=allocated_bytes(config, worker_cache.kv_cache_groups, worker_cache.num_blocks),
             tokens=tokens,
             requests=requests,
             max_model_len=config.model_config.max_model_len,
@@ -158,11 +157,8 @@ class Account:
 
     @cached_property
     def block_bytes(self) -> int:
-        config = self.skeleton.config
-        builder = get_kv_cache_config_builder(config)
         groups = [group.for_layers(self.skeleton.cache_layers) for group in self.groups]
-        one_block = builder.get_kv_cache_config_from_groups(config, groups, 1)
-        return one_block.kv_cache_tensors[0].size
+        return allocated_bytes(self.skeleton.config, groups, num_blocks=1)
 
 
 def count_memory(config: VllmConfig, card: int, tensor_parallel_size: int | None = None) -> Account:

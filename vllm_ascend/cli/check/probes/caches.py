@@ -9,7 +9,6 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import (
-    KVCacheConfig,
     KVCacheGroup,
     KVCacheLayerConfig,
     KVCacheLayout,
@@ -34,11 +33,10 @@ def _allocate(
     caches: list[KVCacheLayerConfig],
     num_blocks: int,
     layout: KVCacheLayout,
-    extend: Callable[[KVCacheConfig], KVCacheConfig] | None = None,
 ) -> list[Tensor]:
     layers = {f"cache.{index}": cache for index, cache in enumerate(caches * NUM_LAYERS)}
     placed = place_layers(_config(layout), [KVCacheGroup.from_layers(layers)], num_blocks)
-    views = allocate_kv_cache(extend(placed) if extend else placed, torch.device("npu"), layout)
+    views = allocate_kv_cache(placed, torch.device("npu"), layout)
     return [views[name] for name in layers][-len(caches) :]
 
 
@@ -51,7 +49,6 @@ def allocate_planes(
     make_planes: Callable[[], list[Plane]],
     num_blocks: int,
     dtype: torch.dtype,
-    extend: Callable[[KVCacheConfig], KVCacheConfig] | None = None,
 ) -> list[Plane]:
     """Builds one layer's planes, and binds their caches."""
     config = _config(KVCacheLayout.LHBNC)
@@ -59,7 +56,7 @@ def allocate_planes(
         planes = make_planes()
     config.compilation_config.static_forward_context.clear()  # It would keep them for good.
     caches = [plane.get_kv_cache_config(config) for plane in planes]
-    views = _allocate(caches, num_blocks, KVCacheLayout.LHBNC, extend)
+    views = _allocate(caches, num_blocks, KVCacheLayout.LHBNC)
     for plane, view in zip(planes, views, strict=True):
         plane.bind_kv_cache(view)
     return planes

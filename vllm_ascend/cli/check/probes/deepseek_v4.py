@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend.attention.deepseek_v4.cache import Window
-from vllm_ascend.attention.deepseek_v4.groups import with_sink_keys
 from vllm_ascend.attention.deepseek_v4.kernels import keys, pooling, rows
 from vllm_ascend.attention.deepseek_v4.layer import attend_to_listed, select_entries
 from vllm_ascend.cli.check.probes.attention import Buffers, Requests, places
@@ -45,7 +44,7 @@ def attention(
     # The window's block table, and the entries'. The indexer reads the entries' pages as its own.
     pages = 1 + torch.randperm(8 * LONGEST // 16).view(2, 4, -1).int()
     cache = F.pad(noise(pages.numel(), 16, 512, dtype=dtype), (0, 0, 0, 0, 1, 0))
-    (plane,) = allocate_planes(lambda: [Window("window", 512)], len(cache), dtype, with_sink_keys)
+    (plane,) = allocate_planes(lambda: [Window("window", 512)], len(cache), dtype)
     window = plane.kv_cache.copy_(cache)
     query = noise(ROWS, heads, 512, dtype=dtype)
     kv = noise(ROWS, 512, dtype=dtype)
