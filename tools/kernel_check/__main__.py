@@ -28,7 +28,9 @@ def main() -> int:
     toolchain.activate()
     from tools.kernel_check.launches import read_trace
 
-    trace = None if options.stock or options.catalogue_only or options.only else options.trace
+    trace = options.trace
+    if options.stock or options.catalogue_only or options.only:
+        trace = None
     if trace and not any(read_trace(trace)):
         sys.exit(
             f"Coverage cannot be checked: no test has recorded a launch in {trace}. "

@@ -7,6 +7,7 @@ from tools.kernel_check import work
 from tools.kernel_check.hybrids import SIZE
 from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
 from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
+from vllm_ascend.attention.recurrent.kernels.steps import QUERY_LEN, new_steps
 
 # One key head with its value heads: all sixteen do the same.
 RATIO = 3
@@ -20,7 +21,7 @@ def measure(rows: int) -> tuple[work.Work, work.Work]:
     value = torch.randn(rows, RATIO, SIZE).bfloat16()
     a, b = torch.randn(2, rows, RATIO).bfloat16()
     pages = torch.randn(rows + 1, RATIO, SIZE, SIZE)
-    table = torch.arange(1, rows + 1).int()[None]
+    block_table = torch.arange(1, rows + 1).int()[None]
 
     def theirs() -> torch.Tensor:
         return fused_sigmoid_gating_delta_rule_update(
@@ -33,7 +34,7 @@ def measure(rows: int) -> tuple[work.Work, work.Work]:
             v=value[None],
             initial_state=pages.clone(),
             cu_seqlens=torch.tensor([0, rows]).int(),
-            ssm_state_indices=table,
+            ssm_state_indices=block_table,
             num_accepted_tokens=torch.ones(1).int(),
         )[1]
 
@@ -41,9 +42,14 @@ def measure(rows: int) -> tuple[work.Work, work.Work]:
         log_decay = -torch.nn.functional.softplus(a.float())
         states = pages.clone()
         gates = torch.stack([log_decay, log_decay.exp(), b.float().sigmoid()])
-        steps = torch.tensor([[0, rows, 0, 0, 0, 0, 0, 0]]).int()
+        steps = new_steps(1, states.device)
+        steps[0, QUERY_LEN.value] = rows  # Every row is scored, and it resumes from slot 0.
         recurrent_delta_rule(
-            DeltaInputs(query, key, value, gates), states, steps, table, torch.empty_like(value)
+            DeltaInputs(query, key, value, gates),
+            states,
+            steps,
+            block_table,
+            torch.empty_like(value),
         )
         return states
 
@@ -58,7 +64,10 @@ def compare() -> None:
     print(f"\nThe delta rule, for each row and {RATIO} value heads: vLLM's kernel, ours, ratio.\n")
     print("Rows" + "".join(f"{name:>31}" for name in counts) + "  Of a read and a write a row")
     for rows in ROWS:
-        a, b = ({name: each.total(name) for name in counts} for each in measure(rows))
-        cells = (f"{a[n] // rows:13,}{b[n] // rows:12,}{b[n] / a[n]:6.2f}" for n in counts)
-        allowed = 2 * rows * RATIO * SIZE * SIZE * torch.float32.itemsize
-        print(f"{rows:4}{''.join(cells)}{b['bytes'] / allowed:8.3f}", flush=True)
+        theirs, ours = measure(rows)
+        line = f"{rows:4}"
+        for count in counts:
+            ratio = ours.total(count) / theirs.total(count)
+            line += f"{theirs.total(count) // rows:13,}{ours.total(count) // rows:12,}{ratio:6.2f}"
+        read_and_write = 2 * rows * RATIO * SIZE * SIZE * torch.float32.itemsize
+        print(f"{line}{ours.total('bytes') / read_and_write:8.3f}", flush=True)

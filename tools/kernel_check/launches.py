@@ -55,7 +55,9 @@ def intercepted() -> Iterator[list[Launch]]:
     """Collect the launches that the enclosed code makes, specialised as Triton would."""
     launches: list[Launch] = []
 
-    def collect(kernel: triton.JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any):
+    def collect(
+        kernel: triton.JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+    ) -> None:
         *_, binder = kernel.device_caches[0]  # Triton's own rule for what becomes a constant.
         arguments, specialisation, options = binder(*args, **kwargs)
         grid = grid(arguments) if callable(grid) else grid
@@ -64,7 +66,8 @@ def intercepted() -> Iterator[list[Launch]]:
             if kind == "constexpr":
                 launch.constants[name] = value
             else:
-                launch.types[name], launch.values[name] = kind, value
+                launch.types[name] = kind
+                launch.values[name] = value
         launches.append(launch)
 
     with mock.patch.object(triton.JITFunction, "run", collect):

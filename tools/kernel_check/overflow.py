@@ -18,6 +18,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import triton
+
 from tools.kernel_check import contents, ttir
 from tools.kernel_check.launches import Launch
 from tools.kernel_check.ttir import Block, Operation
@@ -25,8 +27,9 @@ from tools.kernel_check.ttir import Block, Operation
 # A loop of more turns is not followed to its end: what still grows after a few may be anything.
 _MAX_TURNS = 20
 _FEW_TURNS = 3
-# arith.cmpi's predicates: signed "less than", and signed "greater than".
-_LESS, _GREATER = "2", "4"
+# Two of arith.cmpi's predicates.
+_SIGNED_LESS = "2"
+_SIGNED_GREATER = "4"
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,10 @@ class Range:
 
     def __or__(self, other: "Range") -> "Range":
         return Range(
-            min(self.low, other.low),
-            max(self.high, other.high),
-            self.overflows | other.overflows,
-            self.tensors | other.tensors,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            overflows=self.overflows | other.overflows,
+            tensors=self.tensors | other.tensors,
         )
 
 
@@ -72,7 +75,9 @@ def _anything(kind: str) -> Range:
     bits = _bits(kind)
     if bits is None:
         return Range()
-    return Range(0, 1) if bits == 1 else Range(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    if bits == 1:
+        return Range(0, 1)
+    return Range(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 def _fits(exact: Range, kind: str) -> bool:
@@ -86,21 +91,29 @@ def _corners(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
     return Range(min(results), max(results))
 
 
+def _divide_towards_zero(x: int, y: int) -> int:
+    return x // y if x >= 0 else -(-x // y)
+
+
 def _quotient(a: Range, b: Range) -> Range:
     if b.low < 0:
         largest = max(-a.low, a.high)
         return Range(-largest, largest)
     divisor = Range(max(b.low, 1), max(b.high, 1))
-    return _corners(lambda x, y: x // y if x >= 0 else -(-x // y), a, divisor)
+    return _corners(_divide_towards_zero, a, divisor)
+
+
+def _clamp(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)
 
 
 def _remainder(a: Range, b: Range) -> Range:
     largest = max(-b.low, b.high, 1) - 1
-    return Range(max(min(a.low, 0), -largest), min(max(a.high, 0), largest))
+    return Range(_clamp(a.low, -largest, 0), _clamp(a.high, 0, largest))
 
 
 def _shift(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
-    return _corners(function, a, Range(min(max(b.low, 0), 64), min(max(b.high, 0), 64)))
+    return _corners(function, a, Range(_clamp(b.low, 0, 64), _clamp(b.high, 0, 64)))
 
 
 def _bitwise(a: Range, b: Range) -> Range:
@@ -114,10 +127,21 @@ def _and(a: Range, b: Range) -> Range:
     return Range(0, min(bounds)) if bounds else _bitwise(a, b)
 
 
-_SAME_VALUES = """tt.splat tt.unsplat tt.broadcast tt.expand_dims tt.reshape tt.trans tt.split
-tt.gather arith.extsi arith.trunci"""
+def _unchanged(source: Range, *_: Range) -> Range:
+    return source
+
+
 _RULES: dict[str, Callable[..., Range]] = {
-    **dict.fromkeys(_SAME_VALUES.split(), lambda source, *_: source),
+    "tt.splat": _unchanged,
+    "tt.unsplat": _unchanged,
+    "tt.broadcast": _unchanged,
+    "tt.expand_dims": _unchanged,
+    "tt.reshape": _unchanged,
+    "tt.trans": _unchanged,
+    "tt.split": _unchanged,
+    "tt.gather": _unchanged,
+    "arith.extsi": _unchanged,
+    "arith.trunci": _unchanged,
     "arith.addi": functools.partial(_corners, operator.add),
     "arith.subi": functools.partial(_corners, operator.sub),
     "arith.muli": functools.partial(_corners, operator.mul),
@@ -134,7 +158,14 @@ _RULES: dict[str, Callable[..., Range]] = {
     "tt.cat": operator.or_,
 }
 # Each equals its signed twin while no operand has its top bit set.
-_UNSIGNED = {f"arith.{name}ui": f"arith.{name}si" for name in "ext min max shr div rem".split()}  # noqa: SIM905
+_UNSIGNED = {
+    "arith.extui": "arith.extsi",
+    "arith.minui": "arith.minsi",
+    "arith.maxui": "arith.maxsi",
+    "arith.shrui": "arith.shrsi",
+    "arith.divui": "arith.divsi",
+    "arith.remui": "arith.remsi",
+}
 _ACCESSES = ("tt.load", "tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 
 
@@ -151,9 +182,11 @@ class _Analysis:
         """Follow every path through a region, and return all that it may yield."""
         blocks = {block.label: block for block in region if block.operations}
         edges = {label: block.operations[-1].successors for label, block in blocks.items()}
-        entering, exits = {region[0].label: [arguments]}, []
+        entering = {region[0].label: [arguments]}
+        exits = []
         # Triton's loops are regions of their own, so branches only lead forward.
-        for label in reversed([*graphlib.TopologicalSorter(edges).static_order()]):
+        successors_first = list(graphlib.TopologicalSorter(edges).static_order())
+        for label in reversed(successors_first):
             *body, last = blocks[label].operations
             self.values.update(zip(blocks[label].arguments, _join(entering[label]), strict=True))
             for operation in body:
@@ -186,33 +219,37 @@ class _Analysis:
                 return [self._select(operation)]
         if operation.regions:
             raise NotImplementedError(f"cannot follow {operation.name} at {operation.source_line}")
-        marks = frozenset().union(*(each.overflows for each in operands))
+        wrapped_at = frozenset(line for operand in operands for line in operand.overflows)
         if operation.name in _ACCESSES:
             holds_bits = not operands[0].tensors.isdisjoint(contents.BIT_FIELDS)
-            self.faults |= operands[0].overflows if holds_bits else marks
+            if holds_bits:  # Only the address counts.
+                self.faults |= operands[0].overflows
+            else:
+                self.faults |= wrapped_at
             return [self._loaded(operation, operands)] if operation.results else []
         kinds = operation.types[1] if operation.results else []
-        return [self._computed(operation, operands, kind, marks) for kind in kinds]
+        return [self._computed(operation, operands, kind, wrapped_at) for kind in kinds]
 
     def _computed(
-        self, operation: Operation, operands: list[Range], kind: str, marks: frozenset[str]
+        self, operation: Operation, operands: list[Range], kind: str, wrapped_at: frozenset[str]
     ) -> Range:
-        tensors = frozenset().union(*(each.tensors for each in operands))
+        tensors = frozenset(name for operand in operands for name in operand.tensors)
         if "ptr" in kind:
             if operation.name == "tt.addptr":
                 tensors = operands[0].tensors
-            return Range(overflows=marks, tensors=tensors)
-        bits, whole = _bits(kind), _anything(kind)
+            return Range(overflows=wrapped_at, tensors=tensors)
+        bits = _bits(kind)
+        whole = _anything(kind)
         if bits is None:
             return whole
         if bits > 1 and _bits(operation.types[0][0]) == 1:
-            marks = frozenset()  # A comparison's outcome is a fault only as a mask.
+            wrapped_at = frozenset()  # A comparison's outcome is a fault only as a mask.
         exact = self._exact(operation, operands) if bits > 1 else None
         if exact and not _fits(exact, kind):
             exact = None
-            if bits < 64 and not marks:
-                marks = frozenset([operation.source_line])
-        return replace(exact or whole, overflows=marks, tensors=tensors)
+            if bits < 64 and not wrapped_at:
+                wrapped_at = frozenset([operation.source_line])
+        return replace(exact or whole, overflows=wrapped_at, tensors=tensors)
 
     def _exact(self, operation: Operation, operands: list[Range]) -> Range | None:
         """The range of the result if integers had no width, where a rule gives one."""
@@ -240,7 +277,7 @@ class _Analysis:
         either = self.values[chosen] | self.values[otherwise]
         comparison = self.definitions.get(condition)
         if comparison and comparison.name == "arith.cmpi":
-            pick = {_LESS: max, _GREATER: min}.get(comparison.attribute("predicate"))
+            pick = {_SIGNED_LESS: max, _SIGNED_GREATER: min}.get(comparison.attribute("predicate"))
             if pick and comparison.operands == [otherwise, chosen]:
                 exact = _corners(pick, self.values[chosen], self.values[otherwise])
                 return replace(either, low=exact.low, high=exact.high)
@@ -248,7 +285,8 @@ class _Analysis:
 
     def _loaded(self, operation: Operation, operands: list[Range]) -> Range:
         (kind,) = operation.types[1]
-        tensors, whole = operands[0].tensors, _anything(kind)
+        tensors = operands[0].tensors
+        whole = _anything(kind)
         bounds = [contents.bounds(name) for name in tensors]
         if not _bits(kind) or not bounds or None in bounds or operation.name != "tt.load":
             loaded = whole
@@ -266,8 +304,9 @@ class _Analysis:
         """Triton turns a loop that counts down into one that counts up."""
         bounds = start | stop | step
         index = replace(bounds, low=start.low, high=max(start.low, stop.high - 1))
-        turns = max(-((start.low - stop.high) // max(step.low, 1)), 0)
-        (body,), kinds = operation.regions, operation.types[1]
+        turns = max(triton.cdiv(stop.high - start.low, max(step.low, 1)), 0)
+        (body,) = operation.regions
+        kinds = operation.types[1]
         counters: dict[int, Range] = {}
 
         def turn(state: list[Range]) -> list[Range]:
@@ -281,8 +320,9 @@ class _Analysis:
         if turns <= _MAX_TURNS or state == list(carried):
             return state
         # That pass bounded what each turn adds to a counter. So bound the counters, and go again.
-        names = zip(list(body[0].arguments)[1:], body[0].operations[-1].operands, strict=True)
-        for place, (before, after) in enumerate(names):
+        _, *names_before = body[0].arguments  # The first is the loop's index.
+        names_after = body[0].operations[-1].operands
+        for place, (before, after) in enumerate(zip(names_before, names_after, strict=True)):
             origins = [carried[place]]
             growth = _corners(operator.mul, self._growth(before, after, origins), Range(0, turns))
             counter = _corners(operator.add, functools.reduce(operator.or_, origins), growth)
@@ -294,7 +334,7 @@ class _Analysis:
     def _growth(self, before: str, after: str, origins: list[Range]) -> Range:
         """What a turn adds to `before`, or to one of the `origins` that it puts in its place."""
         operation = self.definitions.get(after)
-        match operation and operation.name:
+        match operation.name if operation else None:
             case "arith.addi" | "arith.subi":
                 first, second = operation.operands
                 growth = self._growth(before, first, origins)
@@ -312,20 +352,30 @@ class _Analysis:
 
     def _while(self, operation: Operation, carried: list[Range]) -> list[Range]:
         condition, body = operation.regions
+
+        def passed_on(state: list[Range]) -> list[Range]:
+            _goes_on, *values = self.run(condition, state)
+            return values
+
         state = _repeat(
-            lambda state: self.run(body, self.run(condition, state)[1:]),
-            carried,
-            operation.types[0],
-            math.inf,
+            turn=lambda state: self.run(body, passed_on(state)),
+            state=carried,
+            kinds=operation.types[0],
+            turns=math.inf,
         )
-        return self.run(condition, state)[1:]
+        return passed_on(state)
 
     def _combine(self, operation: Operation, operands: list[Range]) -> list[Range]:
         """Each turn doubles the number of lanes that a result may combine."""
         shape = re.findall(r"(\d+)x", operation.types[0][0])
         turns = (int(shape[int(operation.attribute("axis"))]) - 1).bit_length()
         (body,) = operation.regions
-        return _repeat(lambda state: self.run(body, state * 2), operands, operation.types[0], turns)
+        return _repeat(
+            turn=lambda state: self.run(body, state + state),
+            state=operands,
+            kinds=operation.types[0],
+            turns=turns,
+        )
 
 
 def _join(alternatives: list[list[Range]]) -> list[Range]:

@@ -31,15 +31,31 @@ def ints(*shape, dtype=torch.int32):
 
 
 def compact_sampling_mask():
-    torch_ops.compact_sampling_mask(torch.zeros(3, 21, device="npu"), ints(3), ints(2), 4, 1)
+    torch_ops.compact_sampling_mask(
+        logits=torch.zeros(3, 21, device="npu"),
+        cu_num_logits=ints(3),
+        num_sampled_tokens=ints(2),
+        max_num_kept=4,
+        rows_per_request=1,
+    )
 
 
 def fill_logprob_token_ids():
     """With the dtypes of vLLM's logprob.py."""
-    outputs = ints(2, 5, dtype=torch.int64), 5, ints(2, 5, dtype=torch.bool), 5
-    sampled = states = ints(2, dtype=torch.int64)
     torch_ops.fill_logprob_token_ids(
-        *outputs, sampled, ints(2, 3), 3, states, ints(4), ints(4, 2), 2, NUM_TOPK=3, PADDED_COLS=4
+        out_token_ids_ptr=ints(2, 5, dtype=torch.int64),
+        out_token_ids_stride=5,
+        out_valid_mask_ptr=ints(2, 5, dtype=torch.bool),
+        out_valid_mask_stride=5,
+        sampled_token_ids_ptr=ints(2, dtype=torch.int64),
+        topk_indices_ptr=ints(2, 3),
+        topk_indices_stride=3,
+        expanded_idx_mapping_ptr=ints(2, dtype=torch.int64),
+        num_per_req_token_ids_ptr=ints(4),
+        per_req_token_ids_ptr=ints(4, 2),
+        per_req_token_ids_stride=2,
+        NUM_TOPK=3,
+        PADDED_COLS=4,
     )
 
 

@@ -34,7 +34,8 @@ def random_turn(chance, request, slots):
     ids=["Qwen3.5", "Qwen3-Next", "no drafts"],
 )
 def test_any_acceptance_padding_and_reuse_of_slots(shape):
-    chance, layer = random.Random(0), DeltaLayer(**shape, dtype=torch.float32, requests=4)
+    chance = random.Random(0)
+    layer = DeltaLayer(**shape, dtype=torch.float32, requests=4)
     for _ in range(40):
         requests = chance.sample(range(4), chance.randint(1, 4))
         for request in requests:
@@ -63,11 +64,18 @@ def test_a_dummy_batch_leaves_the_null_block_alone():
 
 def test_the_plain_loop_is_transformers():
     query, key, value = torch.nn.functional.normalize(torch.randn(3, 9, 2, 16), dim=-1)
-    gates, state = torch.rand(3, 9, 2), torch.randn(2, 16, 16)
+    gates = torch.rand(3, 9, 2)
+    state = torch.randn(2, 16, 16)
     gates[0] *= -1
     output, last = delta_rule(DeltaInputs(query, key, value, gates), state)
     expected = torch_recurrent_gated_delta_rule(
-        *(x[None] for x in (query, key, value, gates[0], gates[2], state.mT)), True
+        query[None],
+        key[None],
+        value[None],
+        g=gates[None, 0],
+        beta=gates[None, 2],
+        initial_state=state.mT[None],
+        output_final_state=True,
     )
     torch.testing.assert_close((output[None], last.mT[None]), expected)
 
@@ -76,13 +84,22 @@ def test_state_columns_are_vllms(device):
     ours = "vllm.v1.worker.mamba_utils.preprocess_mamba_align_fused_kernel"
     slots = torch.randperm(300)[:280].where(torch.rand(280) > 0.1, -1)
     counts = [torch.randint(*span, (300,)).int() for span in [(-1, 3), (0, 400), (1, 5)]]
-    starts, results = torch.randint(1, 40, (281,)).cumsum(0).int(), []
+    starts = torch.randint(1, 40, (281,)).cumsum(0).int()
+    results = []
     for kernel in dispatcher._registry[ours]:
         columns, computed, accepted = (each.to(device) for each in counts)
         sources, offsets = torch.zeros(2, 300, dtype=torch.int32, device=device)
         kernel[(2,)](
-            *(slots.to(device), columns, computed, starts.to(device), accepted, sources, offsets),
-            *(280, 256, 128),
+            idx_mapping_ptr=slots.to(device),
+            state_idx_ptr=columns,
+            num_computed_tokens_ptr=computed,
+            query_start_loc_ptr=starts.to(device),
+            num_accepted_tokens_ptr=accepted,
+            src_col_ptr=sources,
+            src_off_ptr=offsets,
+            num_reqs=280,
+            BLOCK_SIZE=256,
+            MAMBA_BLOCK_SIZE=128,
         )
         results.append([each.cpu() for each in (columns, accepted, sources, offsets)])
     torch.testing.assert_close(*results)

@@ -36,8 +36,9 @@ def assert_same(modules, run, **tolerance):
     """`run` takes a module and returns its results."""
     if "ascend" in backends:
         pytest.skip("vLLM's own kernel is no reference on a card")
+    tolerance = tolerance or {"rtol": 0, "atol": 0}
     ours, stock = ([tensor.cpu() for tensor in run(module)] for module in modules)
-    torch.testing.assert_close(ours, stock, **(tolerance or {"rtol": 0, "atol": 0}))
+    torch.testing.assert_close(ours, stock, **tolerance)
     return ours
 
 
@@ -77,15 +78,22 @@ def test_editing_the_respelling_compiles_again(versions, monkeypatch):
 def test_a_seed_draws_the_tokens_that_it_draws_in_vllm(versions, device, ints, is_drafting):
     rows = 300
     logits = torch.randn(rows, VOCAB).to(device)
-    states, temperature = torch.arange(rows, device=device), torch.ones(rows, device=device)
-    seeds, positions = (
-        ints(-(2**63), 2**63 - 1, rows, dtype=int64),
-        ints(0, 2**20, rows, dtype=int64),
-    )
+    states = torch.arange(rows, device=device)
+    temperature = torch.ones(rows, device=device)
+    seeds = ints(-(2**63), 2**63 - 1, rows, dtype=int64)
+    positions = ints(0, 2**20, rows, dtype=int64)
     (tokens,) = assert_same(
         versions("sample.gumbel"),
         lambda m: [
-            m.gumbel_sample(logits, states, temperature, seeds, positions, True, is_drafting)
+            m.gumbel_sample(
+                logits,
+                states,
+                temperature,
+                seeds,
+                positions,
+                apply_temperature=True,
+                is_drafting=is_drafting,
+            )
         ],
     )
     assert len(tokens.unique()) > rows * 0.8
@@ -94,10 +102,12 @@ def test_a_seed_draws_the_tokens_that_it_draws_in_vllm(versions, device, ints, i
 def test_penalties(versions, device, ints, put):
     # Three requests with drafts, some repeated, and one with no penalty.
     states = put([2, 2, 2, 2, 0, 0, 3, 1], int64)
-    depths, tokens = put([0, 1, 2, 3, 0, 1, 0, 0]), put([9, 31, VOCAB - 1, 31, 7, 4096, 1, 2])
+    depths = put([0, 1, 2, 3, 0, 1, 0, 0])
+    tokens = put([9, 31, VOCAB - 1, 31, 7, 4096, 1, 2])
     values = ([1.3, 1.0, 0.7, 1.0], [0.0, 0.0, 0.5, -0.2], [0.4, 0.0, 0.25, 0.0])
     penalties = [put(each, torch.float32) for each in values]
-    prompt, counts = ints(-(2**31), 2**31 - 1, 4, WORDS), (ints(-9, 4, 4, VOCAB)).clamp(min=0)
+    prompt = ints(-(2**31), 2**31 - 1, 4, WORDS)
+    counts = (ints(-9, 4, 4, VOCAB)).clamp(min=0)
     logits = torch.randn(8, VOCAB).to(device)
 
     def run(module):
@@ -119,7 +129,8 @@ def test_penalties(versions, device, ints, put):
     ids=["edges", "long", "real"],
 )
 def test_token_counts(versions, device, ints, put, vocab, prompts, outputs):
-    slots, longest = len(prompts) + 2, max(prompts) + max(outputs)
+    slots = len(prompts) + 2
+    longest = max(prompts) + max(outputs)
     states = torch.randperm(slots)[: len(prompts)]
     history = ints(0, vocab, slots, longest)
     history[:, ::7], history[:, 1::50] = 31, vocab - 1  # Repeats, a sign bit and the last bit.
@@ -138,8 +149,10 @@ def test_token_counts(versions, device, ints, put, vocab, prompts, outputs):
 
 
 def test_a_prompt_token_without_a_logit_is_not_counted(versions, device, put):
-    words, counts = put([[0, 0]] * 2), put([[0] * 40] * 2)
-    history, lengths = put([[3, 40, 70, 39, 41]]), (put([3]), put([5]))
+    words = put([[0, 0]] * 2)
+    counts = put([[0] * 40] * 2)
+    history = put([[3, 40, 70, 39, 41]])
+    lengths = (put([3]), put([5]))
     versions("sample.penalties")[0].bincount(put([0], int64), history, *lengths, words, counts, 5)
     assert words.tolist() == [[1 << 3, 0], [0, 0]]
     assert counts.cpu().nonzero().tolist() == [[0, 39]]
@@ -149,16 +162,22 @@ def test_a_prompt_token_without_a_logit_is_not_counted(versions, device, put):
 @pytest.mark.parametrize("words", [WORDS, WORDS - 2])
 def test_grammar_mask(versions, device, ints, put, dtype, words):
     # Requests 2 and 0 have grammars, and request 2 has fewer rows than masks.
-    slots, cu_num_logits = put([6, 7, 8, 0, 1, 2]), put([0, 3, 5, 7, 8])
-    bitmask, logits = (
-        ints(-(2**31), 2**31 - 1, 6, words),
-        torch.randn(8, VOCAB).to(dtype).to(device),
-    )
+    slots = put([6, 7, 8, 0, 1, 2])
+    cu_num_logits = put([0, 3, 5, 7, 8])
+    bitmask = ints(-(2**31), 2**31 - 1, 6, words)
+    logits = torch.randn(8, VOCAB).to(dtype).to(device)
 
     def run(module):
         result = logits.clone()
         module._apply_grammar_bitmask_kernel[lambda a: (6, triton.cdiv(VOCAB, a["BLOCK_SIZE"]))](
-            result, VOCAB, slots, cu_num_logits, bitmask, words, VOCAB, MASK_STRIDE=3
+            logits_ptr=result,
+            logits_stride=VOCAB,
+            logits_indices_ptr=slots,
+            cu_num_logits_ptr=cu_num_logits,
+            bitmask_ptr=bitmask,
+            bitmask_stride=words,
+            vocab_size=VOCAB,
+            MASK_STRIDE=3,
         )
         return [result]
 
@@ -174,18 +193,31 @@ def test_slot_mapping(versions, device, ints, put):
     @examples
     @given(st.lists(requests, min_size=1, max_size=4), st.booleans())
     def check(batch, shuffled):
-        runs = [first + (torch.randperm if shuffled else torch.arange)(n) for _, first, n in batch]
+        offsets = torch.randperm if shuffled else torch.arange
+        runs = [first + offsets(n) for _, first, n in batch]
         positions = torch.cat([*runs, torch.zeros(1, dtype=int64)]).to(device)
         starts = put([0, *torch.tensor([n for *_, n in batch]).cumsum(0).tolist()])
 
         def run(module):
             slots = torch.full((3, 2304), -7, device=device)
             module._compute_slot_mappings_kernel[3, len(batch) + 1](
-                2304, put([state for state, *_ in batch], int64), starts, positions, addresses,
-                put([64, 8, 8], int64), put([16, 128, 128]), put([1, 1, 0], torch.bool),
-                put([1, 1, 1], torch.bool), slots, 2304, 0,
-                CP_SIZE=1, CP_INTERLEAVE=1, PAD_ID=-1, TRITON_BLOCK_SIZE=1024,
-            )  # fmt: skip
+                max_num_tokens=2304,
+                idx_mapping=put([state for state, *_ in batch], int64),
+                query_start_loc=starts,
+                pos=positions,
+                block_table_ptrs=addresses,
+                block_table_strides=put([64, 8, 8], int64),
+                block_sizes=put([16, 128, 128]),
+                slot_mapping_enabled=put([1, 1, 0], torch.bool),
+                dcp_sharded=put([1, 1, 1], torch.bool),
+                slot_mappings_ptr=slots,
+                slot_mappings_stride=2304,
+                cp_rank=0,
+                CP_SIZE=1,
+                CP_INTERLEAVE=1,
+                PAD_ID=-1,
+                TRITON_BLOCK_SIZE=1024,
+            )
             return [slots]
 
         assert_same(versions("block_table"), run)
@@ -195,10 +227,15 @@ def test_slot_mapping(versions, device, ints, put):
 
 @pytest.mark.parametrize("from_anchor", [False, True])
 def test_dflash_inputs(versions, device, ints, put, from_anchor):
-    steps, max_reqs, max_tokens, max_len = 3, 4, 1024, 512
-    table = ints(-2, 9, max_reqs, max_len // 128).clamp(min=0)  # With some null blocks.
-    last_sampled, next_prefill = ints(0, 99, max_reqs, 1, dtype=int64), ints(0, 99, 1, max_reqs)
-    temperatures, seeds = torch.rand(max_reqs).to(device), ints(0, 2**62, max_reqs, dtype=int64)
+    steps = 3
+    max_reqs = 4
+    max_tokens = 1024
+    max_len = 512
+    block_table = ints(-2, 9, max_reqs, max_len // 128).clamp(min=0)  # With some null blocks.
+    last_sampled = ints(0, 99, max_reqs, 1, dtype=int64)
+    next_prefill = ints(0, 99, 1, max_reqs)
+    temperatures = torch.rand(max_reqs).to(device)
+    seeds = ints(0, 2**62, max_reqs, dtype=int64)
     # Room left in the model, scheduled tokens, rejected tokens, and whether one was sampled.
     requests = st.tuples(st.integers(0, 250), st.integers(1, 250), st.integers(0, 3), st.booleans())
 
@@ -219,15 +256,41 @@ def test_dflash_inputs(versions, device, ints, put, from_anchor):
 
         def run(module):
             buffers = InputBuffers(max_reqs, max_tokens, device)
-            sizes = [max_tokens] * 3 + [max_reqs * steps] * 3
-            outputs = [torch.full((size,), -7, device=device) for size in sizes]
-            outputs += [torch.zeros_like(temperatures), torch.zeros_like(seeds)]
+            outputs = dict(
+                query_slot_mapping=torch.full([max_tokens], -7, device=device),
+                context_positions=torch.full([max_tokens], -7, device=device),
+                context_slot_mapping=torch.full([max_tokens], -7, device=device),
+                sample_indices=torch.full([max_reqs * steps], -7, device=device),
+                sample_pos=torch.full([max_reqs * steps], -7, device=device),
+                sample_idx_mapping=torch.full([max_reqs * steps], -7, device=device),
+                temperature=torch.zeros_like(temperatures),
+                seeds=torch.zeros_like(seeds),
+            )
             module.prepare_dflash_inputs(
-                buffers, *outputs, target, sampled, rejected, last_sampled, next_prefill,
-                temperatures, seeds, table, 128, 256, 0, 1, 1, 1234, steps + (not from_anchor),
-                steps, max_reqs, max_tokens, max_len, from_anchor,
-            )  # fmt: skip
-            return [*outputs, *filter(torch.is_tensor, vars(buffers).values())]
+                input_buffers=buffers,
+                input_batch=target,
+                num_sampled=sampled,
+                num_rejected=rejected,
+                last_sampled=last_sampled,
+                next_prefill_tokens=next_prefill,
+                input_temperature=temperatures,
+                input_seeds=seeds,
+                block_table=block_table,
+                block_size=128,
+                block_stride=256,
+                cp_rank=0,
+                cp_size=1,
+                cp_interleave=1,
+                parallel_drafting_token_id=1234,
+                num_query_per_req=steps if from_anchor else steps + 1,
+                num_speculative_steps=steps,
+                max_num_reqs=max_reqs,
+                max_num_tokens=max_tokens,
+                max_model_len=max_len,
+                sample_from_anchor=from_anchor,
+                **outputs,
+            )
+            return [*outputs.values(), *filter(torch.is_tensor, vars(buffers).values())]
 
         assert_same(versions("spec_decode.dflash.speculator"), run)
 
@@ -238,7 +301,8 @@ def test_dflash_inputs(versions, device, ints, put, from_anchor):
 def test_ngram_scan(versions, device, ints, put, shortest, longest):
     lengths = [0, 1, 2, 3, 4, 6, 31, 32, 33, 34, 70, 99, 100, 100]
     count = len(lengths)
-    history, sampled = ints(0, 3, count, 100), put([1] * (count - 1) + [0])
+    history = ints(0, 3, count, 100)
+    sampled = put([1] * (count - 1) + [0])
 
     def run(module):
         scores = torch.full((count, 4), -7, device=device)
@@ -254,13 +318,23 @@ def test_ngram_scan(versions, device, ints, put, shortest, longest):
 
 def test_thinking_budget_sees_markers_in_history_and_drafts(versions, device, ints, put):
     """Held against the rule itself, on strings."""
-    requests, rows, start, natural_end, forced_end = 200, 4, "01", "23", "123"
-    history, drafts = ints(0, 4, requests, 24), ints(0, 4, requests, rows)
-    lengths, budgets = ints(1, 24, requests), ints(-1, 5, requests)
+    requests = 200
+    rows = 4
+    start = "01"
+    natural_end = "23"
+    forced_end = "123"
+    history = ints(0, 4, requests, 24)
+    drafts = ints(0, 4, requests, rows)
+    lengths = ints(1, 24, requests)
+    budgets = ints(-1, 5, requests)
     states = torch.arange(requests)
     depths = torch.arange(rows, dtype=int32).repeat(requests).to(device)
-    markers = [put([int(digit) for digit in text]) for text in (start, natural_end, forced_end)]
-    caches = [torch.full((requests,), fill, dtype=int32, device=device) for fill in (-1, -1, 0)]
+    cached_last_start = put([-1] * requests)
+    cached_last_end = put([-1] * requests)
+    cached_scan_pos = put([0] * requests)
+
+    def token_ids(text):
+        return put([int(digit) for digit in text])
 
     def forced_token(tokens: list[int], budget: int) -> int:
         text = "".join(map(str, tokens))
@@ -273,10 +347,24 @@ def test_thinking_budget_sees_markers_in_history_and_drafts(versions, device, in
     for totals in (lengths, lengths + 1):  # The second step takes the incremental path.
         logits = torch.zeros(requests * rows, 4, device=device)
         versions("sample.thinking_budget")[0].apply_thinking_budget(
-            logits, states.to(device), states.repeat_interleave(rows).to(device), budgets,
-            history, totals, drafts.flatten(), depths, *caches, *markers,
-        )  # fmt: skip
-        cases = zip(*(each.tolist() for each in (history, totals, drafts, budgets)), strict=True)
+            logits,
+            req_ids=states.to(device),
+            expanded_idx_mapping=states.repeat_interleave(rows).to(device),
+            thinking_token_budget=budgets,
+            all_token_ids=history,
+            total_len=totals,
+            input_ids=drafts.flatten(),
+            expanded_local_pos=depths,
+            cached_last_start=cached_last_start,
+            cached_last_end=cached_last_end,
+            cached_scan_pos=cached_scan_pos,
+            reasoning_start_token_ids=token_ids(start),
+            natural_reasoning_end_token_ids=token_ids(natural_end),
+            reasoning_end_token_ids=token_ids(forced_end),
+        )
+        cases = zip(
+            history.tolist(), totals.tolist(), drafts.tolist(), budgets.tolist(), strict=True
+        )
         expected = [
             forced_token(committed[:total] + drafted[1 : 1 + depth], budget)
             for committed, total, drafted, budget in cases
@@ -288,7 +376,8 @@ def test_thinking_budget_sees_markers_in_history_and_drafts(versions, device, in
 
 @pytest.mark.parametrize(("top", "chosen"), [(0, 0), (70, 0), (0, 3), (2, 3), (20, 3)])
 def test_logprobs(versions, device, ints, put, top, chosen):
-    logits, sampled = torch.randn(4, VOCAB).to(device), ints(0, VOCAB, 4, dtype=int64)
+    logits = torch.randn(4, VOCAB).to(device)
+    sampled = ints(0, VOCAB, 4, dtype=int64)
     state = SimpleNamespace(
         token_ids=SimpleNamespace(gpu=ints(0, VOCAB, 3, 8)),
         num_token_ids=SimpleNamespace(gpu=put([3, 0, 1])),
@@ -323,19 +412,24 @@ def test_sampling_mask(versions, device, put):
 
 def test_placeholder_drafts_are_marked(versions, device, ints):
     rows = 70
-    arguments = (
-        ints(0, 99, 200), ints(0, 40, 200, dtype=int64), ints(0, 200, rows, dtype=int64),
-        ints(0, 8, rows, dtype=int64), ints(0, 4, rows), ints(0, 40, 8),
-    )  # fmt: skip
+    arguments = dict(
+        input_ids=ints(0, 99, 200),
+        positions=ints(0, 40, 200, dtype=int64),
+        logits_indices=ints(0, 200, rows, dtype=int64),
+        expanded_idx_mapping=ints(0, 8, rows, dtype=int64),
+        expanded_local_pos=ints(0, 4, rows),
+        prefill_len=ints(0, 40, 8),
+    )
     drafts, _ = assert_same(
-        versions("spec_decode.rejection_sampler"), lambda m: m.gather_draft_sampled(*arguments)
+        versions("spec_decode.rejection_sampler"), lambda m: m.gather_draft_sampled(**arguments)
     )
     assert 0 < (drafts == -1).sum() < rows
 
 
 def test_draft_budget(versions, device, ints):
     confidence = (ints(0, 5, 100, 4) / 4).float()  # Coarse, so that ties span tiles.
-    states, scheduled = torch.randperm(100).to(device), ints(0, 5, 100)
+    states = torch.randperm(100).to(device)
+    scheduled = ints(0, 5, 100)
 
     def run(module):
         capacities = scheduled.clone()

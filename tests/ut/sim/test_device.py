@@ -5,7 +5,8 @@ from vllm_ascend.sim import trace
 
 
 def test_it_computes_what_the_cpu_does():
-    x, y = torch.randn(9, 16), torch.randn(16, 5)
+    x = torch.randn(9, 16)
+    y = torch.randn(16, 5)
 
     def compute(x, y):
         values, ids = (x @ y).softmax(-1).topk(2)
@@ -50,7 +51,8 @@ def test_memory_is_counted_and_runs_out():
 
 
 def test_a_non_blocking_copy_is_hidden_until_an_event_behind_it_is_awaited():
-    x, side = torch.ones(3, device="npu"), torch.npu.Stream()
+    x = torch.ones(3, device="npu")
+    side = torch.npu.Stream()
     earlier = side.record_event()
     with torch.npu.stream(side):
         copy = x.to("cpu", non_blocking=True)

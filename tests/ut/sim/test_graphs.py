@@ -21,7 +21,8 @@ def test_capture_runs_nothing_and_replay_rereads_device_memory():
 
 
 def test_host_arguments_are_frozen():
-    x, factor = torch.ones(1, device="npu"), torch.tensor(2.0)
+    x = torch.ones(1, device="npu")
+    factor = torch.tensor(2.0)
     graph, y = captured(lambda: x * factor)
     factor.fill_(5)
     graph.replay()
@@ -63,7 +64,8 @@ def test_where_and_when_a_capture_may_begin(monkeypatch):
 
 def test_graphs_of_one_pool_share_memory_and_give_it_back():
     gc.collect()
-    x, pool = torch.ones(1 << 16, device="npu"), torch.npu.graph_pool_handle()
+    x = torch.ones(1 << 16, device="npu")
+    pool = torch.npu.graph_pool_handle()
     free = torch.npu.mem_get_info()[0]
     graphs = [captured(lambda: x.copy_(x * 2), pool)[0] for _ in range(5)]
     assert free - torch.npu.mem_get_info()[0] == x.nbytes
@@ -95,8 +97,10 @@ class Updatable:
     """A graph whose one task fills a tensor with a host value."""
 
     def __init__(self):
-        self.x, self.event = torch.zeros(1, device="npu"), torch.npu.ExternalEvent()
-        self.capture_stream, self.side = torch.npu.Stream(), torch.npu.Stream()
+        self.x = torch.zeros(1, device="npu")
+        self.event = torch.npu.ExternalEvent()
+        self.capture_stream = torch.npu.Stream()
+        self.side = torch.npu.Stream()
         self.graph = torch.npu.NPUGraph()
         with torch.npu.graph(self.graph, stream=self.capture_stream):
             self.event.wait()

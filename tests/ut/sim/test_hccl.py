@@ -11,7 +11,8 @@ from tests.support.ranks import on_two_ranks
 def test_collectives_and_their_rules():
     def rank_main(rank, store):
         dist.init_process_group("hccl", init_method=store, rank=rank, world_size=2)
-        x, graph = torch.zeros(2, device="npu"), torch.npu.NPUGraph()
+        x = torch.zeros(2, device="npu")
+        graph = torch.npu.NPUGraph()
         with torch.npu.graph(graph):
             dist.all_reduce(x)
         x.fill_(rank + 1)
@@ -37,7 +38,8 @@ def test_collectives_and_their_rules():
 def test_only_the_first_collective_is_short_of_time():
     def rank_main(rank, store):
         dist.init_process_group("hccl", init_method=store, rank=rank, world_size=2)
-        x, unused = torch.ones(1, device="npu"), dist.new_group()
+        x = torch.ones(1, device="npu")
+        unused = dist.new_group()
         dist.all_reduce(x)
         os.environ["HCCL_CONNECT_TIMEOUT"] = "1"
         time.sleep(2 * rank)
@@ -52,7 +54,8 @@ def test_only_the_first_collective_is_short_of_time():
 
 def exchanges(rank, skip):
     """What vLLM's pipeline does in a step, without the one precaution that `skip` names."""
-    main, side = torch.npu.current_stream(), torch.npu.Stream()
+    main = torch.npu.current_stream()
+    side = torch.npu.Stream()
     states = torch.full((4,), float(rank), device="npu")
     work = dist.irecv(states, 0) if rank else dist.isend(states, 1)
     if skip != ("the receive" if rank else "the send"):

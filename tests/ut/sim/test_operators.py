@@ -86,7 +86,8 @@ def test_attention_enforces(rule, changes):
 
 
 def test_a_workspace_must_suit_the_lengths():
-    query, cache = npu(1, 2, 64), npu(1, 128, 64)
+    query = npu(1, 2, 64)
+    cache = npu(1, 128, 64)
     options = dict(num_heads=2, num_key_value_heads=1, input_layout="TND", block_size=128)
     options.update(block_table=ints([[0] * 8]), actual_seq_lengths=[1])
 
@@ -94,14 +95,15 @@ def test_a_workspace_must_suit_the_lengths():
         torch.npu.reset_peak_memory_stats()
         out = [torch.empty_like(query), query.new_empty(0, dtype=torch.float32)]
         torch_npu.npu_fused_infer_attention_score.out(
-            *(query, cache, cache), **options, actual_seq_lengths_kv=[keys], out=out, **workspace
+            query, cache, cache, **options, actual_seq_lengths_kv=[keys], out=out, **workspace
         )
         return torch.npu.max_memory_allocated() - torch.npu.memory_allocated()
 
     most = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
         query, cache, cache, **options, actual_seq_lengths_kv=[1]
     )
-    short, long = attend(1023, {}), attend(1024, {})
+    short = attend(1023, {})
+    long = attend(1024, {})
     assert short == (16 + 20 * 3) << 20 and short < long <= most.numel()
     small = most[: short // 2]
     assert attend(1024, {"workspace": most}) == attend(1023, {"workspace": small}) == 0
@@ -121,7 +123,8 @@ def test_a_cache_must_be_within_32_bit_offsets(roomy_device):
 
 
 def test_flash_decoding_takes_no_partial_tile_of_heads():
-    cache, table = npu(1, 128, 64), ints([[0] * 8])
+    cache = npu(1, 128, 64)
+    table = ints([[0] * 8])
 
     def fails(heads, rows, keys=1024):
         try:
@@ -248,7 +251,8 @@ def test_flash_attention_needs_a_schedule_for_these_lengths():
     schedule = flash.get_scheduler_metadata(1, **sizes, **options)
 
     def attend(**changes):
-        cache, arguments = npu(1, 128, 1, 64), options | {"scheduler_metadata": schedule} | changes
+        cache = npu(1, 128, 1, 64)
+        arguments = options | {"scheduler_metadata": schedule} | changes
         return flash.flash_attn_with_kvcache(
             npu(3, 1, 64), cache, cache, page_table=ints([[0]]), **arguments
         )

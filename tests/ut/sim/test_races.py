@@ -29,21 +29,25 @@ def take_ticket(counter_ptr, tickets_ptr):
 
 def orders(launches):
     """The place of each program in successive launches of a new kernel."""
-    kernel, tickets = triton.jit(take_ticket), integers([[-1] * 24] * launches)
+    kernel = triton.jit(take_ticket)
+    tickets = integers([[-1] * 24] * launches)
     for row in tickets:
         kernel[(4, 3, 2)](integers([0]), row)
     return tickets.tolist()
 
 
 def test_programs_run_once_each_in_an_order_that_is_new_and_repeatable():
-    seen, in_order = orders(8), list(range(24))
+    seen = orders(8)
+    in_order = list(range(24))
     assert all(sorted(order) == in_order and order != in_order for order in seen)
     assert len(set(map(tuple, seen))) == 8
     assert orders(8) == seen
 
 
 def test_each_replay_of_a_graph_has_another_order():
-    counter, tickets, graph = integers([0]), integers([0] * 24), torch.npu.NPUGraph()
+    counter = integers([0])
+    tickets = integers([0] * 24)
+    graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         counter.zero_()
         triton.jit(take_ticket)[(24,)](counter, tickets)
@@ -75,7 +79,8 @@ def test_a_mistyped_switch_is_refused(monkeypatch):
 
 
 def test_a_race_is_found_in_a_replay(detector):
-    sums, graph = integers([0] * 3), torch.npu.NPUGraph()
+    sums = integers([0] * 3)
+    graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         running_sum[(2,)](sums)
     with pytest.raises(RuntimeError, match=r"running_sum has a race at sums_ptr \+ 1:"):
@@ -133,10 +138,12 @@ def test_one_shared_byte_is_a_race_and_its_neighbour_is_none(detector):
 @triton.jit(do_not_specialize=["steps"])
 def follow_script(memory_ptr, script_ptr, out_ptr, steps):
     """Each step of a program's script is an action, a range of memory and a value."""
-    lanes, total = tl.arange(0, 8), 0
+    lanes = tl.arange(0, 8)
+    total = 0
     for index in range(steps):
         step = script_ptr + (tl.program_id(0) * steps + index) * 4
-        action, value = tl.load(step), tl.load(step + 3)
+        action = tl.load(step)
+        value = tl.load(step + 3)
         mask = (lanes >= tl.load(step + 1)) & (lanes < tl.load(step + 2))
         total += tl.sum(tl.load(memory_ptr + lanes, mask=mask & (action == 0), other=0))
         tl.store(memory_ptr + lanes, value, mask=mask & (action == 1))
@@ -146,9 +153,10 @@ def follow_script(memory_ptr, script_ptr, out_ptr, steps):
 
 def is_race(scripts):
     steps = max(map(len, scripts))
-    padded = [[*script, *[(SKIP, 0, 0, 0)] * (steps - len(script))] for script in scripts]
+    padded = [script + [(SKIP, 0, 0, 0)] * (steps - len(script)) for script in scripts]
     try:
-        memory, out = integers([0] * 8), integers([0] * len(scripts))
+        memory = integers([0] * 8)
+        out = integers([0] * len(scripts))
         follow_script[(len(scripts),)](memory, integers(padded), out, steps)
     except RuntimeError as error:
         assert "has a race at memory_ptr" in str(error)
@@ -195,7 +203,8 @@ def races_at(scripts, element):
 
 
 def test_overlapping_ranges_against_the_rule_for_each_element(detector):
-    generator, verdicts = random.Random(0), []
+    generator = random.Random(0)
+    verdicts = []
 
     def step():
         start = generator.randrange(8)

@@ -11,8 +11,11 @@ INF = torch.inf
 
 
 def filtered(logits, p=None, k=None):
-    arguments = (torch.as_tensor(logits), p and torch.tensor(p), k and torch.tensor(k).int())
-    return torch_npu.npu_top_k_top_p(*(a if a is None else a.to("npu") for a in arguments)).cpu()
+    if p is not None:
+        p = torch.tensor(p).to("npu")
+    if k is not None:
+        k = torch.tensor(k).int().to("npu")
+    return torch_npu.npu_top_k_top_p(torch.as_tensor(logits).to("npu"), p, k).cpu()
 
 
 @pytest.mark.parametrize("k", [None, [1, 7, 2000, 3000]])
@@ -20,8 +23,10 @@ def filtered(logits, p=None, k=None):
 def test_it_filters_as_vllm_does(p, k):
     logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(0)) * 3
     if p or k:
-        limits = (k and torch.tensor(k), p and torch.tensor(p))
-        assert filtered(logits, p, k).equal(apply_top_k_top_p_pytorch(logits.clone(), *limits))
+        expected = apply_top_k_top_p_pytorch(
+            logits.clone(), k=torch.tensor(k) if k else None, p=torch.tensor(p) if p else None
+        )
+        assert filtered(logits, p, k).equal(expected)
     else:
         with pytest.raises(RuntimeError, match="p or k is given"):
             filtered(logits)
@@ -41,7 +46,8 @@ def test_it_filters_as_vllm_does(p, k):
     ],
 )
 def test_the_edges_of_the_vendors_kernel(row, p, k, expected):
-    assert filtered([row], p and [p], None if k is None else [k]).tolist() == [expected]
+    result = filtered([row], p=None if p is None else [p], k=None if k is None else [k])
+    assert result.tolist() == [expected]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +66,8 @@ def test_it_rejects_what_aclnn_rejects(rule, limit):
 
 
 def test_the_sort_takes_device_memory_for_the_length_of_the_call():
-    logits, p = torch.randn(8, 4096).to("npu"), torch.ones(8).to("npu")
+    logits = torch.randn(8, 4096).to("npu")
+    p = torch.ones(8).to("npu")
     before = torch.npu.memory_allocated()
     torch.npu.reset_peak_memory_stats()
     result = torch_npu.npu_top_k_top_p(logits, p)

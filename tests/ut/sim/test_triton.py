@@ -17,7 +17,8 @@ def mixed(x_ptr, out_ptr, counts_ptr, rows, N: tl.constexpr):
     columns = tl.arange(0, N)
     x = tl.load(x_ptr + row * N + columns)
     best, where = tl.max(x, 0, return_indices=True)
-    a, b = x, tl.exp(x - best)
+    a = x
+    b = tl.exp(x - best)
     for _ in range(3):
         a, b = b, a + b
     steps = 0
@@ -34,7 +35,8 @@ def mixed(x_ptr, out_ptr, counts_ptr, rows, N: tl.constexpr):
 
 def test_control_flow_reductions_and_shapes():
     x = torch.randn(40, 16)
-    out, counts = torch.empty(40, 16, device="npu"), torch.zeros(5, dtype=torch.int32, device="npu")
+    out = torch.empty(40, 16, device="npu")
+    counts = torch.zeros(5, dtype=torch.int32, device="npu")
     mixed[(44,)](x.to("npu"), out, counts, 40, 16)
 
     best, where = x.max(1, keepdim=True)
@@ -75,12 +77,9 @@ def test_signed_and_unsigned_arithmetic():
     x = torch.randint(-(2**31), 2**31, (64,), dtype=torch.int32)
     out = torch.empty(5, 64, dtype=torch.int64, device="npu")
     integers[(1,)](x.to("npu"), out, 64)
-    expected = [
-        (n >> 3, u >> 3, int(n / 7), u * u >> 32, u * 40503 % 2**32)
-        for n in x.tolist()
-        for u in [n % 2**32]
-    ]
-    assert list(map(tuple, out.T.tolist())) == expected
+    for n, results in zip(x.tolist(), out.T.tolist(), strict=True):
+        u = n % 2**32
+        assert results == [n >> 3, u >> 3, int(n / 7), u * u >> 32, u * 40503 % 2**32]
 
 
 def test_what_a_card_would_not_survive():
@@ -97,7 +96,8 @@ def test_what_a_card_would_not_survive():
 
 @pytest.mark.parametrize("grid", [(0,), (3, 0), (3, 2, 0)])
 def test_an_empty_grid_is_skipped(grid):
-    x, out = torch.ones(8, device="npu"), torch.zeros(8, device="npu")
+    x = torch.ones(8, device="npu")
+    out = torch.zeros(8, device="npu")
     with trace.record() as events:
         convert[lambda _: grid](x, out, 8)
     assert not [event for event in events if event.kind == "launch"]
@@ -124,7 +124,8 @@ def extremes(x_ptr, values_ptr, indices_ptr, ROWS: tl.constexpr, N: tl.constexpr
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_extremes_treat_nan_as_huaweis_compiled_code_does(dtype):
-    nan, inf = torch.nan, torch.inf
+    nan = torch.nan
+    inf = torch.inf
     x = torch.tensor([[nan, nan, nan, nan], [1, nan, 3, nan], [nan, 2, 1, 3], [2, 3, 3, 2]])
     values = torch.empty(2, 4, device="npu")
     indices = torch.empty(2, 4, dtype=torch.int32, device="npu")
@@ -139,8 +140,10 @@ def read_row(table_ptr, out_ptr, row, stride, OFFSET: tl.constexpr):
 
 
 def test_an_int32_offset_wraps():
-    table, out = scratch(2**31 + 1), torch.zeros(1, dtype=torch.uint8, device="npu")
-    table[:1], table[-1:] = 1, 2
+    table = scratch(2**31 + 1)
+    out = torch.zeros(1, dtype=torch.uint8, device="npu")
+    table[:1] = 1
+    table[-1:] = 2
     read_row[(1,)](table, out, 2, 2**30, tl.int64)
     assert out.item() == 2
     with pytest.raises(RuntimeError, match="outside every NPU allocation"):
@@ -165,7 +168,8 @@ def add_neighbours(x_ptr, out_ptr, rows, N: tl.constexpr):
 
 
 def test_a_function_that_returns_early_inside_a_loop():
-    x, out = torch.randn(5, 8), torch.empty(5, 8, device="npu")
+    x = torch.randn(5, 8)
+    out = torch.empty(5, 8, device="npu")
     compiled = add_neighbours[(1,)](x.to("npu"), out, 5, 8)
     assert "tt.call" in compiled.asm["ttir"]
     expected = torch.zeros(5, 8)
