@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import quantised
+from tests.support import quantised, trainers
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.quantised import DYNAMIC, ROTATED, STATIC
 from tests.support.reference import assert_greedy, draft_logits, tolerance, worst_draft_error
@@ -94,6 +94,17 @@ def test_a_quantised_draft_loads_by_its_own_description(
     if rotated:
         speculation = with_the_final_norm(checkpoints, speculation, source, tmp_path)
     assert usual_error(*models, drafts_of(target, speculation, prompts, dtype="float16")[1]) < 0.6
+
+
+@NIGHTLY
+def test_a_qwen3_eagle3_draft_with_int8_attention(checkpoints, prompts, tmp_path):
+    target = checkpoints.target(num_hidden_layers=9)
+    source = tmp_path / "draft"
+    checkpoints.models[str(source)] = trainers.deepspec_eagle3(source, checkpoints.models[target])
+    draft = quantised.modelslim(checkpoints, str(source), {"self_attn": DYNAMIC})
+    speculation = dict(method="eagle3", model=draft, draft_sample_method="probabilistic")
+    _, drafts = drafts_of(target, speculation, prompts, dtype="float16", enforce_eager=True)
+    assert usual_error(checkpoints.models[draft], checkpoints.models[target], drafts) < 0.6
 
 
 @NIGHTLY

@@ -38,6 +38,8 @@ class AscendQuantConfig(QuantizationConfig):
         if (first := self._first_draft_layer) is not None:
             prefix = prefix.removeprefix("model.")
             prefix = re.sub(r"(?<=^layers\.)\d+", lambda index: str(int(index[0]) - first), prefix)
+            # vLLM's Qwen3 EAGLE3 names this layer as if it lay outside attention.
+            prefix = re.sub(r"(?<=\d\.)qkv_proj$", "self_attn.qkv_proj", prefix)
         if isinstance(layer, RoutedExperts):
             matrices = [
                 layer.ckpt_gate_proj_name,
