@@ -58,7 +58,7 @@ def test_a_seed_gives_vllms_tokens(device, dtype, kept, shift):
     [(VOCAB, VOCAB), (1000, VOCAB), (200, 4096), (16, 16 * 256)],
     ids=["all", "scattered", "in one block", "few"],
 )
-@pytest.mark.parametrize("offset", [0.0, 3e6], ids=["small", "so large that noise ties"])
+@pytest.mark.parametrize("offset", [0.0, 1e7], ids=["small", "so large that noise ties"])
 def test_a_close_race_has_vllms_winner(device, kept, among, offset):
     """Any candidate may win here, so a bound that is too low, or a candidate missed, shows."""
     tokens = torch.rand(ROWS, among).argsort(dim=1)[:, :kept]
