@@ -10,6 +10,7 @@ from tests.support.ranks import on_two_ranks
 
 def test_collectives_and_their_rules():
     def rank_main(rank, store):
+        os.environ["VLLM_ASCEND_DRIVER_VERSION"] = "25.5.0"  # It has few streams.
         dist.init_process_group("hccl", init_method=store, rank=rank, world_size=2)
         x = torch.zeros(2, device="npu")
         graph = torch.npu.NPUGraph()
