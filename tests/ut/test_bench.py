@@ -85,6 +85,7 @@ def test_each_figure_is_compared_with_the_official_plugins_best():
     results = {"ours": result(2, 30), "default": result(8, 40), "decode": result(5, 90)}
     row = comparison.against_its_best(results)
     assert (row["cpu_ratio"], row["official_mode"]) == (0.4, "decode")
+    assert row["default_cpu_ratio"] == 0.25
     assert (row["launches"], row["official_launches"]) == (30, 40)
 
 

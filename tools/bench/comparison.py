@@ -16,6 +16,7 @@ from typing import Any
 
 from tools.bench import models, official, profiler
 from tools.bench.manual import COUNTS, Row, Table
+from tools.bench.workload import BATCHES
 from tools.contract import vendor
 
 # The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each. What experts and
@@ -28,7 +29,11 @@ COMPARED = ("launches", "blocking_reads", "layer_operators")
 TABLE = Table(
     "against the official plugin",
     labels=("model", "step", "sampling"),
-    remarks={"cpu_ratio": "Host CPU over official's", "official_mode": "Its best mode"}
+    remarks={
+        "default_cpu_ratio": "Host CPU over its default's",
+        "cpu_ratio": "Over its best mode's",
+        "official_mode": "That mode",
+    }
     | {f"official_{key}": f"Its {COUNTS[key].lower()}" for key in COMPARED},
     columns={key: f"Our {COUNTS[key].lower()}" for key in COMPARED},
 )
@@ -90,9 +95,10 @@ def environments_of(folder: Path, plugins: list[str]) -> dict[str, dict[str, str
 def _measure(engines: dict[str, RemoteEngine], case: Case) -> dict[str, Row]:
     results = {side: engine.call("counts", *case) for side, engine in engines.items()}
     seconds: dict[str, list[float]] = {side: [] for side in engines}
-    for _ in range(TURNS):
+    step, _, requests = case
+    for _ in range(TURNS if requests < max(BATCHES) else TURNS // 2):  # Long steps vary less.
         for side, engine in engines.items():
-            seconds[side] += engine.call("cpu_seconds", *case, STEPS_IN_A_TURN[case[0]])
+            seconds[side] += engine.call("cpu_seconds", *case, STEPS_IN_A_TURN[step])
     for side, result in results.items():
         low, median, high = (1e3 * s for s in statistics.quantiles(seconds[side]))
         result.update(cpu_ms=median, cpu_ms_quartiles=[low, high])
@@ -106,6 +112,8 @@ def against_its_best(results: dict[str, Row]) -> Row:
     if row and modes:
         best = min(modes, key=lambda mode: modes[mode]["cpu_ms"])
         row.update(official_mode=best, cpu_ratio=row["cpu_ms"] / modes[best]["cpu_ms"])
+        if "default" in modes:
+            row.update(default_cpu_ratio=row["cpu_ms"] / modes["default"]["cpu_ms"])
         for key in COMPARED:
             row[f"official_{key}"] = min(result[key] for result in modes.values())
     return row | {"official": modes}
