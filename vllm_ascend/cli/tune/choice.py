@@ -43,7 +43,7 @@ class Setting:
 
     def speculation(self, draft: dict[str, Any]) -> dict[str, Any]:
         """The whole of --speculative-config, given the keys that are not being tuned."""
-        config = draft | {"num_speculative_tokens": self.tokens}
+        config: dict[str, Any] = draft | {"num_speculative_tokens": self.tokens}
         if self.lookup:
             config[OPTIONS] = draft.get(OPTIONS, {}) | {"lookup": True}
         if self.drafted:
