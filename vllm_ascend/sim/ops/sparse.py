@@ -249,8 +249,7 @@ def dequantize_keys(rows: Tensor, dtype: torch.dtype) -> Tensor:
     " Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None,"
     ' int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3,'
     f" {_REACH}, int attention_mode=0, int quant_scale_repo_mode=1, int tile_size=128,"
-    " int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None)"
-    " -> Tensor"
+    " int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None) -> Tensor"
 )
 def int8_sparse_attention(
     query: Tensor,
