@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import vllm_ascend
-from tools.bench import comparison, context, counts, models, official, workload
+from tools.bench import cache_tokens, comparison, context, counts, models, official, workload
 from vllm_ascend.cli import demo
 
 SELECTIONS = {
@@ -23,6 +23,7 @@ READS = {
     "context": {"context", "models"},
     "demo": {"demo"},
     "lookup": {"lookup"},
+    "cache": {"cache"},
     "conversion": {"conversion"},
 }
 
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--official", action="store_true", help="compare with the official plugin")
     mode.add_argument("--context", action="store_true", help="compare two lengths of context")
+    mode.add_argument("--cache", action="store_true", help="count the tokens in an int8 cache")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
     mode.add_argument("--conversion", action="store_true", help="load FP8 and FP4 on one rank")
     mode.add_argument(
@@ -101,7 +103,7 @@ def main() -> int:
     if mode == "context":
         context.run(options)
         return 0
-    benchmark = comparison if mode == "official" else counts
+    benchmark = {"official": comparison, "cache": cache_tokens}.get(mode, counts)
     excesses = benchmark.run(options)
     for excess in excesses:
         print(f"FAIL {excess}")

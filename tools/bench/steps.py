@@ -11,7 +11,7 @@ from vllm_ascend.sim import trace
 
 ATTENTION = ("fused_infer_attention_score", "flash_attention")
 # Each layer has one of these.
-MIXERS = (*ATTENTION, "sparse_flash_attention", "delta_rule_kernel")
+MIXERS = (*ATTENTION, "sparse_flash_attention", "kv_quant_sparse_flash", "delta_rule_kernel")
 AVERAGED = (
     "blocking_reads",
     "idle_reads",
