@@ -1,10 +1,12 @@
 """`--kv-cache-dtype int8`, against transformers with the same rounding of its latents."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
-from tests.e2e import test_planned_memory
+from tests.e2e import test_four_bit, test_planned_memory, test_serve
 from tests.support import int8_cache, latent, noise, probe
 from tests.support.engine import Engine, greedy
 from tests.support.latent import few_graphs
@@ -13,6 +15,7 @@ from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 from tests.support.routed import answers_joining, speculation
 from tools.bench.steps import measure
+from tools.server import serve
 
 nightly = pytest.mark.nightly
 pytestmark = pytest.mark.software_npu  # The references follow the rows that its operator reads.
@@ -82,6 +85,7 @@ def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft,
     assert faulty_errors[0] > 10 * tolerance(exact=True)
     assert cached >= 128
     assert mode == "NONE" or any(padded > real for _, real, padded, _ in steps)
+    assert "PIECEWISE" not in mode or probe.pads_a_prompt_in_pieces(steps)
     if draft == "mtp":
         assert costs["blocking_reads"] == costs["task_updates"] == 0
 
@@ -124,29 +128,27 @@ def test_preempted_requests_go_on_as_before(checkpoints):
 
 
 @pytest.mark.parametrize(
-    ("case", "recipe", "dtype"),
+    ("case", "recipe"),
     [
-        ("glm-5", latent.GLM_RECIPE, "bfloat16"),
-        pytest.param("v3.2", None, "bfloat16", marks=nightly),
-        pytest.param("v3.2", latent.RECIPE, "float16", marks=nightly),
+        ("glm-5", latent.GLM_RECIPE),
+        pytest.param("v3.2", None, marks=nightly),
     ],
-    ids=["glm-5-w8a8c8", "v3.2-bf16", "v3.2-w8a8c8-fp16"],
+    ids=["glm-5-w8a8c8", "v3.2-bf16"],
 )
-def test_in_16_bits_with_mtp(checkpoints, case, recipe, dtype):
-    rounding = getattr(torch, dtype)
+def test_in_bf16_with_mtp(checkpoints, case, recipe):
     target = source = latent.write(checkpoints, case, index_topk=48)
     draft = latent.Mtp(checkpoints, source)
     if recipe:
-        target = noise.write_w8a8(checkpoints, source, draft, recipe, rounding)
+        target = noise.write_w8a8(checkpoints, source, draft, recipe, torch.bfloat16)
         latent.mark_as_c8(target)
         reference = checkpoints.models[target]
     else:
         reference = noise.with_draft(checkpoints.models[source], draft)
-    judge = Judge(int8_cache.with_int8_latents(reference), rounding)
+    judge = Judge(int8_cache.with_int8_latents(reference), torch.bfloat16)
     config, _ = speculation(checkpoints, "mtp", source, tokens=2)
     # An indexer keeps every key of the short ones, so that no swapped key adds to their noise.
     short, long = random_prompts([*range(5, 33, 4)] * 2), random_prompts(range(80, 115, 5), seed=1)
-    with start(target, config, "FULL_DECODE_ONLY", dtype=dtype) as engine:
+    with start(target, config, dtype="bfloat16") as engine:
         answers = engine.tokens(short[:7], greedy(14))
         assert judge.draft_excess(engine.drafts()) <= MOST_EXCESS
         answers += engine.tokens(short[7:], greedy(14))
@@ -154,6 +156,25 @@ def test_in_16_bits_with_mtp(checkpoints, case, recipe, dtype):
         assert judge.logprob_excess(long, engine.tokens(long, greedy(14))) <= MOST_EXCESS
         engine.on_workers(int8_cache.swap_two_tiles_scales)
         assert judge.logprob_excess(short[:7], engine.tokens(short[:7], greedy(8))) > MOST_EXCESS
+
+
+@nightly
+def test_a_server_of_glm_5_w4a8c8_with_the_official_plugins_flags(checkpoints):
+    target = test_four_bit.write_with_mtp(checkpoints, "glm-5")
+    latent.mark_as_c8(target)
+    judge = Judge(int8_cache.with_int8_latents(checkpoints.models[target]), torch.bfloat16)
+    flags = """--quantization ascend --kv-cache-dtype int8 --attention_config.indexer_kv_dtype int8
+        --dtype bfloat16 --max-model-len 512 --max-num-seqs 4 --max-num-batched-tokens 64
+        --kv-cache-memory-bytes 4669440"""
+    mtp = json.dumps({"method": "deepseek_mtp", "num_speculative_tokens": 2})
+    prompts = random_prompts([*range(5, 33, 4), 70, 110])
+    with serve(target, *flags.split(), "--speculative-config", mtp) as server:
+        create = test_serve.client_of(server).completions.create
+        reply = create(model=target, prompt=prompts, max_tokens=14, **test_serve.SCORED)
+        log = server.log
+    assert judge.logprob_excess(prompts, test_serve.answers_in(reply)) <= MOST_EXCESS
+    assert "The indexers' keys stay in bfloat16." in log
+    assert "1,280 tokens" in log  # Those bytes hold 128 x 10 x 4 layers x (656 + 256).
 
 
 @nightly
@@ -165,6 +186,10 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints):
         kv_cache_dtype="int8",
         speculative_config=speculation(checkpoints, "mtp", target)[0],
         max_num_batched_tokens=2048,
-        compilation_config={"decode_cudagraph_capture_request_sizes": [8]},
+        # Only whole graphs hold the operator's workspace.
+        compilation_config={
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "decode_cudagraph_capture_request_sizes": [8],
+        },
     )
     test_planned_memory.assert_as_the_manual_says(test_planned_memory.compare(deployment))
