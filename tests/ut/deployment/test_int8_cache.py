@@ -105,3 +105,20 @@ def test_a_c8_checkpoint_starts_without_the_flag_unless_it_saves_scales(checkpoi
     assert "they stay in bfloat16. --kv-cache-dtype int8 shrinks" in " ".join(facts["notes"])
     latent.add_to_description(folder, {"fa_quant_type": "FAKQuant"})
     assert "take the conversion without c8" in plan(folder, *INT8)
+
+
+def test_it_is_advised_where_it_would_make_a_request_fit(checkpoints):
+    target, length = latent.write(checkpoints, "v3.2"), 5120
+    flags = [target, "--dtype", "bfloat16", "--max-model-len", length]
+    # In graphs, the larger workspace would take more than so small a cache saves.
+    flags += ["--gpu-memory-utilization", 1, "--enforce-eager"]
+    memory = run_plan(*flags, "--card-gib", 8)["memory"]
+    others_gib = 8 - memory["kv_cache_gib"]
+
+    def with_room_for(row_bytes, *more):
+        card_gib = others_gib + length * 3 * (row_bytes + INDEXER_KEY) / 2**30
+        return run_plan(*flags, *more, "--card-gib", card_gib)
+
+    assert "or --kv-cache-dtype int8" in with_room_for(1000)
+    assert with_room_for(1000, *INT8)["memory"]["max_model_len"] == length
+    assert "int8" not in with_room_for(400).partition(" Use ")[2]

@@ -1,10 +1,13 @@
 """What to tell a user whose deployment does not fit, or admits fewer requests than they asked."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 
 from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 
+from vllm_ascend.attention.cache_dtype import INT8
+from vllm_ascend.deployment import int8_cache
 from vllm_ascend.deployment.memory.account import Account, count_memory
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
 from vllm_ascend.deployment.plan.report import Limit
@@ -81,6 +84,8 @@ def _shortage(account: Account) -> str:
         card = f"the {_size(account.budget)} that --gpu-memory-utilization {share} gives of {card}"
         cache = f"the KV cache for one request of {account.least_len} tokens"
         fixes = _shorter(account, account.room)
+        if _fits_in_int8(account):
+            fixes.append(int8_cache.FLAG)
     if size := _smallest_parallel_size(account):
         fixes.insert(0, f"--tensor-parallel-size {size} (the smallest that fits)")
     if account.cache_needed <= account.budget - account.models and not fixes:
@@ -98,6 +103,15 @@ def _shortage(account: Account) -> str:
 def _shorter(account: Account, cache_bytes: int) -> list[str]:
     length = account.longest_request(cache_bytes)
     return [f"--max-model-len {length}"] if length >= BLOCK_SIZE else []
+
+
+def _fits_in_int8(account: Account) -> bool:
+    config = account.config
+    if account.room <= 0 or int8_cache.is_wanted(config) or not int8_cache.is_possible(config):
+        return False
+    config = copy.deepcopy(config)
+    config.cache_config.cache_dtype = INT8
+    return count_memory(config, account.card).fits
 
 
 def _smallest_parallel_size(account: Account) -> int | None:
