@@ -1,8 +1,10 @@
 """Lookup beside each draft: the target's text and distribution, and every step by its rule."""
 
 import math
+import random
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from tests.support import (
     probe,
     routed,
 )
-from tests.support.checkpoints import byte_tokenizer
+from tests.support.checkpoints import FAVOURITES, VOCAB, byte_tokenizer
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.marks import nightly
 from tests.support.planning import Deployment
@@ -32,7 +34,10 @@ from vllm_ascend.kernels.runner.lookup import LONG_MATCH, SHORT_MATCH
 
 N, K = 3, 7
 GREEDY_DRAFTS = dict(draft_sample_method="greedy")
-TWO_TOKENS = dict(temperature=0.6, top_k=2)  # Such text has matches of every length.
+# Text of two tokens has matches of every length, and at this temperature few copies are sure.
+TWO_TOKENS, TEMPERATURE = list(FAVOURITES[:2]), 2.0
+PROMPT = random.Random(0).choices(TWO_TOKENS, k=40)
+COOLER_DRAFTS = dict(draft_temperature_scale=0.25)  # So that they mostly sample those two.
 MOST_DEVIATIONS = 3.9  # A normal variable strays further once in 10,000 times.
 TARGETS = {
     "qwen3": lambda checkpoints: checkpoints.target("qwen3"),
@@ -75,15 +80,12 @@ def excess_of_copies(answers, model, proposals):
     Chi-squared hardly sees that, since a copy is as often the likelier token as the other. There
     is a figure for each kind of match: where a step starts with it, and inside a step.
     """
-    prompt = sampling.PROMPTS[1]
-    logits = sampling.reference_logits(model, prompt, answers)
-    probabilities, tokens = sampling.expected_distribution(logits, **TWO_TOKENS)
-    probabilities = probabilities.scatter(-1, tokens, probabilities)
+    probabilities = (sampling.reference_logits(model, PROMPT, answers) / TEMPERATURE).softmax(-1)
     step_starts = {tuple(each.context) for each in proposals}
     excess, variance = Counter(), Counter()
     for answer, distributions in zip(answers, probabilities, strict=True):
         for done in range(1, len(answer)):
-            context = prompt + answer[:done]
+            context = PROMPT + answer[:done]
             length, source = lookup.best_match(context)
             if length >= SHORT_MATCH:
                 kind = length >= LONG_MATCH, tuple(context) in step_starts
@@ -94,11 +96,19 @@ def excess_of_copies(answers, model, proposals):
 
 
 def assert_unbiased(engine, model):
-    answers = sampling.seeded_answers(engine, **TWO_TOKENS)
+    def restricted(tokens):
+        mask = torch.full((VOCAB,), -torch.inf).index_fill(0, torch.tensor(TWO_TOKENS), 0)
+        return SimpleNamespace(logits=model(tokens).logits + mask)
+
+    answers = sampling.seeded_answers(
+        engine, PROMPT, temperature=TEMPERATURE, allowed_token_ids=TWO_TOKENS
+    )
     proposals = lookup.checked_proposals(engine)
-    deviations = excess_of_copies(answers, model, proposals)
+    deviations = excess_of_copies(answers, restricted, proposals)
     assert max(map(abs, deviations)) < MOST_DEVIATIONS, "biased towards or against copies"
-    chi_squared, ruled_out = sampling.misfit_of(answers, model, **TWO_TOKENS)
+    chi_squared, ruled_out = sampling.misfit_of(
+        answers, restricted, PROMPT, temperature=TEMPERATURE
+    )
     assert chi_squared < sampling.CRITICAL and ruled_out == 0
     assert {0, 1} <= {each.start for each in proposals if len(each.tokens) == K}
     assert any(len(each.tokens) < K for each in proposals)
@@ -113,7 +123,9 @@ def model(checkpoints):
 @pytest.fixture(scope="module")
 def dflash(checkpoints):
     target = checkpoints.target()
-    speculation = lookup.with_lookup(checkpoints.speculation("dflash", target, N), K)
+    speculation = lookup.with_lookup(
+        checkpoints.speculation("dflash", target, N, **COOLER_DRAFTS), K
+    )
     with start(
         target,
         speculation,
@@ -173,10 +185,10 @@ def test_probabilistic_drafts_keep_the_distribution(dflash, model):
 @pytest.mark.parametrize(
     ("kind", "tokens", "options"),
     [
-        ("dflash2", N, {}),
+        ("dflash2", N, COOLER_DRAFTS),
         ("eagle3-reduced", 1, GREEDY_DRAFTS),
-        nightly("eagle3-reduced", N, dict(draft_temperature_scale=0.5)),
-        nightly("dspark-reduced", N, dict(rejection_sample_method="block")),
+        nightly("eagle3-reduced", N, COOLER_DRAFTS),
+        nightly("dspark-reduced", N, COOLER_DRAFTS | dict(rejection_sample_method="block")),
         nightly("dspark", N, GREEDY_DRAFTS | dict(rejection_sample_method="block")),
     ],
 )
@@ -264,7 +276,8 @@ def test_ranks_and_kinds_of_attention(checkpoints, family, kind, options):
     if family == "glm-5":  # As its reference does.
         speculation["index_share_for_mtp_iteration"] = False
     prompts = random_prompts([5, 200, 1, 40, 9])
-    with start(target, lookup.with_lookup(speculation, K), **options) as engine:
+    # Only an asynchronous engine loads our series.
+    with start(target, lookup.with_lookup(speculation, K), asynchronous=True, **options) as engine:
         # With two replicas, the second runs dummy steps for most of the time.
         answers = engine.tokens(prompts, greedy(30), ranks=[0, 0, 0, 0, 1])
         answers += engine.tokens(prompts[:1], greedy(30), ranks=[0])

@@ -132,24 +132,24 @@ def expected_distribution(logits, temperature, min_p=0.0, top_k=VOCAB, top_p=1.0
     return probabilities / probabilities.sum(-1, keepdim=True), tokens
 
 
-def seeded_answers(engine, **options):
+def seeded_answers(engine, prompt, **options):
     params = [
         SamplingParams(seed=seed, max_tokens=21, ignore_eos=True, **options) for seed in range(60)
     ]
-    return engine.tokens([PROMPTS[1]] * len(params), params)
+    return engine.tokens([prompt] * len(params), params)
 
 
 def misfit(engine, model, **options):
-    return misfit_of(seeded_answers(engine, **options), model, **options)
+    return misfit_of(seeded_answers(engine, PROMPTS[1], **options), model, PROMPTS[1], **options)
 
 
-def misfit_of(answers, model, **options):
+def misfit_of(answers, model, prompt, **options):
     """Chi-squared of 1,200 seeded tokens, and the share of them that the options rule out.
 
     Each token is mapped to a random point of its interval in the reference's cumulative
     distribution. Those points are uniform exactly when tokens follow that distribution.
     """
-    prompt, requests = PROMPTS[1], len(answers)
+    requests = len(answers)
     probabilities, tokens = expected_distribution(
         reference_logits(model, prompt, answers), **options
     )
