@@ -16,6 +16,8 @@ from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.quantised import DYNAMIC, FOUR_BIT, W4A8
 from tests.support.reference import median_draft_error, random_prompts
+from tools.bench.models import engine_options
+from tools.bench.steps import measure
 
 TP2 = dict(tensor_parallel_size=2)
 DP2 = dict(data_parallel_size=2)
@@ -71,6 +73,22 @@ def test_modelslims_own_recipe_and_two_faults():
             assert not is_close(errors_beside_modelslim(engine, FOUR_BIT), "bfloat16")
             engine.on_workers(reload)
             assert (errors_beside_modelslim(engine, FOUR_BIT) == errors).all()
+
+
+@pytest.mark.software_npu
+@pytest.mark.nightly
+def test_a_w4a8_step_costs_the_host_what_a_bf16_one_does(tmp_path):
+    def costs(kind):
+        options = engine_options(tmp_path, kind, "dflash", layers=8, vocabulary=512)
+        options.update(dtype="bfloat16", max_num_seqs=1, max_model_len=512)
+        options.update(max_num_batched_tokens=64, kernel_config={"enable_jit_warmup": False})
+        with Engine(**options) as engine:
+            return engine.call(measure, 1)
+
+    plain, four_bits = costs("MoE"), costs("MoE-W4A8")
+    assert four_bits["launched"] == plain["launched"]
+    assert four_bits["blocking_reads"] == plain["blocking_reads"] == 1
+    assert (plain["layer_operators"], four_bits["layer_operators"]) == (15, 17)
 
 
 def write_with_mtp(checkpoints, family):
@@ -176,7 +194,8 @@ def test_kimi_k25_as_it_is_released_with_eagle3(checkpoints, options):
 
 @pytest.mark.nightly
 def test_w4a16_in_fp16_with_each_expert_on_two_ranks(checkpoints):
-    target = four_bit.packed(checkpoints, checkpoints.target("qwen3_moe", **WIDE), group_size=64)
+    source = checkpoints.target("qwen3_moe", **WIDE)
+    target = four_bit.packed(checkpoints, source, group_size=64, dtype=torch.float16)
     with Engine(target, dtype="float16", **TP2, **GRAPHS) as engine:
         assert excess(Judge(checkpoints.models[target], torch.float16), engine) <= MOST_EXCESS
 

@@ -41,7 +41,7 @@ def w4a16_config(ignore=IGNORED, **weights):
 
 
 @torch.no_grad()
-def packed(checkpoints, source, group_size=32):
+def packed(checkpoints, source, group_size=32, dtype=torch.bfloat16):
     """The reference is the source's model, with its experts as compressed-tensors rounds them."""
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
@@ -73,7 +73,7 @@ def packed(checkpoints, source, group_size=32):
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     tensors = {
-        name: tensor.bfloat16() if tensor.is_floating_point() else tensor.clone()
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor.clone()
         for name, tensor in model.state_dict().items()
     }
     save_file(tensors, folder / "model.safetensors")
