@@ -90,7 +90,7 @@ class Checkpoints:
         self.draft = functools.cache(self._draft)
 
     def _target(self, kind="qwen3", seed=1, **overrides):
-        """`kind` is qwen3, qwen3_moe or llama."""
+        """`kind` is transformers' model_type, and `overrides` are options of its configuration."""
         folder = str(self.root / f"target-{len(self.models)}")
         options = SHAPE | dict(
             num_hidden_layers=3, rope_parameters={"rope_type": "default", "rope_theta": 1e6}
