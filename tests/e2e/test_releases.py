@@ -107,14 +107,35 @@ def test_modelopts_nvfp4_and_swapped_nibbles(checkpoints, tmp_path):
         assert judge.logprob_excess(PROMPTS, answers_of(engine)) > MOST_EXCESS
 
 
-@pytest.mark.parametrize("draft", ["mtp", pytest.param("dspark", marks=NIGHTLY)])
-def test_deepseek_v4(checkpoints, tmp_path, draft):
+def deepseek_v4_with(checkpoints, folder, draft):
     source = deepseek_v4.write(checkpoints, draft)
-    release = releases.write(source, tmp_path / "release", releases.DEEPSEEK_V4)
+    release = releases.write(source, folder, releases.DEEPSEEK_V4)
     judge = judge_of(checkpoints, source, release, checkpoints.models[source, draft].__self__)
-    speculation = deepseek_v4.speculation(draft)
+    return release, deepseek_v4.speculation(draft), judge
+
+
+def test_deepseek_v4_with_its_mtp_layer(checkpoints, tmp_path):
+    release, speculation, judge = deepseek_v4_with(checkpoints, tmp_path / "release", "mtp")
     with Engine(release.folder, speculative_config=speculation, **OPTIONS) as engine:
         assert_serves(engine, judge, has_draft=True)
+
+
+@NIGHTLY
+def test_deepseek_v4s_dspark_has_the_weights_of_the_dequantised_release(checkpoints, tmp_path):
+    """Its logits err about twice as much as the rounded run's, so that judge cannot decide."""
+    release, speculation, judge = deepseek_v4_with(checkpoints, tmp_path / "release", "dspark")
+    dequantised = release.dequantised
+
+    def changes_in_a_reload(worker):
+        draft = worker.model_runner.get_draft_model()
+        before = {name: weight.detach().cpu() for name, weight in draft.named_parameters()}
+        worker.reload_weights(weights_path=dequantised)
+        after = {name: weight.detach().cpu() for name, weight in draft.named_parameters()}
+        return [name for name in before if not torch.equal(before[name], after[name])]
+
+    with Engine(release.folder, speculative_config=speculation, **OPTIONS) as engine:
+        assert_serves(engine, judge, has_draft=False)
+        assert engine.on_workers(changes_in_a_reload) == [[]]
 
 
 @pytest.mark.parametrize(
