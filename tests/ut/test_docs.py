@@ -1,5 +1,6 @@
 """The README's commands, and all links. tests/e2e runs the demo, `curl`, installs and check."""
 
+import ast
 import re
 import shlex
 import subprocess
@@ -98,3 +99,63 @@ def test_the_architecture_page_lists_every_patch():
     table = section("architecture.md", "What we change in vLLM").partition("### Live objects")[0]
     patches = sorted(ROOT.glob("vllm_ascend/patches/[a-z]*.py"))
     assert first_column(table) == [[patch.stem] for patch in patches]
+
+
+# These set attributes of other objects, and yet need no row under "Live objects".
+NEEDS_NO_ROW = {
+    "patches/": "They have a table of their own.",
+    "sim/": "It is the device, and imports nothing of vLLM's.",
+    "cli/": "It fills in arguments and its probes' stand-ins, outside any engine.",
+    "platform.py": "It sets the configuration in vLLM's platform hooks.",
+    "deployment/defaults.py": "A platform hook calls it to set the configuration.",
+    "deployment/int8_cache.py": "A platform hook calls it to set the configuration.",
+    "deployment/memory/account.py": "It changes a copy.",
+    "deployment/memory/advice.py": "It changes a copy.",
+    "deployment/refusals/config.py": "It changes a copy.",
+    "spec_decode/options.py": "It changes a copy.",
+    "attention/lengths/__init__.py": "The builders are ours.",
+    "checkpoints/deferred.py": "The tensor subclass is ours.",
+    "checkpoints/flow.py": "The record is ours.",
+    "graph/acl_graph.py": "The class is ours.",
+    "startup.py": "The module is ours.",
+}
+# These have a row for a change that `changes_another_object` cannot see.
+UNSEEN_CHANGES = {
+    "models/mtp.py": "A subclass of vLLM's sets it on `self`.",
+    "worker/steps.py": "A subclass of vLLM's sets it on `self`.",
+    "worker/worker.py": "A subclass of vLLM's sets it on `self`.",
+    "checkpoints/trainers.py": "It calls the configuration's `update`.",
+    "quantization/compressed_tensors.py": "It removes a dictionary's keys.",
+    "quantization/releases.py": "It removes a dictionary's keys.",
+}
+SETTERS = ("setattr", "delattr", "object.__setattr__", "set_weight_attrs", "replace_parameter")
+MODULE_SETTERS = re.compile(r"register_(\w+_hook|buffer|module|parameter)|add_module|set_submodule")
+
+
+def changes_another_object(node):
+    match node:
+        case ast.Attribute(value=owner, ctx=ast.Store() | ast.Del()):
+            pass
+        case ast.Call(func=function, args=[owner, *_]) if ast.unparse(function) in SETTERS:
+            pass
+        case ast.Call(func=ast.Attribute(value=owner, attr=name)) if MODULE_SETTERS.fullmatch(name):
+            pass
+        case _:
+            return False
+    return ast.unparse(owner) not in ("self", "cls")
+
+
+def test_the_architecture_page_lists_every_file_that_changes_a_live_object():
+    table = section("architecture.md", "What we change in vLLM").partition("### Live objects")[2]
+    listed = {name for names in first_column(table) for name in names}
+    package = ROOT / "vllm_ascend"
+    folders = tuple(name for name in NEEDS_NO_ROW if name.endswith("/"))
+    files = {file.relative_to(package).as_posix(): file for file in package.rglob("*.py")}
+    changing = {
+        name
+        for name, file in files.items()
+        if not name.startswith(folders)
+        and any(map(changes_another_object, ast.walk(ast.parse(file.read_text()))))
+    }
+    assert changing - listed == NEEDS_NO_ROW.keys() - set(folders)
+    assert listed - changing == UNSEEN_CHANGES.keys()
