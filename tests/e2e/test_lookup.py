@@ -276,10 +276,11 @@ def test_ranks_and_kinds_of_attention(checkpoints, family, kind, options):
     if family == "glm-5":  # As its reference does.
         speculation["index_share_for_mtp_iteration"] = False
     prompts = random_prompts([5, 200, 1, 40, 9])
+    last_rank = options.get("data_parallel_size", 1) - 1
     # Only an asynchronous engine loads our series.
     with start(target, lookup.with_lookup(speculation, K), asynchronous=True, **options) as engine:
         # With two replicas, the second runs dummy steps for most of the time.
-        answers = engine.tokens(prompts, greedy(30), ranks=[0, 0, 0, 0, 1])
+        answers = engine.tokens(prompts, greedy(30), ranks=[0, 0, 0, 0, last_rank])
         answers += engine.tokens(prompts[:1], greedy(30), ranks=[0])
         proposals = lookup.checked_proposals(engine)
         assert_keeps_the_grammar(engine)
