@@ -97,7 +97,7 @@ def test_a_step_reads_once_and_updates_only_attention(dense):
     step = dense[2].call(measure, 2)
     attention_layers, mtp_passes = 1, 3
     assert (step["blocking_reads"], step["task_updates"]) == (1, attention_layers + mtp_passes)
-    assert 0 < step["draft_launches"] <= 6
+    assert 0 < step["draft_launches"] - probe.WATCHING_LAUNCHES <= 6
 
 
 def largest_decode_graph(worker):

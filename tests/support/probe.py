@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+WATCHING_LAUNCHES = 4  # The copies that `watch_drafts` adds to each draft.
+
 
 class Probe:
     """A worker extension."""
