@@ -17,6 +17,7 @@ PROCESSES = [
     ("a2", ["int8-dynamic"]),
     ("a3", ["int8-static"]),
     ("a2", ["int8-experts"]),
+    ("a3", ["int4-experts"]),
 ]
 PARALLEL = 2
 

@@ -28,6 +28,7 @@ def main(trace: Path, chosen: list[str]) -> bool:
         "int8-dynamic": lambda: plugin.int8_engine("dense-W8A8", "bfloat16"),
         "int8-static": lambda: plugin.int8_engine("dense-static", "float16"),
         "int8-experts": lambda: plugin.int8_engine("MoE-W8A8", "bfloat16"),
+        "int4-experts": lambda: plugin.int8_engine("MoE-W4A8", "bfloat16"),
     }
     passed = True
     for part in chosen:

@@ -47,6 +47,7 @@ INT8_OPERATORS = {
     "dense-W8A8": "AddRmsNormDynamicQuantV2 DynamicQuant DequantSwigluQuantV2",
     "dense-static": "AddRmsNormQuantV2 AscendQuantV3 DequantSwigluQuantV2",
     "MoE-W8A8": "GroupedMatmulSwigluQuantWeightNzV2 GroupedMatmulWeightNz",
+    "MoE-W4A8": "GroupedMatmulWeightNz DequantSwigluQuantV2",
 }
 
 
@@ -121,6 +122,18 @@ def self_test() -> Verdicts:
                 yield name, repr(error)[:300]
 
 
+def _captured(calls: list[str]) -> list[str]:
+    """The calls inside any graph. The first alone may be a piece that ends at attention."""
+    inside = []
+    is_capturing = False
+    for call in calls:
+        if call in (STEPS["begin"], STEPS["end"]):
+            is_capturing = call == STEPS["begin"]
+        elif is_capturing:
+            inside.append(call)
+    return inside
+
+
 def engine(target_kind: str, draft_kind: str) -> Verdicts:
     """A whole start: the platform, weights, profiling, capture and vLLM's warm-up steps."""
     _pretend_a_card()
@@ -151,14 +164,14 @@ def engine(target_kind: str, draft_kind: str) -> Verdicts:
     patched = os.environ.get("CC") == launcher_cxx20.WRAPPER
     yield "launchers", None if patched else "start-up left them to be built as C++17"
     yield "operators", vendor.legacy_launches(calls)
-    captured = calls[calls.index(STEPS["begin"]) : calls.index(STEPS["end"])]
+    captured = _captured(calls)
     yield "kernels", None if launcher.LAUNCH in captured else "no Triton kernel is in its graph"
     for step in ("group(", "update(", "replay"):
         yield STEPS[step], None if STEPS[step] in calls else "the engine never called it"
 
 
 def int8_engine(recipe: str, dtype: str) -> Verdicts:
-    """A start with two W8A8 layers of real width, over 8,192 rows and then in graphs."""
+    """A start with two quantised layers of real width, over 8,192 rows and then in graphs."""
     _pretend_a_card()
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
@@ -174,7 +187,7 @@ def int8_engine(recipe: str, dtype: str) -> Verdicts:
         LLM(**options, dtype=dtype)
     calls = vendor.take_cann_calls()
     yield "operators", vendor.legacy_launches(calls)
-    captured = calls[calls.index(STEPS["begin"]) : calls.index(STEPS["end"])]
+    captured = _captured(calls)
     for name in ("QuantMatmulWeightNz", *INT8_OPERATORS[recipe].split()):
         found = any(call.startswith(f"aclnn{name}") for call in captured)
         yield name, None if found else f"the graph has only {sorted(set(captured))}"
