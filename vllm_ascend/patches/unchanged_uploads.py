@@ -20,4 +20,4 @@ def _upload_if_changed(self: UvaBackedTensor, n: int | None = None) -> Tensor:
 
 
 def apply() -> None:
-    UvaBackedTensor.copy_to_uva = _upload_if_changed  # type: ignore[method-assign]
+    UvaBackedTensor.copy_to_uva = _upload_if_changed

@@ -16,7 +16,7 @@ class DraftTokens(Tensor):
     """vLLM's runner assigns a step's drafts by index, inline, so only the tensor can step in."""
 
     # As for a Parameter, operators see and return plain tensors.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __setitem__(self, slots: Any, tokens: Any) -> None:
         # For over 100 rows of int64, index_put_ runs on the AI CPU (aclnn_index_put_impl.cpp).

@@ -22,6 +22,7 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import BAND, CAUSAL, NO_MASK
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
 from vllm_ascend.attention.dense.limits import MISTILED_GROUPS, may_split_keys, pairs_blocks
+from vllm_ascend.attention.lengths import DraftPassLengths
 from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
@@ -42,7 +43,7 @@ def _no_lse(device: torch.device) -> Tensor:
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, output: Tensor, **options: Any
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, /, **options: Any
 ) -> None:
     operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
     operator(query, key, value, out=[output, _no_lse(output.device)], **options)
@@ -82,7 +83,7 @@ class FusedMetadata(AttentionMetadata):
             self._shared[name] = make()
         return self._shared[name]
 
-    def begin_draft_pass(self, source: "lengths.DraftPassLengths") -> None:
+    def begin_draft_pass(self, source: DraftPassLengths) -> None:
         assert self.common is not None
         self.num_draft_passes += 1
         self.lengths = functools.partial(source, self.common, self.num_draft_passes)

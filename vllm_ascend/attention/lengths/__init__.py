@@ -102,6 +102,7 @@ class NeedsHostLengths:
     length_source: LengthSource = staticmethod(from_device)
     # For our own drafts, whose passes may share one metadata. The runner sets it.
     draft_pass_lengths: DraftPassLengths
+    supports_draft_decode_metadata_update: bool
 
 
 def builders_of(attn_groups: "list[list[AttentionGroup]]", kind: type[Builder]) -> list[Builder]:
