@@ -22,7 +22,7 @@ from tools.bench.steps import measure
 TP2 = dict(tensor_parallel_size=2)
 DP2 = dict(data_parallel_size=2)
 EXPERT_PARALLEL = dict(enable_expert_parallel=True)
-GRAPHS = few_graphs("FULL_DECODE_ONLY")
+GRAPHS = few_graphs("FULL_AND_PIECEWISE")
 EXPERTS = {r"\.experts\.": W4A8}
 PROMPTS = random_prompts(range(5, 33, 4))
 WIDE = dict(moe_intermediate_size=128)  # Two ranks can share such an expert.

@@ -16,7 +16,7 @@ from vllm_ascend.checkpoints.minifloats import ScaledMatrix
 NIGHTLY = pytest.mark.nightly
 # An indexer keeps every key of these, so that no swapped key adds to the noise.
 PROMPTS = random_prompts([3, 5, 7, 9, 11, 12, 13] * 2)
-OPTIONS = latent.few_graphs("FULL_DECODE_ONLY") | dict(dtype="bfloat16")
+OPTIONS = latent.few_graphs("FULL_AND_PIECEWISE") | dict(dtype="bfloat16")
 # Each expert's matrices have two blocks each way, and one of them is cut short.
 WIDE = dict(hidden_size=256, moe_intermediate_size=192)
 

@@ -21,7 +21,12 @@ from tools.contract import vendor
 
 # The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each. What experts and
 # W8A8 add lies inside graphs, so one model stands for both.
-MODELS = {"dense": (64, "dflash"), "MoE-W8A8": (48, "dflash"), "MLA": (61, "mtp")}
+MODELS = {
+    "dense": (64, "dflash"),
+    "MLA": (61, "mtp"),
+    "MoE-W8A8": (48, "dflash"),
+    "MoE-W4A8": (48, "dflash"),
+}
 STARTS_AT_ONCE = 2
 TURNS = 6
 STEPS_IN_A_TURN = {"decode": 12, "join": 4, "prefill": 4}

@@ -24,12 +24,15 @@ SETUPS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "DFlash, W8A8 dynamic": ("dense-W8A8", "dflash", {}),
     "DFlash, W8A8 static": ("dense-static", "dflash", {}),
     "DFlash, MoE, W8A8": ("MoE-W8A8", "dflash", {}),
+    "DFlash, MoE, W4A8": ("MoE-W4A8", "dflash", {}),
+    "DFlash, MoE, W4A16": ("MoE-W4A16", "dflash", {}),
     "DFlash, hybrid": ("hybrid", "dflash", {}),
     "MTP, hybrid": ("hybrid", "mtp", {}),
     "DFlash, MLA": ("MLA", "dflash", {}),
     "MTP, MLA": ("MLA", "mtp", {}),
     "MTP, MLA, W8A8": ("MLA-W8A8", "mtp", {}),
     "MTP, sparse": ("sparse", "mtp", {}),
+    "MTP, sparse, int8 cache": ("sparse", "mtp", {"kv_cache_dtype": "int8"}),
     "MTP, V4": ("V4", "mtp", {}),
     "DSpark, V4": ("V4", "dspark", {}),
     "MTP, V4, W8A8": ("V4-W8A8", "mtp", {}),
@@ -60,6 +63,8 @@ def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
             **models.engine_options(Path(folder), kind, method, LAYERS, VOCABULARY),
             kv_cache_memory_bytes=2 << 30 if kind in ("hybrid", "V4", "V4-W8A8") else 1 << 29,
             kernel_config={"enable_jit_warmup": False},
+            # Only decodes are counted, and the software NPU is slow to warm up wide prompts.
+            compilation_config={"prefill_cudagraph_capture_token_sizes": [16]},
             **options,
         )
     return [
@@ -73,7 +78,7 @@ def run(options: argparse.Namespace) -> list[str]:
     """Returns the counts that are worse than the manual's."""
     os.environ.setdefault("VLLM_ASCEND_SIM_GIB", "8")
     print("Each step on the software NPU.")
-    print(f"{'':<34}  {'  '.join(TABLE.columns.values())}", flush=True)
+    print(f"{'':<36}  {'  '.join(TABLE.columns.values())}", flush=True)
     rows: list[Row] = []
     for setup, (kind, *_) in SETUPS.items():
         samplings = samplings_of(setup, options.sampling)
@@ -85,7 +90,7 @@ def run(options: argparse.Namespace) -> list[str]:
             cells = "".join(
                 f"{row[key]:>{len(title) + 2}g}" for key, title in TABLE.columns.items()
             )
-            print(f"{setup:<22}{row['sampling']:<8}{row['requests']:>4}{cells}", flush=True)
+            print(f"{setup:<24}{row['sampling']:<8}{row['requests']:>4}{cells}", flush=True)
     (options.output / "bench.json").write_text(json.dumps(rows, indent=1))
     step = next((row["outline"] for row in rows if row["setup"] == "DFlash"), None)
     if step:

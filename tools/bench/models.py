@@ -85,6 +85,20 @@ RECIPES = {
     "V4-W8A8": ("V4", DYNAMIC, DYNAMIC),
 }
 TARGETS |= {name: TARGETS[kind] for name, (kind, *_) in RECIPES.items()}
+# As Kimi-K2.5 is released, only the routed experts are quantised.
+TARGETS["MoE-W4A16"] = TARGETS["MoE"] | {
+    "quantization_config": dict(
+        quant_method="compressed-tensors",
+        format="pack-quantized",
+        config_groups={
+            "experts": dict(
+                targets=["Linear"],
+                weights=dict(num_bits=4, type="int", strategy="group", group_size=32),
+            )
+        },
+        ignore=["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+    )
+}
 TENSORS = {
     "FLOAT": ("weight",),
     STATIC: ("weight", "input_scale", "input_offset", "deq_scale", "quant_bias"),

@@ -98,7 +98,6 @@ REFUSED_BY_VLLM = {
             ("draft_lm_head_quantization", "fp8"),
             ("prefill_context_kv_only", True),
             ("xpress_topc", 4),
-            ("speculator_options", {"depth": 2}),
         ]
     },
 }
