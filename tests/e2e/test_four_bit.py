@@ -107,7 +107,7 @@ def write_with_mtp(checkpoints, family):
         recipe = {r"self_attn|mlp.*_proj": DYNAMIC}
     else:
         # An indexer then keeps every key, so that no swapped key adds to the noise.
-        sizes = {"index_topk": 48} if family == "glm-5" else {}
+        sizes = {"index_topk": 48} if family in ("glm-5", "v3.2") else {}
         source = latent.write(checkpoints, family, **sizes, **WIDE)
         draft = latent.Mtp(checkpoints, source)
         recipe = latent.RECIPE
@@ -123,6 +123,8 @@ def write_with_mtp(checkpoints, family):
         nightly("glm", DP2 | EXPERT_PARALLEL),
         nightly("glm-5", TP2),
         nightly("qwen3_next", {}),
+        nightly("v3.2", {}),
+        nightly("glm-flash", {}),
     ],
 )
 def test_w4a8_with_its_mtp_layer(checkpoints, family, options):
@@ -142,6 +144,29 @@ def test_w4a8_with_its_mtp_layer(checkpoints, family, options):
         assert excess(judge, engine) > MOST_EXCESS
         engine.on_workers(reload)  # The graphs must see the new weights.
         assert excess(judge, engine) <= MOST_EXCESS
+
+
+@pytest.mark.nightly
+def test_a_rotated_glm_5_in_w4a8_with_its_mtp_layer(checkpoints):
+    """Every expert and key is chosen, so that the errors are those of rounding alone."""
+    sizes = dict(index_topk=48, n_routed_experts=4, num_experts_per_tok=4)
+    source = latent.write(checkpoints, "glm-5", **sizes, **WIDE)
+    target = four_bit.rotated_w4a8(checkpoints, source)
+    speculation, _ = routed.speculation(checkpoints, "mtp", source, tokens=2)
+    with Engine(target, dtype="bfloat16", speculative_config=speculation, **GRAPHS) as engine:
+        engine.watch()
+        answers = engine.tokens(PROMPTS, greedy(14))
+        drafts = engine.drafts()
+
+    def errors_beside(folder):
+        model = checkpoints.models[folder]
+        median, _ = quantised.logprob_errors(model, PROMPTS, answers)
+        return median, median_draft_error(checkpoints.models[folder, "mtp"], model, drafts)
+
+    errors, beside_unrounded = errors_beside(target), errors_beside(source)
+    print(f"Errors: {errors}. Beside experts that are not rounded: {beside_unrounded}.")
+    assert max(errors) < 0.3
+    assert all(2 * ours < other for ours, other in zip(errors, beside_unrounded, strict=True))
 
 
 @pytest.mark.nightly

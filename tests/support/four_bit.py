@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -120,3 +121,45 @@ def as_kimi_k25(folder):
         nested = {f"language_model.{key}" if "." in key else key: kind for key, kind in described}
         description.write_text(json.dumps(nested | dict.fromkeys(VISION_TENSORS, "FLOAT")))
     return folder
+
+
+@torch.no_grad()
+def rotated_w4a8(checkpoints, source):
+    """QuaRot and then W4A8 experts, the MTP layer's too, as GLM-5 is published.
+
+    Its reference is the source's, whose experts become the rounded ones with the rotation undone.
+    That rounds no input.
+    """
+    folder = Path(quantised.rotated(checkpoints, source))
+    rotation = load_file(folder / "optional/quarot.safetensors")["global_rotation"]
+    saved = quantised._saved_tensors(source)
+    tensors = load_file(folder / "quant_model_weights.safetensors")
+    description = json.loads((folder / quantised.DESCRIPTION).read_text())
+    target, draft = copy.deepcopy((checkpoints.models[source], checkpoints.models[source, "mtp"]))
+    layers = [*target.model.layers, draft.args[0].layers[0].mtp_block]
+
+    for name, weight in list(tensors.items()):
+        found = re.fullmatch(r"(model\.layers\.(\d+))\.mlp\.experts\.(\d+)\.(\w+)\.weight", name)
+        if not found:
+            continue
+        prefix, layer, expert, matrix = found.groups()
+        parts = quantised._layer_tensors(quantised.W4A8, weight, 0, None, None, torch.bfloat16)
+        for part, tensor in parts.items():
+            tensors[name.removesuffix("weight") + part] = tensor
+            description[name.removesuffix("weight") + part] = quantised.W4A8
+
+        rounded = quantised.fake_rows(weight, largest=7)
+        experts = layers[int(layer)].mlp.experts
+        if matrix == "down_proj":
+            experts.down_proj[int(expert)] = rotation @ rounded
+        else:
+            gate, up = experts.gate_up_proj[int(expert)].chunk(2)
+            norm = saved[f"{prefix}.post_attention_layernorm.weight"]
+            (gate if matrix == "gate_proj" else up).copy_(rounded @ rotation.T / norm)
+
+    save_file(tensors, folder / "quant_model_weights.safetensors")
+    description.update(version="1.0.0", group_size=0)
+    (folder / quantised.DESCRIPTION).write_text(json.dumps(description))
+    checkpoints.models[str(folder)] = target
+    checkpoints.models[str(folder), "mtp"] = draft
+    return str(folder)
