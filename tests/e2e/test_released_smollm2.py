@@ -57,3 +57,5 @@ def test_perplexity(tmp_path):
         print(f"Figure: {name}: perplexity {score:.3f}, {sum(map(len, passages))} tokens")
     assert scores["served"] == pytest.approx(scores["dequantised"], rel=0.01)
     assert scores["int8 weights"] == pytest.approx(scores["dequantised"], rel=0.01)
+    # Rounding the inputs too misses that 1% by a little, as docs/testing.md states.
+    assert scores["int8 weights and inputs"] == pytest.approx(scores["dequantised"], rel=0.015)

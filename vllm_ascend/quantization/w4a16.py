@@ -19,10 +19,9 @@ from vllm_ascend.checkpoints.schemes import Scheme
 from vllm_ascend.ops.activation import swiglu
 from vllm_ascend.ops.moe.experts import GROUPING
 from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod
+from vllm_ascend.quantization.nibbles import LOW_HALVES, SIGN_BITS, moved_down, moved_up
 
 VALUES_IN_A_WORD = 8
-LOW_HALVES = 0x0F0F0F0F  # Of the four bytes of an int32.
-SIGN_BITS = ~0x77777777
 
 
 class W4A16MoEMethod(QuantisedMoEMethod):
@@ -71,7 +70,12 @@ class W4A16MoEMethod(QuantisedMoEMethod):
 
 
 def convert(weight: Tensor, scale: Tensor) -> None:
-    """Changes a saved weight into (E, K, N / 8), in its own memory, and its scale to (E, G, N)."""
+    """Changes a saved weight into (E, K, N / 8), in its own memory, and its scale to (E, G, N).
+
+    This is the form that the official plugin passes. For Kimi's shapes CANN also has a decode
+    kernel that takes the saved form (a16w4_msd in grouped_matmul_tiling.cpp), but with that form a
+    larger batch expands all of a rank's experts. Only a card can show which is faster.
+    """
     num_experts, _, num_words = weight.shape
     saved = weight.data
     weight.data = saved.view(num_experts, num_words * VALUES_IN_A_WORD, -1)
@@ -84,8 +88,8 @@ def convert(weight: Tensor, scale: Tensor) -> None:
 def _transposed(words: Tensor) -> Tensor:
     """Transposes each two by two block of values, and then the bytes. Nothing is unpacked."""
     even_outputs, odd_outputs = words[:, 0::2] ^ SIGN_BITS, words[:, 1::2] ^ SIGN_BITS
-    even_inputs = (even_outputs & LOW_HALVES) | ((odd_outputs & LOW_HALVES) << 4)
-    odd_inputs = ((even_outputs >> 4) & LOW_HALVES) | (odd_outputs & ~LOW_HALVES)
+    even_inputs = (even_outputs & LOW_HALVES) | moved_up(odd_outputs)
+    odd_inputs = moved_down(even_outputs) | (odd_outputs & ~LOW_HALVES)
     pairs = [inputs.view(torch.int8).mT for inputs in (even_inputs, odd_inputs)]
     return torch.stack(pairs, dim=2).flatten(1, 2).view(torch.int32)
 

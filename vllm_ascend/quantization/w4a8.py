@@ -16,6 +16,7 @@ from vllm.utils.mem_constants import MiB_bytes
 
 from vllm_ascend.ops.moe.experts import GROUPING
 from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod, quantised_swiglu
+from vllm_ascend.quantization.nibbles import high_times_16, low_plus_8
 from vllm_ascend.quantization.operators import lay_out
 
 # These are from A8W4Tiling, in ops-transformer's grouped_matmul_tiling.cpp.
@@ -106,9 +107,8 @@ def _channel_sums(weight: Tensor) -> Tensor:
     """The sum of each output channel's int4 values, as (E, N)."""
     sums = []
     for pairs in weight.flatten(0, 1).chunk(8):  # A sum first widens all that it adds.
-        # With its sign bit flipped, a low half reads as 8 more than its value.
-        low = ((pairs & 0x0F) ^ 8).sum(dim=1, dtype=torch.int32) - 8 * pairs.shape[1]
-        high = (pairs & ~0x0F).sum(dim=1, dtype=torch.int32) // 16
+        low = low_plus_8(pairs).sum(dim=1, dtype=torch.int32) - 8 * pairs.shape[1]
+        high = high_times_16(pairs).sum(dim=1, dtype=torch.int32) // 16
         sums.append(torch.stack([low, high], dim=1))
     return torch.cat(sums).view(len(weight), -1)
 

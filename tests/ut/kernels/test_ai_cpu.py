@@ -5,10 +5,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_ascend.kernels.runner import torch_ops
+from vllm_ascend.quantization import w4a8, w4a16
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
-# On A2 and A3, by ops-math's padv3.cpp, masked_fill.cpp and topk.cpp. The rest go to the AI CPU.
+MASKS = {torch.bool, torch.int16, torch.int32, torch.int64}  # bool goes to a logical operator.
+# On A2 and A3, by each operator's op_api in ops-math. The rest go to the AI CPU.
 ON_AI_CORES = {
+    **dict.fromkeys(["bitwise_and", "bitwise_or", "bitwise_xor"], MASKS),
+    **dict.fromkeys(["lshift", "rshift", "bitwise_left_shift", "bitwise_right_shift"], ()),
     "constant_pad_nd": FLOATS | {torch.bool, torch.int8, torch.int32},
     "masked_fill": FLOATS | {torch.bool, torch.int8, torch.int32},
     "topk": FLOATS,
@@ -21,7 +25,7 @@ class FirstOperands(TorchDispatchMode):
         self.dtypes = set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if (name := function.overloadpacket.__name__.rstrip("_")) in ON_AI_CORES:
+        if (name := function.overloadpacket.__name__.strip("_")) in ON_AI_CORES:
             self.dtypes.add((name, args[0].dtype))
         return function(*args, **kwargs or {})
 
@@ -59,7 +63,17 @@ def fill_logprob_token_ids():
     )
 
 
-@pytest.mark.parametrize("call", [compact_sampling_mask, fill_logprob_token_ids])
+def convert_w4a8():
+    w4a8.convert(ints(2, 32, 64, dtype=torch.int8), torch.ones(2, 64, 1, device="npu"))
+
+
+def convert_w4a16():
+    w4a16.convert(ints(2, 64, 8), torch.ones(2, 64, 2, device="npu"))
+
+
+@pytest.mark.parametrize(
+    "call", [compact_sampling_mask, fill_logprob_token_ids, convert_w4a8, convert_w4a16]
+)
 def test_no_operator_falls_to_the_ai_cpu(call):
     with FirstOperands() as seen:
         call()

@@ -137,6 +137,8 @@ class FusedMetadata(AttentionMetadata):
         )
         # This makes the same calls to CANN as the four public functions (torch_npu's Graph.cpp).
         # It skips PyTorch's dispatcher, which is slow to convert so many arguments and lengths.
+        # It returns references to its own dead locals, which pybind reads at once. torch_npu's
+        # test_aclgraph_update.py relies on the same, and `vllm-ascend check` tries it on each card.
         update = torch_npu._C._npu_fused_infer_attention_score_out_graph
         if self.num_draft_passes:  # vLLM builds no metadata before it replays such a graph.
             arguments = functools.partial(_fitted_arguments, self.lengths, self.block_table, rows)
