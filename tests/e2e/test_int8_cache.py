@@ -14,6 +14,7 @@ from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 from tests.support.routed import answers_joining, speculation
+from tests.support.speculative_options import INT8_CACHE
 from tools.bench.steps import measure
 from tools.server import serve
 
@@ -118,6 +119,7 @@ def test_preempted_requests_go_on_as_before(checkpoints):
     """Each needs a second block, and there are three for two."""
     target, prompts = latent.write(checkpoints, "v3.2"), random_prompts([120, 122])
     config, draft_reference = speculation(checkpoints, "mtp", target, tokens=2)
+    config |= INT8_CACHE  # It changes nothing to name what the draft would inherit.
     with start(target, config, num_gpu_blocks_override=4, max_model_len=256) as engine:
         answers = engine.tokens(prompts, greedy(14))
         assert engine.counter("vllm:num_preemptions") > 0

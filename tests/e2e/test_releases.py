@@ -10,6 +10,7 @@ from tests.support.engine import EXACT, Engine, greedy
 from tests.support.indexers import choices_in_prefill
 from tests.support.noise import MOST_EXCESS
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
+from tests.support.speculative_options import V4_RELEASE
 from tools.server import serve
 from vllm_ascend.checkpoints.minifloats import ScaledMatrix
 
@@ -107,8 +108,8 @@ def test_modelopts_nvfp4_and_swapped_nibbles(checkpoints, tmp_path):
         assert judge.logprob_excess(PROMPTS, answers_of(engine)) > MOST_EXCESS
 
 
-def deepseek_v4_with(checkpoints, folder, draft):
-    source = deepseek_v4.write(checkpoints, draft)
+def deepseek_v4_with(checkpoints, folder, draft, **sizes):
+    source = deepseek_v4.write(checkpoints, draft, **sizes)
     release = releases.write(source, folder, releases.DEEPSEEK_V4)
     judge = judge_of(checkpoints, source, release, checkpoints.models[source, draft].__self__)
     return release, deepseek_v4.speculation(draft), judge
@@ -121,21 +122,13 @@ def test_deepseek_v4_with_its_mtp_layer(checkpoints, tmp_path):
 
 
 @NIGHTLY
-def test_deepseek_v4s_dspark_has_the_weights_of_the_dequantised_release(checkpoints, tmp_path):
-    """Its logits err about twice as much as the rounded run's, so that judge cannot decide."""
-    release, speculation, judge = deepseek_v4_with(checkpoints, tmp_path / "release", "dspark")
-    dequantised = release.dequantised
-
-    def changes_in_a_reload(worker):
-        draft = worker.model_runner.get_draft_model()
-        before = {name: weight.detach().cpu() for name, weight in draft.named_parameters()}
-        worker.reload_weights(weights_path=dequantised)
-        after = {name: weight.detach().cpu() for name, weight in draft.named_parameters()}
-        return [name for name in before if not torch.equal(before[name], after[name])]
-
-    with Engine(release.folder, speculative_config=speculation, **OPTIONS) as engine:
-        assert_serves(engine, judge, has_draft=False)
-        assert engine.on_workers(changes_in_a_reload) == [[]]
+def test_deepseek_v4_with_its_dspark(checkpoints, tmp_path):
+    """Every expert is chosen. Otherwise a few flips in so few blocks would decide the quartiles."""
+    release, speculation, judge = deepseek_v4_with(
+        checkpoints, tmp_path / "release", "dspark", num_experts_per_tok=8
+    )
+    with Engine(release.folder, speculative_config=speculation | V4_RELEASE, **OPTIONS) as engine:
+        assert_serves(engine, judge, has_draft=True)
 
 
 @pytest.mark.parametrize(

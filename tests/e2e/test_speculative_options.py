@@ -9,7 +9,7 @@ import torch
 from vllm import SamplingParams
 
 from tests.e2e.test_sampling import CRITICAL, misfit
-from tests.support import latent, quantised
+from tests.support import latent, quantised, releases
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import (
     assert_greedy,
@@ -25,6 +25,10 @@ pytestmark = pytest.mark.software_npu  # Each step is compared exactly.
 
 
 def quantise(checkpoints, folder, method):
+    if format := {"fp8": releases.FP8, "modelopt": releases.MODELOPT}.get(method):
+        release = releases.write(folder, f"{folder}-{method}", format)
+        checkpoints.models[release.folder] = release.reference(checkpoints.models[folder])
+        return release.folder
     if method == "ascend":
         return quantised.modelslim(checkpoints, folder, {"self_attn|mlp": quantised.DYNAMIC})
     checkpoints.models[folder].model = SimpleNamespace(layers=[])  # It looks there for experts.

@@ -101,6 +101,8 @@ CASES = {
         )
     ),
     "shared-choices": Case(drafts("mtp", index_share_for_mtp_iteration=True, **SAMPLED)),
+    "fp8": Case(drafts("dflash", model="dflash", quantization="fp8", **SAMPLED)),
+    "nvfp4": Case(drafts("dflash", model="dflash", quantization="modelopt", **SAMPLED)),
     "bfloat16": Case(
         drafts(
             "dflash",
@@ -123,3 +125,7 @@ CASES = {
         dict(dtype="float16"),
     ),
 }
+# An MTP layer takes these from its target, and needs that family's reference. The tests of those
+# targets name them.
+V4_RELEASE = dict(quantization="deepseek_v4_fp8")
+INT8_CACHE = dict(kv_cache_dtype="int8")

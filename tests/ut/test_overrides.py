@@ -1,6 +1,7 @@
 """A name that vLLM renames would leave our override unused, without a word."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import vllm_ascend
 from vllm_ascend.compatibility import SEAMS
+from vllm_ascend.graph.stats import StepStat
 
 PACKAGE = Path(vllm_ascend.__file__).parent
 # Settings that our classes bring themselves. Any other class attribute must be vLLM's too.
@@ -17,6 +19,8 @@ OUR_ATTRIBUTES = {"takes_int8_rows", "_logprob_limits", "NAME", "IMPL", "BUILDER
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
 OUR_ATTRIBUTES |= {"long_requests", "long_rows"}
 OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}
+OUR_ATTRIBUTES |= {"_skips_race", "_has_raced_in_model_dtype"}  # The verifier's.
+OUR_ATTRIBUTES |= {field.name for field in dataclasses.fields(StepStat)}
 
 
 def subclasses_of_vllm():
@@ -29,12 +33,32 @@ def subclasses_of_vllm():
         for node in classes:
             ours = getattr(module, node.name)
             if theirs := [base for base in ours.__mro__ if base.__module__.startswith("vllm.")]:
+                own_bases = [base for base in ours.__mro__[1:] if is_ours(base)]
+                own_names = names_in(own_bases) - names_in(theirs)
+                # The base of ours that introduces such a name answers for it.
+                node.body = [member for member in node.body if name_of(member) not in own_names]
                 yield node, theirs
+
+
+def is_ours(base):
+    return base.__module__.startswith("vllm_ascend.")
+
+
+def names_in(bases):
+    return {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
+
+
+def name_of(member):
+    if isinstance(member, ast.Assign):
+        return ast.unparse(member.targets[0])
+    if isinstance(member, ast.AnnAssign):
+        return ast.unparse(member.target)
+    return getattr(member, "name", None)
 
 
 def faults(node, bases):
     def inherited(name):
-        return any(name in vars(base) or name in inspect.get_annotations(base) for base in bases)
+        return name in names_in(bases)
 
     for member in node.body:
         if isinstance(member, ast.FunctionDef) and member.name != "__init__":
@@ -44,7 +68,7 @@ def faults(node, bases):
             elif inherited(member.name) and not marked:
                 yield f"{node.name}.{member.name} overrides vLLM's without @override"
         elif isinstance(member, ast.Assign | ast.AnnAssign) and member.value is not None:
-            name = ast.unparse(member.targets[0] if type(member) is ast.Assign else member.target)
+            name = name_of(member)
             if name not in OUR_ATTRIBUTES and not inherited(name):
                 yield f"vLLM has no {name} for {node.name} to set"
 
