@@ -30,3 +30,12 @@ def checkpoints(tmp_path_factory):
     from tests.support.checkpoints import Checkpoints
 
     return Checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(autouse=True)
+def deepseeks_own_model_type():
+    """Reading Kimi's configuration renames transformers' class, and so every later checkpoint."""
+    from transformers import DeepseekV3Config
+
+    yield
+    DeepseekV3Config.model_type = "deepseek_v3"

@@ -169,7 +169,8 @@ def test_what_cannot_fit_is_refused_without_weights(checkpoints, tmp_path):
         layer_types=None,
         intermediate_size=2**17,
     )
-    deployment = Deployment(config_only, skip_tokenizer_init=True)
+    # On four ranks, this has room for the weights and for prompts in pieces.
+    deployment = Deployment(config_only, gib=2, skip_tokenizer_init=True)
     sentence = deployment.plan()
     assert "weights take 2.82 GiB" in sentence and "--tensor-parallel-size 4 (the" in sentence
     with pytest.raises(RuntimeError, match=re.escape(sentence)):

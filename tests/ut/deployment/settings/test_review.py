@@ -110,7 +110,8 @@ def seeing(checkpoints):
 
 def test_each_refusal_has_a_case(every_setting):
     refused = {each.flag for each in every_setting if isinstance(each.rule, Refused)}
-    assert refused == REFUSED.keys() | REFUSED_BY_VLLM.keys()
+    beside_int8 = {"--kv-cache-dtype-skip-layers"}  # test_int8_cache.py has the model for it.
+    assert refused == REFUSED.keys() | REFUSED_BY_VLLM.keys() | beside_int8
 
 
 @pytest.mark.parametrize("flag", REFUSED)
