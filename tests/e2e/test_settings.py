@@ -60,7 +60,10 @@ def test_a_hybrid_with_fewer_blocks_than_sequences(checkpoints):
     shape = dict(vocab_size=32_000, linear_key_head_dim=128, linear_value_head_dim=128)
     target = hybrids.write(checkpoints, "qwen3_next", linear_num_value_heads=12, **shape)
     options = dict(max_num_seqs=256, max_model_len=128)
-    options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [4]}
+    options["compilation_config"] = {
+        "decode_cudagraph_capture_request_sizes": [4],
+        "prefill_cudagraph_capture_token_sizes": [16],
+    }
     roomy = Deployment(target, **options).plan()["memory"]
     # What the plan sets aside, and a cache of 12 MiB.
     gib = roomy["budget_gib"] - roomy["kv_cache_gib"] + 12 / 1024

@@ -24,7 +24,6 @@ from tools.contract import vendor
 MODELS = {
     "dense": (64, "dflash"),
     "MLA": (61, "mtp"),
-    "MoE-W8A8": (48, "dflash"),
     "MoE-W4A8": (48, "dflash"),
 }
 STARTS_AT_ONCE = 2

@@ -58,13 +58,16 @@ def _measure_engine(setup: str, cases: list[tuple[str, int]]) -> list[Row]:
     from tools.bench.steps import measure
 
     kind, method, options = SETUPS[setup]
+    # The software NPU is slow to warm up every size, and no model changes which sizes there are.
+    graphs = {"prefill_cudagraph_capture_token_sizes": [16]}
+    if kind != "dense":
+        graphs["decode_cudagraph_capture_request_sizes"] = sorted({size for _, size in cases})
     with tempfile.TemporaryDirectory() as folder:
         llm = LLM(
             **models.engine_options(Path(folder), kind, method, LAYERS, VOCABULARY),
             kv_cache_memory_bytes=2 << 30 if kind in ("hybrid", "V4", "V4-W8A8") else 1 << 29,
             kernel_config={"enable_jit_warmup": False},
-            # Only decodes are counted, and the software NPU is slow to warm up wide prompts.
-            compilation_config={"prefill_cudagraph_capture_token_sizes": [16]},
+            compilation_config=graphs,
             **options,
         )
     return [
