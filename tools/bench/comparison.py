@@ -20,7 +20,7 @@ from tools.bench.workload import BATCHES
 from tools.contract import vendor
 
 # The layers of Qwen3-32B, Qwen3-30B-A3B and DeepSeek-V3, and the draft of each. What experts and
-# W8A8 add lies inside graphs, so one model stands for both.
+# quantisation add lies inside graphs, so one model stands for both.
 MODELS = {
     "dense": (64, "dflash"),
     "MLA": (61, "mtp"),
