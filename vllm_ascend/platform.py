@@ -53,11 +53,13 @@ class AscendPlatform(Platform):
         from vllm_ascend.deployment.refusals import config
         from vllm_ascend.deployment.settings import review
         from vllm_ascend.errors import refuse
+        from vllm_ascend.transfer import connectors
 
         if vllm_config.model_config is not None:
             review.drop_kernel_choices(vllm_config)
             quantization.detect(vllm_config)
             int8_cache.adopt_official_key(vllm_config)
+            connectors.adopt(vllm_config)
             additional_config = cast(dict[str, object], vllm_config.additional_config)
             refuse([*config.causes(vllm_config), *migration.causes(additional_config)])
             apply_defaults(vllm_config, runtime.current_chip())

@@ -13,7 +13,7 @@ from vllm_ascend import quantization
 from vllm_ascend.attention.kinds import cache_kind_of, kinds_of, needs_own_draft, register_layers
 from vllm_ascend.deployment import int8_cache, migration, support
 from vllm_ascend.deployment.memory import logprobs
-from vllm_ascend.deployment.refusals import arithmetic, drafts, loading, media, parallel
+from vllm_ascend.deployment.refusals import arithmetic, drafts, loading, media, parallel, transfer
 from vllm_ascend.deployment.settings import review
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
@@ -70,6 +70,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
+    yield from transfer.causes(config)
     for kind in kinds_of(model):
         yield from kind.refusals(config)
     if envs.VLLM_BATCH_INVARIANT:
@@ -113,6 +114,7 @@ def notes(config: VllmConfig) -> Iterator[str]:
         )
     yield from review.notes(config)
     yield from int8_cache.notes(config)
+    yield from transfer.notes(config)
     if limited := logprobs.note(config):
         yield limited
     assert isinstance(config.additional_config, dict)

@@ -56,7 +56,7 @@ NO_MICROBATCHES = "a step is not split into microbatches"
 NO_OFFLOADING = "weights and the KV cache stay on the card"
 NO_RECOVERY = "ranks cannot join, leave or recover"
 NO_SLEEP = "there is no sleep mode"
-NO_TRANSFER = "there is no disaggregation"
+NO_ENCODER_SERVER = "the vision tower runs in the server that prefills"
 NO_TOWER_GRAPHS = "the vision tower runs eagerly"
 ONE_TOWER_ATTENTION = "the vision tower has one attention operator, in the model's dtype"
 WHOLE_STATES = "recurrent states are stored whole, in floating point"
@@ -72,14 +72,14 @@ TABLE: dict[str, list[Rule]] = {
             load_config offload_config attention_config aux_output_config mamba_config
             kernel_config speculative_config structured_outputs_config observability_config
             logging_config compilation_config profiler_config kv_events_config ec_events_config
-            ec_manager_config reasoning_config watchdog_config"""
+            ec_manager_config reasoning_config watchdog_config kv_transfer_config"""
         ),
         Served("optimization_level performance_mode"),
         Served("additional_config"),  # migration.py has a class for each key.
         Neutral("shutdown_timeout"),
         Derived("instance_id num_hash_lookahead_tokens quant_config"),
         Refused("lora_config", NO_LORA),
-        Refused("kv_transfer_config ec_transfer_config", NO_TRANSFER),
+        Refused("ec_transfer_config", NO_ENCODER_SERVER),
         Refused(
             "weight_transfer_config",
             "vLLM's transfer engines need NCCL or CUDA's IPC",
@@ -144,7 +144,7 @@ TABLE: dict[str, list[Rule]] = {
         Ignored("mm_ipc_gpu_memory_gb", "the front end decodes on the host"),
         Ignored("video_pruning_method", "video is not pruned"),
         Refused("video_pruning_rate", "video is not pruned", matters=_takes_media),
-        Refused("mm_encoder_only", NO_TRANSFER),
+        Refused("mm_encoder_only", NO_ENCODER_SERVER),
         Refused(
             "mm_encoder_attn_backend mm_encoder_attn_dtype",
             ONE_TOWER_ATTENTION,
@@ -252,7 +252,7 @@ TABLE: dict[str, list[Rule]] = {
             cache_aware_admission_threshold stream_interval"""
         ),
         Derived("runner_type is_multimodal_model max_num_encoder_input_tokens"),
-        Ignored("max_num_inflight_kv_loads max_async_kv_loads_per_step", NO_TRANSFER),
+        Neutral("max_num_inflight_kv_loads max_async_kv_loads_per_step"),
     ],
     "SpeculativeConfig": [
         Nested("draft_load_config"),
@@ -288,7 +288,7 @@ TABLE: dict[str, list[Rule]] = {
         Refused("attention_backend", ATTENTION_BACKEND, values=BACKENDS),
         Refused("kv_cache_dtype", CACHE_DTYPE, values=("auto", *FORMATS, INT8)),
         Refused("draft_lm_head_quantization", "the cores have no FP8 or FP4"),
-        Refused("prefill_skip_draft_verification prefill_context_kv_only", NO_TRANSFER),
+        Refused("prefill_skip_draft_verification prefill_context_kv_only", "every server drafts"),
         Refused("xpress_topc", "it is for drafts that are not served"),
     ],
     "AttentionConfig": [
@@ -454,6 +454,13 @@ TABLE: dict[str, list[Rule]] = {
             """_reasoning_start_token_ids _reasoning_end_token_ids
             _natural_reasoning_end_token_ids _enabled"""
         ),
+    ],
+    "KVTransferConfig": [
+        # refusals/transfer.py holds these to the table of connectors.
+        Served("kv_connector kv_connector_module_path kv_connector_extra_config kv_role kv_port"),
+        Neutral("engine_id kv_load_failure_policy"),
+        Ignored("kv_buffer_device enable_permute_local_kv", "blocks leave the card as they are"),
+        Refused("enable_kv_checksum", "vLLM's checksum kernels are for other devices"),
     ],
     "KVEventsConfig": [
         Neutral(

@@ -25,8 +25,8 @@ def drafting(**options):
 # By flag, the arguments of vllm.LLM that ask for it.
 REFUSED = {
     "--enable-lora": dict(enable_lora=True),
-    "--kv-transfer-config": dict(
-        kv_transfer_config=dict(kv_connector="MooncakeConnectorV1", kv_role="kv_both")
+    "--kv-transfer-config.enable_kv_checksum": dict(
+        kv_transfer_config=dict(enable_kv_checksum=True)
     ),
     "--ec-transfer-config": dict(
         ec_transfer_config=dict(ec_connector="ECExampleConnector", ec_role="ec_consumer")

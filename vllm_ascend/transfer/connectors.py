@@ -1,0 +1,72 @@
+"""The table of served connectors. Any process may import this, so it imports no connector."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+
+MULTI = "MultiConnector"
+OUR_PACKAGE = "vllm_ascend."  # The official plugin's too, whose tutorials name modules in it.
+
+# One connector's part of --kv-transfer-config, with the keys of KVTransferConfig. A child of
+# MultiConnector has only those that the user gave.
+Settings = dict[str, Any]
+Sentences = Callable[[Settings, VllmConfig], Iterator[str]]
+
+
+def _nothing(settings: Settings, config: VllmConfig) -> Iterator[str]:
+    return iter(())
+
+
+@dataclass(frozen=True)
+class Connector:
+    name: str  # As vLLM calls it.
+    aliases: tuple[str, ...] = ()  # As the official plugin does.
+    module: str | None = None  # Holds our subclass, under the same name, if it needs one.
+    refusals: Sentences = _nothing  # Why it cannot run with these settings.
+    notes: Sentences = _nothing  # Which of them do nothing.
+
+
+CONNECTORS = (
+    Connector(
+        name="MooncakeConnector",
+        aliases=("MooncakeConnectorV1", "MooncakeConnectorV2", "MooncakeHybridConnector"),
+    ),
+)
+# What to use in place of a connector that is not served.
+REPLACEMENTS = {
+    "MooncakeLayerwiseConnector": "MooncakeConnector, with a proxy that asks prefill first",
+    "MooncakePullConnector": "MooncakeConnector",
+    "MooncakePushConnector": "MooncakeConnector",
+    "NixlConnector": "MooncakeConnector",
+}
+
+
+def settings_of(config: VllmConfig) -> list[Settings]:
+    """Each connector's, with MultiConnector's children in its place. Changing them takes effect."""
+    transfer = config.kv_transfer_config
+    if transfer is None or transfer.kv_connector is None:
+        return []
+    if transfer.kv_connector == MULTI:
+        return transfer.kv_connector_extra_config.get("connectors", [])
+    return [vars(transfer)]
+
+
+def connector_of(settings: Settings) -> Connector | None:
+    """None if it is not served, which includes a class from somebody else's module."""
+    module = settings.get("kv_connector_module_path")
+    if module and not module.startswith(OUR_PACKAGE):
+        return None
+    for connector in CONNECTORS:
+        if settings.get("kv_connector") in (connector.name, *connector.aliases):
+            return connector
+    return None
+
+
+def adopt(config: VllmConfig) -> None:
+    """Points each served connector at its class. vLLM's copies of a configuration repeat this."""
+    for settings in settings_of(config):
+        if connector := connector_of(settings):
+            settings["kv_connector"] = connector.name
+            settings["kv_connector_module_path"] = connector.module
