@@ -46,9 +46,13 @@ def own_environment():
 
 @pytest.fixture(scope="session")
 def every_setting(configure, checkpoints):
-    """Those of a model that takes images, beside a draft."""
+    """Those of a model that takes images, beside a draft and a connector."""
     from tests.support import media
     from vllm_ascend.deployment.settings.review import settings_of
 
     speculation = {"method": "ngram", "num_speculative_tokens": 2}
-    return list(settings_of(configure(media.write(checkpoints), speculative_config=speculation)))
+    transfer = {"kv_connector": "MooncakeConnector", "kv_role": "kv_both"}
+    config = configure(
+        media.write(checkpoints), speculative_config=speculation, kv_transfer_config=transfer
+    )
+    return list(settings_of(config))
