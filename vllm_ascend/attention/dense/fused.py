@@ -43,10 +43,19 @@ def _no_lse(device: torch.device) -> Tensor:
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, output: Tensor, /, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor | None = None,
+    /,
+    **options: Any,
 ) -> None:
+    """`lse` takes the log-sum-exp, if `options` has softmax_lse_flag."""
+    if lse is None:
+        lse = _no_lse(output.device)
     operator = torch_npu.npu_fused_infer_attention_score.out.op  # Skips a Python frame.
-    operator(query, key, value, out=[output, _no_lse(output.device)], **options)
+    operator(query, key, value, out=[output, lse], **options)
 
 
 def _fitted_arguments(
@@ -115,7 +124,12 @@ class FusedMetadata(AttentionMetadata):
         return self.once(("eager", num_rows), make)
 
     def capture(
-        self, graph: AclGraph, inputs: tuple[Tensor, ...], options: dict[str, Any], output: Tensor
+        self,
+        graph: AclGraph,
+        inputs: tuple[Tensor, ...],
+        options: dict[str, Any],
+        output: Tensor,
+        lse: Tensor | None = None,
     ) -> None:
         """Adds a task that takes the lengths of whatever batch a replay is for."""
         query, *caches = inputs
@@ -131,7 +145,7 @@ class FusedMetadata(AttentionMetadata):
             torch_npu.npu_fused_infer_attention_score.out,
             weak_ref(query),
             *caches,
-            out=[weak_ref(output), _no_lse(output.device)],
+            out=[weak_ref(output), _no_lse(output.device) if lse is None else weak_ref(lse)],
             workspace=weak_ref(workspace),
             **options,
         )

@@ -33,7 +33,7 @@ class LatentMetadata(fused.FusedMetadata):
         starts = [0, *query_ends]
         num_short = len(query_ends)
         # vLLM sorts requests by their rows. Only a dummy has more of them than keys.
-        while expands and num_short:
+        while expands and self.causal and num_short:
             rows = query_ends[num_short - 1] - starts[num_short - 1]
             if not expanded.MIN_ROWS <= rows <= kv_lens[num_short - 1]:
                 break
@@ -57,7 +57,8 @@ class LatentMetadata(fused.FusedMetadata):
             for first in range(start, end, MAX_ROWS):
                 last = min(first + MAX_ROWS, end)
                 piece_ends.append(last)
-                piece_kv_lens.append(max(kv_lens[request] - (end - last), last - first))
+                hidden_keys = end - last if self.causal else 0
+                piece_kv_lens.append(max(kv_lens[request] - hidden_keys, last - first))
                 owners.append(request)
         if owners == list(range(len(owners))):
             block_table = block_table[: len(owners)]
@@ -208,7 +209,7 @@ class FusedLatentAttention(LatentAttention):
             "input_layout": "TND",
             "block_size": BLOCK_SIZE,
         }
-        if not metadata.one_row_each:
+        if metadata.causal and not metadata.one_row_each:
             options.update(sparse_mode=CAUSAL, atten_mask=self._mask)
         # Only the operator's first version has a quick task update. On contiguous caches it runs
         # the same code as the second (aclnn_fused_infer_attention_score_inner.cpp).

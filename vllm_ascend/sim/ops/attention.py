@@ -290,6 +290,7 @@ def _latent_call(query: Tensor, key: Tensor, value: Tensor, options: dict[str, A
         "actual_seq_lengths_kv": "actual_seq_kvlen",
         "num_heads": "num_query_heads",
         "scale": "softmax_scale",
+        "softmax_lse_flag": "return_softmax_lse",
     }
     renamed = {names.get(name, name): option for name, option in options.items()}
     return latent._Call(query, key, value, **renamed)
