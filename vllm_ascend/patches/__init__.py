@@ -26,6 +26,7 @@ EVERYWHERE = (
 )
 IN_WORKER = (
     "adaptive_confidence",
+    "aligned_cache",
     "cuda_names",
     "delta_warm_up",
     "draft_graph_sizes",

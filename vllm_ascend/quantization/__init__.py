@@ -46,7 +46,7 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
         described = description.read(model)
         unsupported = list(description.unsupported(described))
         if not unsupported:
-            files = _local_files(model)
+            files = local_files(model)
             tensors.check_files(map(str, files))
             # A hub's cache may hold only some of the files.
             has_all_files = bool(files) and Path(model.model).is_dir()
@@ -85,7 +85,7 @@ def causes(model: ModelConfig, subject: str) -> Iterator[str]:
         yield f"{subject} disagrees with its ModelSlim description: {listed}."
 
 
-def _local_files(model: ModelConfig) -> list[Path]:
+def local_files(model: ModelConfig) -> list[Path]:
     config_file = try_get_local_file(model.model, "config.json", model.revision)
     if not isinstance(config_file, Path):
         return []

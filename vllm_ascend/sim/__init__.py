@@ -67,6 +67,7 @@ def install(chip: str) -> None:
         npu_fusion_attention=_training_attention,
         _C=types.SimpleNamespace(
             _weak_ref_tensor=torch.ops.npu_sim.weak_alias.default,
+            _construct_storage_from_data_pointer=torch._C._construct_storage_from_data_pointer,
             _npu_fused_infer_attention_score_out_graph=update_in_graph,
         ),
         __spec__=importlib.machinery.ModuleSpec("torch_npu", None),

@@ -16,6 +16,7 @@ MATMULS = {"aten::mm", "aten::addmm", "aten::bmm"}
 
 def bind(library: torch.library.Library) -> None:
     library.impl("copy_", copies.copy, "PrivateUse1")
+    library.impl("_foreach_copy_", copies.copy_each, "PrivateUse1")
     library.impl("_to_copy", copies.convert, "PrivateUse1")
     library.impl("_local_scalar_dense", copies.read_scalar, "PrivateUse1")
     library.impl("record_stream", streams.record_stream, "PrivateUse1")

@@ -8,6 +8,9 @@ import torch
 from vllm_ascend.sim import hazards, streams
 from vllm_ascend.sim.launch import host_alias
 
+# The arrays of a batch take 72 bytes a copy, on a stack that may be as small as 2 MiB.
+MAX_BATCH = (2 << 20) // 72
+
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     # Raise now for a bad shape, as PyTorch does, although the copy may run later.
@@ -21,6 +24,39 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
     else:
         _submit("copy", target, source)
     return target
+
+
+def copy_each(
+    targets: list[torch.Tensor], sources: list[torch.Tensor], non_blocking: bool = False
+) -> None:
+    """`torch._foreach_copy_`. Between the host and the device it is one batch of raw copies."""
+    pairs = list(zip(targets, sources, strict=True))
+    directions = {(target.is_cpu, source.is_cpu) for target, source in pairs}
+    if directions in ({(True, False)}, {(False, True)}):
+        _check_batch(pairs, non_blocking)
+    for target, source in pairs:
+        copy(target, source, non_blocking)
+
+
+def _check_batch(pairs: list[tuple[torch.Tensor, torch.Tensor]], non_blocking: bool) -> None:
+    """op-plugin's memcpyBatch passes on addresses and lengths (ForeachCopyKernelOpApi.cpp)."""
+    if len(pairs) > MAX_BATCH:
+        raise RuntimeError(f"A batch of {len(pairs)} copies could overflow torch_npu's stack.")
+    for target, source in pairs:
+        is_raw = target.is_contiguous() and source.is_contiguous()
+        if not is_raw or (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise RuntimeError("A batch of copies ignores strides, and converts nothing.")
+        on_host, on_device = (target, source) if target.is_cpu else (source, target)
+        for byte in _ends(on_device):
+            if torch.ops.npu_sim.pool_of.default(byte.data_ptr()) < 0:
+                raise streams.device_error(107000, "A copy reaches outside the device's memory")
+        if non_blocking and not all(host_alias(byte).is_pinned() for byte in _ends(on_host)):
+            raise RuntimeError("A batch of copies with unpinned memory would make the host wait.")
+
+
+def _ends(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    flat = tensor.view(-1)
+    return flat[:1], flat[-1:]
 
 
 def _submit(name: str, target: torch.Tensor, source: torch.Tensor) -> None:

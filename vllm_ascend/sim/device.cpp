@@ -21,6 +21,7 @@ constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr uint16_t kPoison = 0x7FFF;  // NaN in fp16, bf16 and fp32; a huge integer.
 constexpr int kStreamPool = 32;       // torch_npu's NPUStream.cpp
 constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kLargeAlignment = 16 << 10;  // kAlignRoundLarge, in NPUAllocatorConfig.h
 
 struct Block {
   size_t size;
@@ -62,9 +63,13 @@ void* poisoned(size_t size, bool untouched = false) {
   return data;
 }
 
+// A large block starts this far into a huge page, since torch_npu aligns it no further.
+size_t skew(size_t size) { return size < kHugePage ? 0 : kLargeAlignment; }
+
 void give_back(void* data) {
-  state.reserved -= state.device.extract(uintptr_t(data)).mapped().size;
-  std::free(data);
+  size_t size = state.device.extract(uintptr_t(data)).mapped().size;
+  state.reserved -= size;
+  std::free(static_cast<char*>(data) - skew(size));
 }
 
 struct DeviceMemory final : c10::DeviceAllocator {
@@ -93,7 +98,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
                        "NPU out of memory. Tried to allocate ", size >> 20, " MiB with ",
                        state.reserved >> 20, " of ", state.capacity >> 20,
                        " MiB in use. VLLM_ASCEND_SIM_GIB sets the software NPU's memory.");
-      data = poisoned(size, scratch);
+      data = static_cast<char*>(poisoned(skew(size) + size, scratch)) + skew(size);
       state.device[uintptr_t(data)] = {size, current_pool, scratch};
       state.peak_reserved = std::max(state.peak_reserved, state.reserved += size);
     }

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import re
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -124,10 +125,22 @@ def test_placeholder_metrics():
     assert (upstream.num_drafts, patched.num_drafts, patched.num_draft_tokens) == (1, 1, 3)
 
 
+def test_aligned_cache():
+    from vllm_ascend.patches import aligned_cache
+
+    assert "return torch.zeros(buf_size" in inspect.getsource(aligned_cache.upstream)
+    assert "= _allocate_kv_cache_buffer(raw_size" in source("v1/worker/utils.py")
+
+
 def test_cuda_names():
+    from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.worker import (
+        MooncakeStoreWorker,
+    )
+
     text = source("v1/worker/gpu/model_runner.py", "v1/worker/gpu/cudagraph_utils.py")
     text += source("compilation/breakable_cudagraph.py", "v1/worker/gpu/pp_utils.py")
     text += inspect.getsource(vllm.distributed.parallel_state.graph_capture)
+    text += textwrap.dedent(inspect.getsource(MooncakeStoreWorker.wait_for_save))
     calls = (ast.unparse(n.func) for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Call))
     called = {name.removeprefix("torch.cuda.") for name in calls if name.startswith("torch.cuda.")}
     assert called == set(cuda_names.NAMES)
