@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import quantised
 from tests.support.checkpoints import EOS
+from tests.support.kimi import write_picture_settings
 
 # Only routed experts are left to quantise, as in Kimi's releases.
 IGNORED = [
@@ -104,10 +105,7 @@ def write_kimi_k25_config(folder):
         vision_config=dict(vt_num_hidden_layers=1, text_hidden_size=text_config["hidden_size"]),
     )
     path.write_text(json.dumps(config))
-    # vLLM reads this file even if it serves only text.
-    pictures = dict(merge_kernel_size=2, temporal_merge_kernel_size=4, patch_size=14)
-    pictures.update(image_mean=[0.5] * 3, image_std=[0.5] * 3)
-    Path(folder, "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": pictures}))
+    write_picture_settings(folder)
 
 
 def as_kimi_k25(folder):

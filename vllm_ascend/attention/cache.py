@@ -56,17 +56,18 @@ def max_num_blocks(config: VllmConfig, groups: list[KVCacheGroup]) -> int | None
 
 
 def place_layers(config: VllmConfig, groups: list[KVCacheGroup], num_blocks: int) -> KVCacheConfig:
-    """As vLLM places them, but for a lone group, where each page size gets its own region."""
-    if len(groups) != 1:
+    """As vLLM places them, but in a lone group or a hybrid, each page size gets its own region."""
+    if len(groups) != 1 and not cache_kind_of(config.model_config).holds_states:
         return get_kv_cache_config_from_groups(config, groups, num_blocks)
-    (group,) = groups
     layers_by_page: dict[int, list[str]] = {}
-    for name, spec in group.kv_cache_specs.items():
-        layers_by_page.setdefault(spec.page_size_bytes, []).append(name)
+    for group in groups:
+        for name, spec in group.kv_cache_specs.items():
+            layers_by_page.setdefault(spec.page_size_bytes, []).append(name)
     tensors = []
     size = 0
     for layers in layers_by_page.values():
-        region = get_kv_cache_config_from_groups(config, [group.for_layers(layers)], num_blocks)
+        parts = [group.for_layers(layers) for group in groups]
+        region = get_kv_cache_config_from_groups(config, parts, num_blocks)
         tensors += [replace(t, offset=size + t.offset) for t in region.kv_cache_tensors]
         size += region.kv_cache_tensors[0].size
     tensors = [replace(tensor, size=size) for tensor in tensors]

@@ -17,6 +17,7 @@ ROUTING_FEATURES = (
     "a routing bias",
     "a routed scaling factor",
     "silu experts",
+    "situ experts",
     "shared experts",
     "sqrtsoftplus scoring",
     "hash routing",

@@ -33,6 +33,8 @@ class Family:
     drops_output_bias: bool = False
     # vLLM's model gives all layers one window, even where config.json gives it to only some.
     has_one_window: bool = False
+    # The values of hidden_act that vLLM's model computes as the publisher's does.
+    activations: tuple[str, ...] = ("silu",)
 
 
 _DEEPSEEK_V32_MTP = OwnDraft("DeepseekV32MTPModel", ".latent_mtp:AscendDeepSeekMtp")
@@ -107,6 +109,18 @@ _ROWS = (
         mtp=OwnDraft("DeepSeekMTPModel", ".latent_mtp:AscendDeepSeekMtp"),
     ),
     Family(name="Kimi-K2.5 and K2.6", architecture="KimiK25ForConditionalGeneration"),
+    Family(
+        name="Kimi-Linear",
+        architecture="KimiLinearForCausalLM",
+        model_class=".kimi:AscendKimiLinear",
+        activations=("silu", "situ"),
+    ),
+    Family(
+        name="Kimi-K3",
+        architecture="KimiK3ForConditionalGeneration",
+        model_class=".kimi:AscendKimiK3",
+        activations=("silu", "situ"),
+    ),
     Family(
         name="DeepSeek-V3.2",
         architecture="DeepseekV32ForCausalLM",

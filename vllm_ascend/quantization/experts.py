@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_ascend.checkpoints.schemes import Scheme
-from vllm_ascend.ops.activation import swiglu
+from vllm_ascend.ops.activation import activate, has_plain_swiglu
 from vllm_ascend.ops.moe.experts import AscendMoEMethodBase
 from vllm_ascend.quantization.operators import Quantizer
 
@@ -61,8 +61,8 @@ class QuantisedMoEMethod(AscendMoEMethodBase):
             )
 
 
-def quantised_swiglu(gate_up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+def activate_and_quantise(layer: RoutedExperts, gate_up: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 input of the experts' second product, and the scale of each of its rows."""
-    # The operator that quantises SwiGLU's result cannot clamp.
-    activated = _BY_ROW.swiglu(gate_up) if limit is None else _BY_ROW(swiglu(gate_up, limit))
+    is_fused = has_plain_swiglu(layer)
+    activated = _BY_ROW.swiglu(gate_up) if is_fused else _BY_ROW(activate(layer, gate_up))
     return activated.data, activated.scale

@@ -14,7 +14,10 @@ MODELS = "vllm.model_executor.models"
 LATENT_LAYER = "vllm_ascend.attention.latent.layer.AscendLatentLayer"
 COMPRESSED_LAYER = "vllm_ascend.attention.deepseek_v4.layer.CompressedAttention"
 DELTA_LAYER = "vllm_ascend.attention.recurrent.layer.AscendGatedDeltaNet"
+KDA_LAYER = "vllm_ascend.attention.recurrent.kda.KdaLayer"
+KIMI = "vllm.models.kimi_k3.xpu.linear"
 GATED_MLPS = (
+    f"{KIMI}.KimiMLP",
     f"{MODELS}.deepseek_v2.DeepseekV2MLP",
     f"{MODELS}.glm4_moe.Glm4MoeMLP",
     f"{MODELS}.llama.LlamaMLP",
@@ -41,7 +44,15 @@ INPUT_READERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(GATED_MLPS, ("gate_up_proj", "expert_gate")),
     **dict.fromkeys(DENSE_ATTENTION, ("qkv_proj",)),
     f"{MODELS}.deepseek_v2.DeepseekV2MLAAttention": ("mla_attn",),
-    LATENT_LAYER: ("fused_qkv_a_proj", "q_proj", "kv_a_proj_with_mqa", "indexer.wk_weights_proj"),
+    f"{KIMI}.KimiMLAAttention": ("mla_attn",),
+    LATENT_LAYER: (
+        "fused_qkv_a_proj",
+        "q_proj",
+        "kv_a_proj_with_mqa",
+        "g_proj",
+        "indexer.wk_weights_proj",
+    ),
+    KDA_LAYER: ("in_proj_qkv", "in_proj_gates"),
     DELTA_LAYER: ("in_proj_qkvz", "in_proj_ba"),
 }
 
@@ -107,6 +118,7 @@ PAIRS: dict[str, Pairs | Callable[[nn.Module], Pairs]] = {
     f"{MODELS}.qwen3_eagle3.Qwen3Eagle3DecoderLayer": _eagle3_layer,
     f"{MODELS}.qwen3_moe.Qwen3MoeDecoderLayer": DECODER_LAYER,
     f"{MODELS}.qwen3_next.Qwen3NextDecoderLayer": _qwen3_next_layer,
+    f"{KIMI}.KimiDecoderLayer": DECODER_LAYER,
     LATENT_LAYER: {"q_a_layernorm": ("q_b_proj", "indexer.wq_b")},
     COMPRESSED_LAYER: {"q_norm": ("wq_b", "indexer.wq_b")},
 }

@@ -16,7 +16,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.utils.mem_constants import MiB_bytes
 
 from vllm_ascend.checkpoints.schemes import Scheme
-from vllm_ascend.ops.activation import swiglu
+from vllm_ascend.ops.activation import activate
 from vllm_ascend.ops.moe.experts import GROUPING
 from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod
 from vllm_ascend.quantization.nibbles import LOW_HALVES, SIGN_BITS, moved_down, moved_up
@@ -60,7 +60,7 @@ class W4A16MoEMethod(QuantisedMoEMethod):
         layer: RoutedExperts, rows: Tensor, scales: Tensor, group_list: Tensor, dtype: torch.dtype
     ) -> Tensor:
         rows = _grouped_matmul(rows, layer.w13_weight_packed, layer.w13_weight_scale, group_list)
-        rows = swiglu(rows, layer.swiglu_limit)
+        rows = activate(layer, rows)
         return _grouped_matmul(rows, layer.w2_weight_packed, layer.w2_weight_scale, group_list)
 
     @override

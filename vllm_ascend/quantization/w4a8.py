@@ -14,8 +14,9 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.utils import refill_derived
 from vllm.utils.mem_constants import MiB_bytes
 
+from vllm_ascend.ops.activation import has_plain_swiglu
 from vllm_ascend.ops.moe.experts import GROUPING
-from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod, quantised_swiglu
+from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod, activate_and_quantise
 from vllm_ascend.quantization.nibbles import high_times_16, low_plus_8
 from vllm_ascend.quantization.operators import lay_out
 
@@ -68,7 +69,7 @@ class W4A8MoEMethod(QuantisedMoEMethod):
         # Rows are a step's largest tensors, so each goes as soon as it is spent. The caller still
         # holds the first ones, which the operator has overwritten.
         rows.data = rows.new_empty(0)
-        rows, scales = quantised_swiglu(gate_up, layer.swiglu_limit)
+        rows, scales = activate_and_quantise(layer, gate_up)
         del gate_up
         return _grouped_matmul(layer, "w2", rows, scales, group_list, dtype)
 
@@ -78,7 +79,7 @@ class W4A8MoEMethod(QuantisedMoEMethod):
         # Two int8 values take the room of one.
         first_product = hidden_size // 2 + 2 * intermediate_size
         activation = 2 * intermediate_size + intermediate_size // 2
-        if layer.swiglu_limit is not None:
+        if not has_plain_swiglu(layer):
             activation += intermediate_size
         second_product = intermediate_size // 2 + hidden_size
         return max(first_product, activation, second_product)

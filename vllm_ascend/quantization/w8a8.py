@@ -27,8 +27,9 @@ from vllm.model_executor.parameter import (
 from vllm.model_executor.utils import refill_derived
 
 from vllm_ascend.checkpoints.schemes import Scheme
+from vllm_ascend.ops.activation import has_plain_swiglu
 from vllm_ascend.ops.moe.experts import GROUPING
-from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod, quantised_swiglu
+from vllm_ascend.quantization.experts import Parameters, QuantisedMoEMethod, activate_and_quantise
 from vllm_ascend.quantization.operators import (
     Quantizer,
     StaticQuantizer,
@@ -170,10 +171,9 @@ class Int8LinearMethod(LinearMethodBase):
         return output.view(*x.shape[:-1], -1)
 
 
-def fuses_swiglu(w13_weight: Tensor, swiglu_limit: float | None) -> bool:
+def fuses_swiglu(w13_weight: Tensor, is_plain_swiglu: bool) -> bool:
     """Whether one operator does the experts' first product, SwiGLU and the next quantisation."""
-    # That operator cannot clamp.
-    return swiglu_limit is None and fills_tiles(w13_weight) and w13_weight.shape[-1] <= WIDEST_FUSED
+    return is_plain_swiglu and fills_tiles(w13_weight) and w13_weight.shape[-1] <= WIDEST_FUSED
 
 
 def scale_dtype(dtype: torch.dtype, fused: bool) -> torch.dtype:
@@ -235,7 +235,7 @@ class Int8MoEMethod(QuantisedMoEMethod):
             # The operator wants a scale for each channel, even if the checkpoint has fewer.
             saved = getattr(layer, f"{name}_weight_scale").data.view(len(weight), -1, 1)
             scales = saved.expand(-1, -1, weight.shape[-1] // saved.shape[1]).flatten(1)
-            fused = name == "w13" and fuses_swiglu(weight, layer.swiglu_limit)
+            fused = name == "w13" and fuses_swiglu(weight, has_plain_swiglu(layer))
             dtype = scale_dtype(layer.params_dtype, fused)
             refill_derived(layer, f"{name}_scales", scales.to(dtype).contiguous())
 
@@ -243,14 +243,14 @@ class Int8MoEMethod(QuantisedMoEMethod):
     def compute(
         layer: RoutedExperts, rows: Tensor, scales: Tensor, group_list: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        w13, limit = layer.w13_weight, layer.swiglu_limit
-        if fuses_swiglu(w13, limit):
+        w13 = layer.w13_weight
+        if fuses_swiglu(w13, has_plain_swiglu(layer)):
             rows, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
                 rows, [w13], [layer.w13_scales], scales, group_list, group_list_type=1
             )
         else:
             gate_up = _grouped_matmul(rows, scales, w13, layer.w13_scales, group_list, dtype)
-            rows, scales = quantised_swiglu(gate_up, limit)
+            rows, scales = activate_and_quantise(layer, gate_up)
         return _grouped_matmul(rows, scales, layer.w2_weight, layer.w2_scales, group_list, dtype)
 
     @override
@@ -258,7 +258,7 @@ class Int8MoEMethod(QuantisedMoEMethod):
         hidden_size, intermediate_size = layer.hidden_size, layer.intermediate_size_per_partition
         gate_up_size = 2 * intermediate_size
         inputs = (hidden_size + intermediate_size) // 2  # Two int8 values take the room of one.
-        if fuses_swiglu(layer.w13_weight, layer.swiglu_limit):
+        if fuses_swiglu(layer.w13_weight, has_plain_swiglu(layer)):
             # Gate and up wait in an int32 workspace, according to
             # grouped_matmul_swiglu_quant_v2_fusion_tiling.cpp.
             return inputs + max(2 * gate_up_size, hidden_size)

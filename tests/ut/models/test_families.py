@@ -10,9 +10,10 @@ from vllm_ascend.models.families import FAMILIES, model_classes
 def test_every_family_of_text_models_is_compared_with_transformers():
     tables = families.SERVED, families.MORE_OPTIONS, latent.FAMILIES, routed.FAMILIES
     model_types = {model_type for table in tables for model_type, _ in table.values()}
-    model_types |= {"qwen3_next", "deepseek_v4"}  # These have test files of their own.
+    model_types |= {"qwen3_next", "deepseek_v4", "kimi_linear"}  # These have their own files.
     compared = {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] for model_type in model_types}
     compared.add("KimiK25ForConditionalGeneration")  # Its text, in test_four_bit.py.
+    compared.add("KimiK3ForConditionalGeneration")  # Its text, in test_kimi.py.
     assert compared == {key for key, family in FAMILIES.items() if not family.tower}
 
 

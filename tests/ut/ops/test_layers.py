@@ -5,6 +5,7 @@ import torch
 from vllm import ir
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
@@ -102,7 +103,9 @@ def test_the_ranks_shares_of_the_experts_add_up(chosen):
 
     def share(experts, expert_map):
         w13, w2 = gate_up[experts].mT, down[experts].mT
-        layer = SimpleNamespace(w13_weight=w13, w2_weight=w2, swiglu_limit=None)
+        layer = SimpleNamespace(
+            w13_weight=w13, w2_weight=w2, swiglu_limit=None, activation=MoEActivation.SILU
+        )
         if expert_map is not None:
             expert_map = torch.tensor(expert_map, dtype=torch.int32, device="npu")
         dispatcher = AllGatherDispatcher(len(w2), expert_map)

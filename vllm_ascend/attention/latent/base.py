@@ -1,6 +1,7 @@
 """What dense and sparse latent attention share: the cache's layout and the absorbed products."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.attention.backend import AttentionImplBase
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ascend.attention.backend import AscendBackend
 from vllm_ascend.attention.kind import AscendLayer
@@ -84,6 +86,14 @@ class PlaneBackend(AscendBackend):
     @override
     def is_mla(cls) -> bool:
         return True
+
+    @classmethod
+    @override
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """vLLM sizes a hybrid's blocks by a whole entry, but only the latent shares their pool."""
+        if spec.head_size == LATENT_SIZE + ROPE_SIZE:
+            return replace(spec, head_size=LATENT_SIZE)
+        return spec
 
 
 class NoPrefillBackend:

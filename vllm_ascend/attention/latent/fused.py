@@ -82,6 +82,7 @@ class LatentMetadataBuilder(fused.FusedMetadataBuilder):
         budget = self.vllm_config.scheduler_config.max_num_batched_tokens
         self._make_metadata = functools.partial(LatentMetadata, token_budget=budget)
         self._filler_rows = MAX_ROWS
+        self._pairs_blocks = False  # Even beside states, no values lie between the latents.
 
 
 def _operator_view(plane: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ def latent_inputs_kernel(
     norm_weight = tl.load(weight + latent_dims).to(tl.float32)
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
         row = tl.cast(token, tl.int64)
-        cos, sin = load_angles(cos_sin_cache, tl.load(positions + row), ROPE_DIM // 2)
+        if cos_sin_cache is not None:
+            cos, sin = load_angles(cos_sin_cache, tl.load(positions + row), ROPE_DIM // 2)
         query_row = query + row * NUM_HEADS * (NOPE_DIM + ROPE_DIM)
         q_nope_row = q_nope_out + row * PADDED_HEADS * Q_NOPE_STRIDE
         q_pe_row = q_pe_out + row * PADDED_HEADS * Q_PE_STRIDE
@@ -74,7 +75,9 @@ def latent_inputs_kernel(
             q_nope = tl.load(query_row + offsets + nope_dims, mask=is_real & is_nope, other=0.0)
             tl.store(q_nope_row + heads * Q_NOPE_STRIDE + nope_dims, q_nope, mask=is_nope)
             q_pe = tl.load(query_row + NOPE_DIM + offsets + rope_dims, mask=is_real, other=0.0)
-            tl.store(q_pe_row + heads * Q_PE_STRIDE + rope_dims, rotate_pairs(q_pe, cos, sin))
+            if cos_sin_cache is not None:
+                q_pe = rotate_pairs(q_pe, cos, sin)
+            tl.store(q_pe_row + heads * Q_PE_STRIDE + rope_dims, q_pe)
         if token < num_slots:
             slot = tl.load(slot_mapping + row).to(tl.int64)
             if slot >= 0:  # Padding has slot -1.
@@ -88,7 +91,9 @@ def latent_inputs_kernel(
                     scales_out = scale_cache + slot * SCALE_STRIDE
                     _store_quantized(kv_c_out, scales_out, kv_c, QUANT_TILE_SIZE)
                 k_pe = tl.load(kv + row * kv_stride + KV_LORA_RANK + rope_dims)
-                tl.store(k_pe_cache + slot * K_PE_STRIDE + rope_dims, rotate_pairs(k_pe, cos, sin))
+                if cos_sin_cache is not None:
+                    k_pe = rotate_pairs(k_pe, cos, sin)
+                tl.store(k_pe_cache + slot * K_PE_STRIDE + rope_dims, k_pe)
                 if index_key is not None:
                     index_dims = tl.arange(0, INDEX_DIM)
                     key = tl.load(index_key + row * INDEX_DIM + index_dims)
@@ -97,7 +102,7 @@ def latent_inputs_kernel(
 
 def store_and_rotate(
     positions: Tensor,
-    cos_sin_cache: Tensor,
+    cos_sin_cache: Tensor | None,
     query: Tensor,
     kv: Tensor,
     weight: Tensor,
@@ -110,11 +115,12 @@ def store_and_rotate(
 
     Returns `query` as q_nope and a rotated q_pe, with heads of zeros up to a power of two. The
     int8 cache's operator wants them joined, so there each head of q_nope ends with its q_pe.
+    Without a `cos_sin_cache`, nothing is rotated.
     """
     tiling.check_positions(positions, query)
     num_tokens, num_heads, head_dim = query.shape
     kv_lora_rank = len(weight)
-    rope_dim = cos_sin_cache.shape[1]
+    rope_dim = kv.shape[1] - kv_lora_rank if cos_sin_cache is None else cos_sin_cache.shape[1]
     nope_dim = head_dim - rope_dim
     padded_heads = triton.next_power_of_2(num_heads)
     if planes[0].dtype == torch.int8:
@@ -144,7 +150,7 @@ def store_and_rotate(
     kv = tiling.dense_rows(kv)
     latent_inputs_kernel[tiling.token_grid(num_tokens)](
         positions.contiguous(),
-        cos_sin_cache.contiguous(),
+        None if cos_sin_cache is None else cos_sin_cache.contiguous(),
         query.contiguous(),
         kv,
         weight,

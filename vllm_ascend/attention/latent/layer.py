@@ -25,7 +25,6 @@ from vllm_ascend.attention.latent.base import LatentAttention, PlaneBackend
 from vllm_ascend.attention.latent.fused import FusedLatentAttention
 from vllm_ascend.attention.latent.inputs_kernel import store_and_rotate
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
-from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.kernels.layers.rotary import rotate
 
 
@@ -53,7 +52,7 @@ class Plane(AscendLayer, torch.nn.Module, AttentionLayerBase):
     @override
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         spec = MLAAttentionSpec(
-            block_size=BLOCK_SIZE,
+            block_size=vllm_config.cache_config.block_size,
             num_kv_heads=1,
             max_tp_shards=1,
             head_size=self.width,
@@ -92,7 +91,7 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
     fused_qkv_a_proj: torch.nn.Module
     q_a_layernorm: torch.nn.Module
     q_b_proj: torch.nn.Module
-    rotary_emb: torch.nn.Module
+    rotary_emb: torch.nn.Module | None
     indexer: torch.nn.Module
     indexer_rope_emb: torch.nn.Module
     topk_indices_buffer: Tensor
@@ -137,10 +136,8 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             yield f"{self.num_heads} latent heads on one rank"
         if self.qk_nope_head_dim % 16 or self.v_head_dim % 16:
             yield "latent heads that 16 does not divide"
-        if self.rotary_emb is None or self.rotary_emb.is_neox_style:
+        if self.rotary_emb is not None and self.rotary_emb.is_neox_style:
             yield "latent attention without interleaved rotary pairs"
-        if self.g_proj is not None:
-            yield "gated latent attention"
         if self.indexer is not None:
             yield from _indexer_features(self.indexer)
 
@@ -178,10 +175,10 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             query.new_empty(num_tokens * self.row_width() - held + workspace)
             output = query.new_zeros(output_shape)
         else:
-            norm = self.kv_a_layernorm
+            norm, rope = self.kv_a_layernorm, self.rotary_emb
             q_nope, q_pe = store_and_rotate(
                 positions,
-                self.rotary_emb._match_cos_sin_cache_dtype(query),
+                None if rope is None else rope._match_cos_sin_cache_dtype(query),
                 query,
                 kv,
                 norm.weight,
@@ -197,6 +194,8 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             else:
                 output = query.new_empty(output_shape)
                 self._attend_between_graphs(output, q_nope, q_pe, *scoring)
+        if self.g_proj is not None:
+            output = output * self.g_proj(hidden_states)[0].sigmoid_()
         return output if skip_o_proj else self.o_proj(output)[0]
 
     def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:

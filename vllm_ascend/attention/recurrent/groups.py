@@ -5,9 +5,35 @@ from dataclasses import replace
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-from vllm.v1.kv_cache_interface import KVCacheGroup
+from vllm.v1.kv_cache_interface import KVCacheGroup, MLAAttentionSpec
+
+from vllm_ascend.attention.kind import Grouping, LayerConfigs
+from vllm_ascend.attention.latent.limits import LATENT_SIZE
 
 GROUP_COST = 0.02  # Each group takes host time in every step, so one must save this much memory.
+
+
+def group_hybrid(layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
+    """A latent shares the pool with the states. Its narrower planes only join its block table.
+
+    vLLM would give them larger blocks, to make their pages equal, and so a table of their own.
+    """
+    planes = {
+        name: layer.spec
+        for name, layer in layers.items()
+        if isinstance(layer.spec, MLAAttentionSpec) and layer.spec.head_size != LATENT_SIZE
+    }
+    pooled = {name: layer for name, layer in layers.items() if name not in planes}
+    groups = regroup(as_vllm_does(pooled))
+    for group in groups:
+        modules = tuple(f"{name.rpartition('.')[0]}." for name in _latents(group))
+        group.kv_cache_specs |= {name: planes[name] for name in planes if name.startswith(modules)}
+    return groups
+
+
+def _latents(group: KVCacheGroup) -> list[str]:
+    specs = group.kv_cache_specs
+    return [name for name in specs if isinstance(specs[name], MLAAttentionSpec)]
 
 
 def regroup(groups: list[KVCacheGroup]) -> list[KVCacheGroup]:

@@ -1,4 +1,4 @@
-"""Gated delta layers, which keep a state in place of keys, between layers of ordinary attention."""
+"""Gated delta layers and KDA, which keep a state in place of keys, between layers of attention."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,11 @@ from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayout
 
 from vllm_ascend.attention.dense.kind import flash_flag
 from vllm_ascend.attention.kind import AttentionKind, Grouping, LayerConfigs
-from vllm_ascend.attention.recurrent.groups import regroup
+from vllm_ascend.attention.recurrent.groups import group_hybrid
 
 
 class GatedDeltaKind(AttentionKind):
-    features = ("gated delta nets",)
+    features = ("gated delta nets", "KDA")
     layer_module = "vllm_ascend.attention.recurrent.layer"
     # A state is one piece and shares its block's memory, so a block's keys and values must be too.
     kv_cache_layout = KVCacheLayout.LBHNC
@@ -26,7 +26,12 @@ class GatedDeltaKind(AttentionKind):
             yield f"{flag} FLASH_ATTN for a hybrid model is not supported on Ascend. Remove it."
 
     def sharded_sizes(self, model: ModelConfig) -> dict[str, int]:
-        return {"delta key heads": getattr(model.hf_text_config, "linear_num_key_heads", 0)}
+        config = model.hf_text_config
+        kda_config = getattr(config, "linear_attn_config", None) or {}
+        return {
+            "delta key heads": getattr(config, "linear_num_key_heads", 0),
+            "KDA heads": kda_config.get("num_heads", 0),
+        }
 
     def group_layers(self, layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
-        return regroup(as_vllm_does(layers))
+        return group_hybrid(layers, as_vllm_does)

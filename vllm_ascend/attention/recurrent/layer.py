@@ -3,47 +3,35 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.recurrent import prefill
-from vllm_ascend.attention.recurrent.backend import LONG, RecurrentBackend, RecurrentMetadata
-from vllm_ascend.attention.recurrent.kernels.convolution import TAPS, convolve
+from vllm_ascend.attention.recurrent.backend import LONG
+from vllm_ascend.attention.recurrent.base import RecurrentLayer, lay_out_taps
+from vllm_ascend.attention.recurrent.kernels.convolution import convolve
 from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
 from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
-from vllm_ascend.attention.recurrent.kernels.steps import fill_steps, new_steps
-
-HEAD_SIZES = (16, 32, 64, 128)
 
 
 @QwenGatedDeltaNetAttention.register_oot
-class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
+class AscendGatedDeltaNet(RecurrentLayer, QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.key_heads = self.num_k_heads // self.tp_size
         self.value_heads = len(self.A_log)
-        # The same shape, with each tap's channels side by side.
-        weight = self.conv1d.weight
-        weight.data = weight.new_empty(weight.shape[::-1]).permute(2, 1, 0)
+        self.max_num_seqs = self.vllm_config.scheduler_config.max_num_seqs
+        lay_out_taps(self.conv1d.weight)
 
     def features(self) -> Iterator[str]:
         yield "gated delta nets"
-        if self.head_k_dim != self.head_v_dim or self.head_k_dim not in HEAD_SIZES:
-            yield f"delta heads of {self.head_k_dim} by {self.head_v_dim}"
-        if self.conv_kernel_size != TAPS:
-            yield f"a convolution of width {self.conv_kernel_size}"
+        yield from super().features()
         if self.activation not in ("silu", "swish"):
             yield f"{self.activation} after a convolution"
         if self.beta_scale != 1:
             yield "linear_allow_neg_eigval"
-        if is_conv_state_dim_first():
-            yield "VLLM_SSM_CONV_STATE_LAYOUT=DS"
 
     def workspace_bytes(self) -> int:
         return prefill.workspace_bytes(self.value_heads, self.head_v_dim)
@@ -56,10 +44,6 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
         return 2 * len(self.conv1d.weight) + 3 * values + states // LONG
 
     @override
-    def get_attn_backend(self) -> type[RecurrentBackend]:
-        return RecurrentBackend
-
-    @override
     def forward(self, hidden_states: Tensor) -> Tensor:
         qkvz = self.in_proj_qkvz(hidden_states)[0]
         ba = self.in_proj_ba(hidden_states)[0]
@@ -69,12 +53,7 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
 
     @eager_break_during_capture
     def _attend(self, qkvz: Tensor, ba: Tensor, output: Tensor) -> None:
-        metadata_by_layer: Any = get_forward_context().attn_metadata
-        if metadata_by_layer is None:
-            metadata, (conv_state, ssm_state) = self._dummy_step(qkvz)
-        else:
-            metadata = metadata_by_layer[self.prefix]
-            conv_state, ssm_state = self.kv_cache
+        metadata, (conv_state, ssm_state) = self._step(qkvz)
         interleaved = self.gqa_interleaved_layout
         inputs = convolve(
             qkvz,
@@ -110,31 +89,3 @@ class AscendGatedDeltaNet(AscendLayer, QwenGatedDeltaNetAttention):
             silu=self.norm.activation == "silu",
             steps=metadata.steps,
         )
-
-    def _dummy_step(self, qkvz: Tensor) -> tuple[RecurrentMetadata, list[Tensor]]:
-        """While memory is profiled there is no cache. Many long prefills take the most."""
-        rows = len(qkvz)
-        num_reqs = min(max(rows // LONG, 1), self.vllm_config.scheduler_config.max_num_seqs)
-        starts = (torch.arange(num_reqs + 1, dtype=torch.int32) * rows // num_reqs).to(qkvz.device)
-        steps = new_steps(num_reqs, qkvz.device)
-        zeros = starts.new_zeros(num_reqs, 1)
-        fill_steps(
-            steps,
-            starts,
-            seq_lens=zeros,
-            cu_num_logits=starts,
-            num_accepted_tokens=zeros,
-            num_state_slots=1,
-            block_size=1,
-            max_num_blocks=1,
-        )
-        metadata = RecurrentMetadata(
-            steps,
-            block_table=zeros,
-            max_query_len=rows,
-            long_requests=slice(0, num_reqs),
-            long_rows=slice(0, rows),
-        )
-        pages = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
-        null_block = [qkvz.new_zeros(1, *shape, dtype=dtype) for shape, dtype in pages]
-        return metadata, null_block

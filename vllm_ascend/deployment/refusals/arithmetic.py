@@ -14,7 +14,8 @@ def causes(model: ModelConfig) -> Iterator[str]:
     family = FAMILIES.get(model.architecture)
     is_native = not model.using_transformers_backend()
     activation = getattr(model.hf_text_config, "hidden_act", "silu")
-    if model.is_moe and activation not in ("silu", "swish") and (family or not is_native):
+    served = (*family.activations, "swish") if family and is_native else ("silu", "swish")
+    if model.is_moe and activation not in served and (family or not is_native):
         yield (
             f"The model {model.model} sets hidden_act {activation}, and vLLM would give its "
             "experts silu. It is not supported on Ascend."
@@ -38,7 +39,7 @@ def causes(model: ModelConfig) -> Iterator[str]:
 
 def _misread_settings(model: ModelConfig, family: Family) -> Iterator[str]:
     text_config = model.hf_text_config
-    if text_config.hidden_act != "silu":
+    if text_config.hidden_act not in family.activations:
         yield f"hidden_act {text_config.hidden_act}"
     if family.drops_output_bias and getattr(text_config, "attention_bias", False):
         yield "attention_bias"

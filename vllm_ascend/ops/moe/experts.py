@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from vllm_ascend.ops.activation import swiglu
+from vllm_ascend.ops.activation import activate
 from vllm_ascend.ops.moe.dispatch import AllGatherDispatcher, Dispatcher
 from vllm_ascend.ops.moe.routing import route_for
 
@@ -82,6 +82,6 @@ class AscendMoEMethod(AscendMoEMethodBase, UnquantizedFusedMoEMethod):
         # The operator takes weights of (E, K, N), and reads a transposed view in place.
         w13, w2 = layer.w13_weight.mT, layer.w2_weight.mT
         (rows,) = torch_npu.npu_grouped_matmul([rows], [w13], group_list=group_list, **GROUPING)
-        rows = swiglu(rows, layer.swiglu_limit)
+        rows = activate(layer, rows)
         (rows,) = torch_npu.npu_grouped_matmul([rows], [w2], group_list=group_list, **GROUPING)
         return rows

@@ -24,6 +24,11 @@ class DeltaInputs(NamedTuple):
 
 
 @triton.jit
+def softplus(x):
+    return tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
 def _load_input(index, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS: tl.constexpr):
     """Tokens before the first are in the history, which begins at the slot that is resumed from."""
     x = tl.zeros(x_ptrs.shape, x_ptrs.dtype.element_ty)
@@ -93,7 +98,7 @@ def _store_gates(
     for token in range(first_item(dealt), num_tokens, tl.num_programs(0)):
         b_ptrs = ba_ptr + (token * GROUPS + groups) * (2 * GROUP_HEADS) + lanes
         dt = tl.load(b_ptrs + GROUP_HEADS, mask=mask, other=0.0).to(tl.float32) + dt_bias
-        log_decay = rate * (tl.maximum(dt, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(dt))))
+        log_decay = rate * softplus(dt)
         beta = tl.sigmoid(tl.load(b_ptrs, mask=mask, other=0.0).to(tl.float32))
         tl.store(gates_ptr + token * V_HEADS + heads, log_decay, mask=mask)
         tl.store(gates_ptr + (num_tokens + token) * V_HEADS + heads, tl.exp(log_decay), mask=mask)
@@ -116,6 +121,7 @@ def convolution_kernel(
     page_stride,
     num_reqs,
     num_tokens,
+    QKVZ_STRIDE: tl.constexpr,
     K_HEADS: tl.constexpr,
     V_PER_K: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -128,7 +134,6 @@ def convolution_kernel(
     TILES: tl.constexpr = PARTS * HEAD_TILES
     KEY_DIM: tl.constexpr = K_HEADS * HEAD_DIM
     CHANNELS: tl.constexpr = PARTS * KEY_DIM
-    QKVZ_STRIDE: tl.constexpr = (PARTS + V_PER_K) * KEY_DIM
     # An item is one tile of one span. Every program walks all requests and counts only the items
     # that exist, so that they go round the cores whatever the requests' lengths are.
     dealt = tl.full((), 0, tl.int32)
@@ -180,17 +185,18 @@ def convolution_kernel(
                     entry = (index - first_scored + 2).to(tl.int64)
                     tl.store(history_ptrs + entry * CHANNELS, x, mask=mask)
         dealt = (dealt + num_items) % tl.num_programs(0)
-    GROUPS: tl.constexpr = K_HEADS if INTERLEAVED else 1
-    _store_gates(
-        ba_ptr,
-        a_log_ptr,
-        dt_bias_ptr,
-        gates_ptr,
-        num_tokens,
-        dealt,
-        GROUPS=GROUPS,
-        GROUP_HEADS=K_HEADS * V_PER_K // GROUPS,
-    )
+    if gates_ptr is not None:
+        GROUPS: tl.constexpr = K_HEADS if INTERLEAVED else 1
+        _store_gates(
+            ba_ptr,
+            a_log_ptr,
+            dt_bias_ptr,
+            gates_ptr,
+            num_tokens,
+            dealt,
+            GROUPS=GROUPS,
+            GROUP_HEADS=K_HEADS * V_PER_K // GROUPS,
+        )
 
 
 def convolve(
@@ -204,24 +210,56 @@ def convolve(
     block_table: Tensor,
     interleaved: bool,
 ) -> DeltaInputs:
-    """`conv_weight` is (TAPS, channels).
+    """For the gated delta rule, whose few gates ride in the same launch.
 
     Qwen3-Next interleaves its projections by key head, and Qwen3.5 lays them end to end.
     """
-    num_tokens = len(qkvz)
-    channels = conv_weight.shape[1]
     num_v_heads = len(a_log)
-    head_dim = (qkvz.shape[1] - channels) // num_v_heads
+    gates = a_log.new_empty(3, len(qkvz), num_v_heads)
+    query, key, value = convolve_qkv(
+        qkvz,
+        conv_weight,
+        conv_state,
+        steps,
+        block_table,
+        num_v_heads=num_v_heads,
+        head_dim=(qkvz.shape[1] - conv_weight.shape[1]) // num_v_heads,
+        interleaved=interleaved,
+        ba=ba.contiguous(),
+        a_log=a_log,
+        dt_bias=dt_bias,
+        gates=gates,
+    )
+    return DeltaInputs(query, key, value, gates)
+
+
+def convolve_qkv(
+    projected: Tensor,
+    conv_weight: Tensor,
+    conv_state: Tensor,
+    steps: Tensor,
+    block_table: Tensor,
+    num_v_heads: int,
+    head_dim: int,
+    interleaved: bool = False,
+    ba: Tensor | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    gates: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`conv_weight` is (TAPS, channels). Any `gates` are filled from the three tensors before."""
+    num_tokens, row_width = projected.shape
+    channels = conv_weight.shape[1]
     num_k_heads = (channels // head_dim - num_v_heads) // 2
-    qkv = qkvz.new_empty(num_tokens * channels)
-    gates = a_log.new_empty(3, num_tokens, num_v_heads)
+    qkv = projected.new_empty(num_tokens * channels)
     tile = min(triton.next_power_of_2(num_k_heads), HEADS_IN_A_TILE)
     max_spans = len(steps) + num_tokens // SPAN.value
     max_items = max_spans * triton.cdiv(channels, tile * head_dim)
-    # Each token's gates are an item too.
-    convolution_kernel[token_grid(max_items + num_tokens)](
-        qkvz_ptr=qkvz.contiguous(),
-        ba_ptr=ba.contiguous(),
+    if gates is not None:  # Each token's gates are an item too.
+        max_items += num_tokens
+    convolution_kernel[token_grid(max_items)](
+        qkvz_ptr=projected.contiguous(),
+        ba_ptr=ba,
         conv_weight_ptr=conv_weight.contiguous(),
         a_log_ptr=a_log,
         dt_bias_ptr=dt_bias,
@@ -234,6 +272,7 @@ def convolve(
         page_stride=conv_state.stride(0),
         num_reqs=len(steps),
         num_tokens=num_tokens,
+        QKVZ_STRIDE=row_width,
         K_HEADS=num_k_heads,
         V_PER_K=num_v_heads // num_k_heads,
         HEAD_DIM=head_dim,
@@ -243,4 +282,4 @@ def convolve(
     head_counts = (num_k_heads, num_k_heads, num_v_heads)
     sections = qkv.split([num_tokens * num_heads * head_dim for num_heads in head_counts])
     query, key, value = (section.view(num_tokens, -1, head_dim) for section in sections)
-    return DeltaInputs(query, key, value, gates)
+    return query, key, value

@@ -1,9 +1,10 @@
-"""The gated delta rule, token by token. The vendor's recurrent operator stops at 8 a request."""
+"""The gated delta rule and KDA, token by token. The vendor's operator stops at 8 a request."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_ascend.attention.recurrent.kernels.channel_gates import KdaInputs
 from vllm_ascend.attention.recurrent.kernels.convolution import DeltaInputs
 from vllm_ascend.attention.recurrent.kernels.steps import FRESH, load_step
 from vllm_ascend.kernels.layers.tiling import token_grid
@@ -18,6 +19,7 @@ def delta_rule_kernel(
     key_ptr,
     value_ptr,
     gates_ptr,
+    log_decay_ptr,
     ssm_state_ptr,
     steps_ptr,
     block_table_ptr,
@@ -51,9 +53,12 @@ def delta_rule_kernel(
             k = tl.load(key_ptr + k_offsets).to(tl.float32)[None, :]
             q = tl.load(query_ptr + k_offsets).to(tl.float32)[None, :]
             v = tl.load(value_ptr + token * V_HEADS * HEAD_DIM + v_offsets).to(tl.float32)
-            decay = tl.load(gates_ptr + (num_tokens + token) * V_HEADS + head)
-            beta = tl.load(gates_ptr + (2 * num_tokens + token) * V_HEADS + head)
-            state *= decay
+            if log_decay_ptr is None:
+                state *= tl.load(gates_ptr + (num_tokens + token) * V_HEADS + head)
+                beta = tl.load(gates_ptr + (2 * num_tokens + token) * V_HEADS + head)
+            else:  # KDA decays by channel, and its only gate for a whole head is beta.
+                state *= tl.exp(tl.load(log_decay_ptr + k_offsets))[None, :]
+                beta = tl.load(gates_ptr + token * V_HEADS + head)
             state += ((v - tl.sum(state * k, axis=1)) * beta)[:, None] * k
             output_ptrs = output_ptr + token * V_HEADS * HEAD_DIM + v_offsets
             tl.store(output_ptrs, tl.sum(state * q, axis=1) * HEAD_DIM**-0.5)
@@ -64,7 +69,7 @@ def delta_rule_kernel(
 
 
 def recurrent_delta_rule(
-    inputs: DeltaInputs,
+    inputs: DeltaInputs | KdaInputs,
     ssm_state: Tensor,
     steps: Tensor,
     block_table: Tensor,
@@ -77,7 +82,8 @@ def recurrent_delta_rule(
         query_ptr=inputs.query,
         key_ptr=inputs.key,
         value_ptr=inputs.value,
-        gates_ptr=inputs.gates,
+        gates_ptr=inputs.beta if isinstance(inputs, KdaInputs) else inputs.gates,
+        log_decay_ptr=inputs.log_decay if isinstance(inputs, KdaInputs) else None,
         ssm_state_ptr=ssm_state,
         steps_ptr=steps,
         block_table_ptr=block_table,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from vllm_ascend.cli.check.probes.base import ROWS, Pairs, captured, noise, npu, probe
 from vllm_ascend.cli.check.probes.int8 import codes, laid_out
@@ -90,8 +91,9 @@ class Experts:
 
     def __post_init__(self) -> None:
         self.gating = Gating(top_k=2, renormalize=self.renormalize)
-        # A method reads only its weights and this limit from vLLM's layer.
-        self.layer = cast(RoutedExperts, SimpleNamespace(swiglu_limit=None))
+        # A method reads only its weights and its activation from vLLM's layer.
+        layer = SimpleNamespace(activation=MoEActivation.SILU, swiglu_limit=None)
+        self.layer = cast(RoutedExperts, layer)
         self.gate_up = self._add_weight("w13", 2 * self.width, self.hidden)
         self.down = self._add_weight("w2", self.hidden, self.width)
         expert_map = None
@@ -143,7 +145,7 @@ class Int8Experts(Experts):
         weight = codes(self.local, output_size, input_size)
         scales = (1 + torch.rand(self.local, output_size)) / 100 * input_size**-0.5
         on_device = laid_out(weight)
-        fused = name == "w13" and w8a8.fuses_swiglu(on_device, swiglu_limit=None)
+        fused = name == "w13" and w8a8.fuses_swiglu(on_device, is_plain_swiglu=True)
         scales = scales.to(w8a8.scale_dtype(self.dtype, fused))
         setattr(self.layer, f"{name}_weight", on_device)
         setattr(self.layer, f"{name}_scales", npu(scales))
