@@ -26,7 +26,7 @@ RANK = 16
 WIDTH = DRAFT_SHAPE["hidden_size"]
 
 
-def _save(folder, config, tensors, dtype="float32"):
+def save(folder, config, tensors, dtype="float32"):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}))
     tensors = {
@@ -36,7 +36,7 @@ def _save(folder, config, tensors, dtype="float32"):
     save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
 
 
-def _backbone(layer_ids, architecture="DFlashDraftModel", **settings):
+def backbone(layer_ids, architecture="DFlashDraftModel", **settings):
     from dflash import model
 
     config = Qwen3Config(
@@ -45,11 +45,11 @@ def _backbone(layer_ids, architecture="DFlashDraftModel", **settings):
     return randomize(getattr(model, architecture)(config), seed=2)
 
 
-def _block_draft(layer_ids, head, normed=True, **settings):
+def block_draft(layer_ids, head, normed=True, **settings):
     """An anchored block, and its tensors by DeepSpec's names."""
     from speculators.models.dspark.model_definitions import ConfidenceHead, MarkovHead
 
-    model = _backbone(layer_ids, **settings)
+    model = backbone(layer_ids, **settings)
     draft = BlockDraft(model, layer_ids, anchored=True, normed=normed)
     if head:
         sizes = dict(verifier_vocab_size=VOCAB, draft_vocab_size=VOCAB, hidden_size=WIDTH)
@@ -72,13 +72,13 @@ def _overflowing(model):
 
 def zlab(folder, target, layer_ids=(0, 1), **settings):
     """Its model reads each setting at the top level too."""
-    model = _backbone(list(layer_ids), block_size=4, mask_token_id=MASK, **settings)
+    model = backbone(list(layer_ids), block_size=4, mask_token_id=MASK, **settings)
     model.save_pretrained(folder)
     return model
 
 
 def specforge_dspark(folder, target, head="vanilla", prefix="", overflow=False):
-    draft, _ = _block_draft([0, 1], head)
+    draft, _ = block_draft([0, 1], head)
     options = dict(
         mask_token_id=MASK,
         target_layer_ids=[0, 1],
@@ -95,13 +95,13 @@ def specforge_dspark(folder, target, head="vanilla", prefix="", overflow=False):
         for name, tensor in draft.backbone.state_dict().items()
     }
     config = _qwen3("DSparkDraftModel", block_size=3, dflash_config=options)
-    _save(folder, config, tensors, "bfloat16" if overflow else "float32")
+    save(folder, config, tensors, "bfloat16" if overflow else "float32")
     return draft
 
 
 def nvidia_dspark(folder, target, head="vanilla"):
     band = dict(layer_types=["sliding_attention"] * 2, is_causal=False, use_sliding_window=True)
-    draft, tensors = _block_draft([1, 0], head, **band, sliding_window=WINDOW)
+    draft, tensors = block_draft([1, 0], head, **band, sliding_window=WINDOW)
     options = dict(
         mask_token_id=MASK,
         target_layer_ids=[1, 0],
@@ -119,21 +119,21 @@ def nvidia_dspark(folder, target, head="vanilla"):
         for name, tensor in tensors.items()
     }
     config = _qwen3("DFlashDraftModel", block_size=3, dflash_config=options, sliding_window=WINDOW)
-    _save(folder, config, tensors)
+    save(folder, config, tensors)
     return draft
 
 
 def deepspec_block(folder, target, head=None):
     """Without a head it is DeepSpec's DFlash. -1 is the embedding, and the last layer is raw."""
     layer_ids = [-1, target.config.num_hidden_layers - 1]
-    draft, tensors = _block_draft(layer_ids, head, normed=False)
+    draft, tensors = block_draft(layer_ids, head, normed=False)
     tensors["embed_tokens.weight"] = target.model.embed_tokens.weight
     tensors["lm_head.weight"] = target.lm_head.weight
     config = _qwen3("Qwen3DSparkModel", block_size=3, num_anchors=8, markov_rank=0)
     config.update(mask_token_id=MASK, target_layer_ids=layer_ids, enable_confidence_head=bool(head))
     if head:
         config.update(markov_rank=RANK, markov_head_type=head, confidence_head_with_markov=True)
-    _save(folder, config, tensors)
+    save(folder, config, tensors)
     return draft
 
 
@@ -193,7 +193,7 @@ def nvidia_eagle3(folder, target, overflow=False):
     # Older exports leave the head out, as here, and the draft shares the target's.
     tensors = _tensors(model, without="verifier_|embed_tokens|lm_head")
     tensors["parallel_draft_heads.0.medusa_layers.0.linear.weight"] = torch.ones(WIDTH, WIDTH)
-    _save(folder, config, tensors, "bfloat16" if overflow else "float32")
+    save(folder, config, tensors, "bfloat16" if overflow else "float32")
     return model
 
 
@@ -205,7 +205,7 @@ def specforge_eagle3(folder, target):
     config.update(architectures=["LlamaForCausalLMEagle3"], draft_vocab_size=VOCAB, fc_norm=True)
     tensors = {name.replace("layers.0", "midlayer"): t for name, t in _tensors(model).items()}
     tensors.update(t2d=torch.ones(VOCAB).bool(), d2t=torch.zeros(VOCAB).long())
-    _save(folder, config, tensors)
+    save(folder, config, tensors)
     return model
 
 
@@ -213,5 +213,5 @@ def deepspec_eagle3(folder, target):
     layer_ids = [0, 2, 4, 6, 7]
     model, config = _eagle3(target, [layer + 1 for layer in layer_ids], "qwen3")
     config.update(architectures=["Qwen3Eagle3Model"], target_layer_ids=layer_ids, ttt_length=3)
-    _save(folder, config, _tensors(model))
+    save(folder, config, _tensors(model))
     return model

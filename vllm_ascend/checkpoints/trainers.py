@@ -5,17 +5,21 @@ That form is vLLM's own, with every setting where vLLM looks for it, and with:
 - `eagle_aux_hidden_state_layer_ids`: the target's states in the order that `fc` takes them.
   State 0 is the embedding, and state n is the output of the n-th layer.
 - `reads_final_norm`: whether the last layer's state is taken after the target's final norm.
+- `aux_hidden_stream`: which of `STREAMS` a target with attention residuals gives as its states.
+- `is_latent`: whether its attention is latent (MLA).
 - `trained_tokens`: the K that the draft was trained for, if it says.
 - `is_headless_dspark`: whether it was saved as DSpark, but runs as DFlash.
 - `first_layer`: the number that vLLM gives its first layer, after the target's.
 - `saved` and `saved_layer_ids`: its settings under their trainer's names.
 """
 
+import math
 import re
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
+from vllm import envs
 
 from vllm_ascend.checkpoints import Weights
 
@@ -24,17 +28,26 @@ Settings = dict[str, Any]
 DFLASH = "DFlashDraftModel"
 DFLASH2 = "DFlash2DraftModel"
 DSPARK = "Qwen3DSparkModel"
+LATENT_DSPARK = "K3DSparkModel"
+LATENT_EAGLE3 = "Eagle3DeepseekV2ForCausalLM"
 LLAMA_EAGLE3 = "Eagle3LlamaForCausalLM"
 QWEN3_EAGLE3 = "Eagle3Qwen3ForCausalLM"
 DEEPSPEC_EAGLE3 = "Qwen3Eagle3Model"
 # Domino is read only so that it can be refused by its head.
-BLOCK_DRAFTS = (DFLASH, DFLASH2, DSPARK, "DominoDraftModel")
+BLOCK_DRAFTS = (DFLASH, DFLASH2, DSPARK, LATENT_DSPARK, "DominoDraftModel")
 EAGLE3_DRAFTS = {
     LLAMA_EAGLE3: LLAMA_EAGLE3,
     "LlamaForCausalLMEagle3": LLAMA_EAGLE3,
     QWEN3_EAGLE3: QWEN3_EAGLE3,
     DEEPSPEC_EAGLE3: QWEN3_EAGLE3,
+    LATENT_EAGLE3: LATENT_EAGLE3,
+    "Eagle3DeepseekV3ForCausalLM": LATENT_EAGLE3,
+    "DeepseekV3ForCausalLMEagle3": LATENT_EAGLE3,
 }
+# After a layer: the running sum of its block, or the mixture of sums that the next layer reads.
+RUNNING_SUM = "prefix"
+MIXTURE = "attn_res"
+STREAMS = (RUNNING_SUM, MIXTURE)
 # EAGLE's authors keep the name of a plain model.
 PLAIN_MODELS = {"LlamaForCausalLM": LLAMA_EAGLE3, "Qwen3ForCausalLM": QWEN3_EAGLE3}
 # z-lab reads these at either level, and vLLM only inside `dflash_config`.
@@ -54,6 +67,9 @@ RENAMED = {
     r"^confidence_proj\.": "confidence_head.proj.",
     r"^markov_head\.(gate|joint)_proj\.": "markov_head.mix.",  # vLLM takes any gate for an MLP's.
     r"_codebook\.weight$": "_codebook",  # z-lab's, before it is published.
+    r"^context_proj\.": "fc.",  # These three are TorchSpec's.
+    r"^context_norm\.": "hidden_norm.",
+    r"^final_norm\.": "norm.",
 }
 
 
@@ -73,11 +89,50 @@ def convert_config(config: PreTrainedConfig, method: str | None, target_layers: 
     else:
         return
 
+    settings["aux_hidden_stream"] = _stream(architecture, saved)
+    settings["is_latent"] = _is_latent(architecture, saved)
+    if settings["is_latent"]:
+        _as_latent(config, settings)
+
     dtype_name = saved.get("dtype", saved.get("torch_dtype"))
     settings["saved"] = saved
     settings["first_layer"] = target_layers
     settings["dtype"] = getattr(torch, dtype_name) if dtype_name else None
     config.update(settings)
+
+
+def _stream(saved_architecture: str, saved: Settings) -> str:
+    """SpecForge trains its DSpark on SGLang's states, and the others on vLLM's."""
+    if "aux_hidden_stream" in saved:
+        return str(saved["aux_hidden_stream"]).lower()
+    if envs.is_set("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"):
+        return MIXTURE if envs.VLLM_KIMI_K3_AUX_ATTN_RES_STREAM else RUNNING_SUM
+    is_from_vllm = "speculators" in saved or "_torchspec_version" in saved
+    return MIXTURE if saved_architecture == DSPARK and not is_from_vllm else RUNNING_SUM
+
+
+def _is_latent(saved_architecture: str, saved: Settings) -> bool:
+    return (
+        saved_architecture == LATENT_DSPARK
+        or EAGLE3_DRAFTS.get(saved_architecture) == LATENT_EAGLE3
+        or str(saved.get("attention_mode")).lower() == "mla"
+    )
+
+
+def _as_latent(config: PreTrainedConfig, settings: Settings) -> None:
+    """vLLM takes a draft for latent only by DeepSeek's type, and only without `is_causal`."""
+    settings["model_type"] = "deepseek_v3"
+    settings["n_routed_experts"] = 0  # That type's default is 256.
+    is_causal = vars(config).pop("is_causal", None)
+    if is_causal is not None and "dflash_config" in settings:
+        settings["dflash_config"]["causal"] = is_causal
+
+    # vLLM ignores YaRN's `attn_factor` in latent layers, so it joins the other gain of the angles.
+    rope = dict(config.rope_parameters)
+    if "attn_factor" in rope and rope.get("factor", 1) > 1:
+        slope = 0.1 * math.log(rope["factor"])
+        gain = (slope * rope.get("mscale", 1) + 1) * rope.pop("attn_factor")
+        settings["rope_parameters"] = rope | {"mscale": (gain - 1) / slope}
 
 
 def _own_dspark(config: PreTrainedConfig) -> None:
@@ -154,10 +209,13 @@ def _states(saved: Settings, default: list[int]) -> Settings:
 def _block_draft(saved_architecture: str, saved: Settings, target_layers: int) -> Settings:
     from_speculators = "speculators" in saved
     from_deepspec = "num_anchors" in saved
+    from_torchspec = "_torchspec_version" in saved or saved_architecture == LATENT_DSPARK
     markov_rank = saved.get("markov_rank", 0)
     # NVIDIA's DSpark has DFlash's name.
     is_dspark = (
-        saved_architecture == DSPARK or markov_rank > 0 or saved.get("projector_type") == "dspark"
+        saved_architecture in (DSPARK, LATENT_DSPARK)
+        or markov_rank > 0
+        or saved.get("projector_type") == "dspark"
     )
     sample_from_anchor = bool(saved.get("sample_from_anchor", is_dspark))
 
@@ -174,6 +232,8 @@ def _block_draft(saved_architecture: str, saved: Settings, target_layers: int) -
     if from_speculators:
         # Its flag concerns windowed layers only. Unset, vLLM makes just those causal.
         dflash_config["causal"] = False if saved.get("sliding_window_non_causal", True) else None
+    if saved.get("full_attention_causal") and dflash_config.get("causal") is None:
+        dflash_config["causal"] = True
 
     trained_tokens = saved.get("block_size")
     if trained_tokens is not None and not sample_from_anchor:
@@ -186,7 +246,7 @@ def _block_draft(saved_architecture: str, saved: Settings, target_layers: int) -
         "dflash_config": dflash_config,
         "sample_from_anchor": sample_from_anchor,
         # The others index transformers' `hidden_states`, whose last entry is normed.
-        "reads_final_norm": not (from_speculators or from_deepspec),
+        "reads_final_norm": not (from_speculators or from_deepspec or from_torchspec),
         "trained_tokens": trained_tokens,
     }
     if markov_rank:

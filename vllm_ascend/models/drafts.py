@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.deepseek_eagle3 import Eagle3DeepseekV2ForCausalLM
 from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
-from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM
+from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM, DFlashQwen3Model
 from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM, DFlash2Qwen3Model
 from vllm.model_executor.models.qwen3_dspark import (
     DSparkMarkovHead,
@@ -24,6 +26,7 @@ from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.checkpoints import Weights
 from vllm_ascend.checkpoints.trainers import convert_tensors, unused_tensors
 from vllm_ascend.models.draft_context import AscendContext
+from vllm_ascend.models.latent_drafts import LatentContext, LatentDFlash2Layer
 from vllm_ascend.models.markov import MixedMarkovHead
 from vllm_ascend.spec_decode import configs
 
@@ -71,7 +74,7 @@ class AscendDraft(torch.nn.Module):
         return self.logits_processor(self.lm_head, hidden_states)
 
 
-class _DFlashModel(AscendContext):
+class _DFlashBackbone(DFlashQwen3Model):
     @override
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         embeddings = super().embed_input_ids(input_ids)
@@ -79,11 +82,7 @@ class _DFlashModel(AscendContext):
         return embeddings if scale == 1 else embeddings * scale
 
 
-class _DFlash2Model(AscendContext, DFlash2Qwen3Model):
-    pass
-
-
-class _DSparkModel(AscendContext, Qwen3DSparkModel):
+class _DSparkBackbone(Qwen3DSparkModel):
     def __init__(
         self, *, vllm_config: VllmConfig, start_layer_id: int = 0, prefix: str = ""
     ) -> None:
@@ -92,9 +91,64 @@ class _DSparkModel(AscendContext, Qwen3DSparkModel):
             self.markov_head = MixedMarkovHead(self.config, f"{prefix}.markov_head")
 
 
-class AscendDFlashDraft(AscendDraft, DFlashQwen3ForCausalLM):
+class _DFlashModel(AscendContext, _DFlashBackbone):
+    pass
+
+
+class _DFlash2Model(AscendContext, DFlash2Qwen3Model):
+    pass
+
+
+class _DSparkModel(AscendContext, _DSparkBackbone):
+    pass
+
+
+class _LatentDFlashModel(LatentContext, _DFlashBackbone):
+    pass
+
+
+class _LatentDFlash2Model(LatentContext, DFlash2Qwen3Model):
+    decoder_layer_cls = LatentDFlash2Layer
+
+
+class _LatentDSparkModel(LatentContext, _DSparkBackbone):
+    pass
+
+
+class _BlockDraft(AscendDraft):
+    """It has either kind of attention, and may norm each of the target's states (`fc_norm`)."""
+
+    dense_model_cls: type[DFlashQwen3Model]
+    latent_model_cls: type[DFlashQwen3Model]
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        config = self.config
+        self.model.fc_norm = None
+        if config.saved.get("fc_norm"):
+            self.model.fc_norm = torch.nn.ModuleList(
+                RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+                for _ in config.eagle_aux_hidden_state_layer_ids
+            )
+
+    @property
+    @override
+    def model_cls(self) -> type[DFlashQwen3Model]:
+        return self.latent_model_cls if self.config.is_latent else self.dense_model_cls
+
+    @override
+    def combine_hidden_states(self, hidden_states: Tensor) -> Tensor:
+        if norms := self.model.fc_norm:
+            states = hidden_states.to(self.dtype).chunk(len(norms), dim=-1)
+            normed = [norm(state) for norm, state in zip(norms, states, strict=True)]
+            hidden_states = torch.cat(normed, dim=-1)
+        return super().combine_hidden_states(hidden_states)
+
+
+class AscendDFlashDraft(_BlockDraft, DFlashQwen3ForCausalLM):
     speculator_config_class = configs.AscendDFlashConfig
-    model_cls = _DFlashModel
+    dense_model_cls = _DFlashModel
+    latent_model_cls = _LatentDFlashModel
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -106,14 +160,16 @@ class AscendDFlashDraft(AscendDraft, DFlashQwen3ForCausalLM):
             self.logits_processor.soft_cap = soft_cap / self.logits_processor.scale
 
 
-class AscendDFlash2Draft(AscendDraft, DFlash2Qwen3ForCausalLM):
+class AscendDFlash2Draft(_BlockDraft, DFlash2Qwen3ForCausalLM):
     speculator_config_class = configs.AscendDFlash2Config
-    model_cls = _DFlash2Model
+    dense_model_cls = _DFlash2Model
+    latent_model_cls = _LatentDFlash2Model
 
 
-class AscendDSparkDraft(AscendDraft, Qwen3DSparkForCausalLM):
+class AscendDSparkDraft(_BlockDraft, Qwen3DSparkForCausalLM):
     speculator_config_class = configs.AscendDSparkConfig
-    model_cls = _DSparkModel
+    dense_model_cls = _DSparkModel
+    latent_model_cls = _LatentDSparkModel
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -162,4 +218,8 @@ class AscendLlamaEagle3Draft(_Eagle3Draft, Eagle3LlamaForCausalLM):
 
 # vLLM's draft inherits from a target, whose `forward` takes other arguments.
 class AscendQwen3Eagle3Draft(_Eagle3Draft, Eagle3Qwen3ForCausalLM):  # type: ignore[misc]
+    pass
+
+
+class AscendLatentEagle3Draft(_Eagle3Draft, Eagle3DeepseekV2ForCausalLM):  # type: ignore[misc]
     pass

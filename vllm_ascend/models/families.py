@@ -184,6 +184,7 @@ DRAFTS = {
     "Qwen3DSparkModel": ".drafts:AscendDSparkDraft",
     "Eagle3LlamaForCausalLM": ".drafts:AscendLlamaEagle3Draft",
     "Eagle3Qwen3ForCausalLM": ".drafts:AscendQwen3Eagle3Draft",
+    "Eagle3DeepseekV2ForCausalLM": ".drafts:AscendLatentEagle3Draft",
 }
 
 

@@ -38,7 +38,10 @@ def _keep_settings(
 def _convert(
     upstream: HfOverrides, config: PreTrainedConfig, method: str | None, target_layers: int
 ) -> PreTrainedConfig:
+    architectures = config.architectures
     config = upstream(config)
+    if architectures[0] in trainers.EAGLE3_DRAFTS:
+        config.architectures = architectures  # vLLM takes any draft of DeepSeek's type for MTP.
     trainers.convert_config(config, method=method, target_layers=target_layers)
     return config
 

@@ -87,17 +87,10 @@ def test_other_four_bit_weights(checkpoints, tmp_path, config, cause):
     assert cause in plan(folder)
 
 
-def test_kimi_k25s_pictures_and_its_latent_drafts(checkpoints, tmp_path):
+def test_kimi_k25s_pictures(checkpoints):
     source = latent.write(checkpoints, "kimi")
     target = four_bit.as_kimi_k25(four_bit.packed(checkpoints, source))
     assert "Add --language-model-only" in run_plan(target, "--card-gib", 61)
-    draft = edit_config(
-        source, tmp_path, architectures=["Eagle3DeepseekV2ForCausalLM"], num_hidden_layers=1
-    )
-    speculation = json.dumps(dict(method="eagle3", model=draft, num_speculative_tokens=3))
-    refusal = plan(target, "--language-model-only", "--speculative-config", speculation)
-    assert "Eagle3DeepseekV2ForCausalLM is not supported" in refusal
-    assert "Eagle3LlamaForCausalLM" in refusal
 
 
 def test_the_correction_is_modelslims_scale_bias():

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_ascend.attention.backend import CAUSAL
+from vllm_ascend.attention.backend import BAND, CAUSAL
 from vllm_ascend.attention.dense import fused
 from vllm_ascend.attention.latent import expanded
 from vllm_ascend.attention.latent.base import LatentAttention, LatentWeights, PlaneBackend, per_head
@@ -103,6 +104,8 @@ class FusedLatentAttention(LatentAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._mask = fused.mask_template(torch.npu.current_device())
+        # How many keys before and after its own a row sees, in a block draft's windowed layer.
+        self.reach: tuple[int, int] | None = None
         self.expands = expanded.serves(
             self.qk_nope_head_dim, self.v_head_dim, torch.get_default_dtype()
         )
@@ -210,7 +213,11 @@ class FusedLatentAttention(LatentAttention):
             "input_layout": "TND",
             "block_size": BLOCK_SIZE,
         }
-        if metadata.causal and not metadata.one_row_each:
+        if self.reach is not None:
+            before, after = self.reach
+            options.update(sparse_mode=BAND, atten_mask=self._mask)
+            options.update(pre_tokens=before, next_tokens=after)
+        elif metadata.causal and not metadata.one_row_each:
             options.update(sparse_mode=CAUSAL, atten_mask=self._mask)
         # Only the operator's first version has a quick task update. On contiguous caches it runs
         # the same code as the second (aclnn_fused_infer_attention_score_inner.cpp).
@@ -223,3 +230,8 @@ class FusedLatentAttention(LatentAttention):
 class FusedLatentBackend(PlaneBackend):
     IMPL = FusedLatentAttention
     BUILDER = LatentMetadataBuilder
+
+    @classmethod
+    @override
+    def supports_non_causal(cls) -> bool:
+        return True

@@ -6,8 +6,12 @@ from transformers import PreTrainedConfig
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.model_executor.models.interfaces import supports_eagle3
 
-from vllm_ascend.checkpoints.trainers import DEEPSPEC_EAGLE3
+from vllm_ascend.attention.kinds import kinds_of
+from vllm_ascend.attention.latent.kind import LatentKind
+from vllm_ascend.attention.latent.limits import MAX_ROWS
+from vllm_ascend.checkpoints.trainers import DEEPSPEC_EAGLE3, STREAMS
 from vllm_ascend.models.families import DRAFTS
+from vllm_ascend.spec_decode.options import model_draft_tokens, setting_of_drafts
 
 MARKOV_HEADS = ("vanilla", "gated", "rnn")
 
@@ -32,6 +36,8 @@ def causes(spec: SpeculativeConfig) -> Iterator[str]:
             f"The draft {draft.model} {of_draft}, but the model {target.model} {of_target}. "
             "Use a draft that was trained for this model."
         )
+    if draft.hf_config.is_latent:
+        yield from _latent_causes(spec)
     if spec.method != "eagle3" and "mask_token_id" not in draft.hf_config.saved:
         yield f'The draft {draft.model} names no "mask_token_id" in its config.json. Add it.'
     if spec.uses_aux_hidden_states and not _shows_its_layers(target):
@@ -49,6 +55,23 @@ def ngram_causes(spec: SpeculativeConfig) -> Iterator[str]:
         )
 
 
+def _latent_causes(spec: SpeculativeConfig) -> Iterator[str]:
+    draft = spec.draft_model_config
+    # Only such a target is held to the limits of the draft's operator.
+    if not any(isinstance(kind, LatentKind) for kind in kinds_of(spec.target_model_config)):
+        yield (
+            f"The draft {draft.model} has latent attention (MLA), which Ascend serves only beside "
+            "a model that has it too, without an indexer. Use a draft with ordinary attention."
+        )
+    if spec.method != "eagle3":
+        max_tokens = MAX_ROWS if draft.hf_config.sample_from_anchor else MAX_ROWS - 1
+        if model_draft_tokens(spec) > max_tokens:
+            yield (
+                f"The block of a draft with latent attention (MLA) has at most {MAX_ROWS} rows. "
+                f"Set {setting_of_drafts(spec)} to at most {max_tokens}."
+            )
+
+
 def _unsupported(config: PreTrainedConfig) -> Iterator[str]:
     saved = config.saved
     architecture = saved["architectures"][0]
@@ -59,6 +82,15 @@ def _unsupported(config: PreTrainedConfig) -> Iterator[str]:
         yield f"the Markov head {config.markov_head_type!r}"
     if architecture == DEEPSPEC_EAGLE3 and config.num_hidden_layers > 1:
         yield f"{config.num_hidden_layers} layers that each read the embedding"
+    if config.aux_hidden_stream not in STREAMS:
+        yield f'the "aux_hidden_stream" {config.aux_hidden_stream!r}'
+    if config.is_latent:
+        if "q_lora_rank" not in saved:
+            yield 'latent attention without a "q_lora_rank"'
+        if saved.get("mla_use_output_gate"):
+            yield "gated latent attention"
+        if saved.get("rope_interleave") is False:
+            yield "latent attention without interleaved rotary pairs"
 
 
 def _mismatches(spec: SpeculativeConfig) -> Iterator[tuple[str, str]]:
@@ -87,9 +119,10 @@ def _mismatches(spec: SpeculativeConfig) -> Iterator[tuple[str, str]]:
         yield f"reads the target layers {config.saved_layer_ids}", f"has {num_layers} layers"
     # This is often the only sign of a draft for another size of the family. Some drafts, such as
     # Mistral's, count only the layers that they read.
-    trained_layers = config.saved.get("num_target_layers", num_layers)
-    if trained_layers not in (num_layers, len(layer_ids)):
-        yield f'was trained on {trained_layers!r} layers ("num_target_layers")', f"has {num_layers}"
+    for key in ("num_target_layers", "target_num_hidden_layers"):
+        trained_layers = config.saved.get(key, num_layers)
+        if trained_layers not in (num_layers, len(layer_ids)):
+            yield f'was trained on {trained_layers!r} layers ("{key}")', f"has {num_layers}"
 
 
 def _shows_its_layers(target: ModelConfig) -> bool:

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from vllm_ascend.sim.launch import Operator, scratch
 from vllm_ascend.sim.ops.attention import (
+    BAND,
     CAUSAL,
     LIBRARY_WORKSPACE,
     NO_MASK,
+    UNLIMITED,
     attention_dtypes,
     cube_cores,
 )
@@ -56,18 +58,19 @@ def paged(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
     return pages[block_ids].flatten(0, 1)[:length].float()
 
 
-def hidden_keys(rows: int, keys: int) -> Tensor:
-    """The keys that a causal mask hides. It is aligned on the last row and the last key."""
-    return torch.arange(keys) > torch.arange(keys - rows, keys)[:, None]
+def hidden_keys(rows: int, keys: int, before: int = UNLIMITED, after: int = 0) -> Tensor:
+    """The keys that a causal mask or a band hides. It is aligned on the last row and last key."""
+    ahead = torch.arange(keys) - torch.arange(keys - rows, keys)[:, None]
+    return (ahead > after) | (ahead < -before)
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
+    query: Tensor, key: Tensor, value: Tensor, scale: float, reach: tuple[int, int] | None
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp of one request, whose inputs are (tokens, heads, head size)."""
     scores = query.float().transpose(0, 1) @ key.float().permute(1, 2, 0) * scale
-    if causal:
-        scores.masked_fill_(hidden_keys(len(query), len(key)), -torch.inf)
+    if reach is not None:
+        scores.masked_fill_(hidden_keys(len(query), len(key), *reach), -torch.inf)
     output = scores.softmax(-1) @ value.float().transpose(0, 1)
     return output.transpose(0, 1), scores.logsumexp(-1).T[..., None]
 
@@ -88,6 +91,8 @@ class _Call:
     softmax_scale: float = 1.0
     input_layout: str = "BSH"
     sparse_mode: int = 0
+    pre_tokens: int = UNLIMITED
+    next_tokens: int = UNLIMITED
     block_size: int = 0
     return_softmax_lse: bool = False
 
@@ -124,8 +129,10 @@ class _Call:
 
     def _check_mask(self) -> None:
         mask = self.atten_mask
-        require(self.sparse_mode in (NO_MASK, CAUSAL), "sparse_mode is 0 or 3")
-        require((mask is None) == (self.sparse_mode == NO_MASK), "mode 3 alone takes a mask")
+        # With pages CANN takes a band (fia_tiling_nonquant_mla.cpp), as the official plugin does.
+        modes = (NO_MASK, CAUSAL) if self.block_table is None else (NO_MASK, CAUSAL, BAND)
+        require(self.sparse_mode in modes, "sparse_mode is 0 or 3, or with pages 4")
+        require((mask is None) == (self.sparse_mode == NO_MASK), "modes 3 and 4 alone take a mask")
         require(mask is None or mask.shape == (2048, 2048), "the mask is the (2048, 2048) template")
 
     def _check_absorbed(self, block_table: Tensor) -> None:
@@ -197,6 +204,11 @@ class _Call:
         ends = self.ends
         kv_lens = self.kv_lens
         scale = self.softmax_scale
+        reach = {
+            NO_MASK: None,
+            CAUSAL: (UNLIMITED, 0),
+            BAND: (self.pre_tokens, self.next_tokens),
+        }[self.sparse_mode]
 
         def compute(
             output: Tensor,
@@ -210,7 +222,6 @@ class _Call:
             mask: Tensor | None,
             _workspace: Tensor,
         ) -> None:
-            causal = mask is not None
             if mask is not None:
                 require(mask[1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
             if block_table is not None:
@@ -223,7 +234,7 @@ class _Call:
                     values = paged(key, block_table[index], kv_lens[index])[:, None]
                     k_pe = paged(key_rope, block_table[index], kv_lens[index])[:, None]
                     keys = torch.cat([values, k_pe], dim=-1)
-                attn_output, attn_lse = attend(query[start:end], keys, values, scale, causal)
+                attn_output, attn_lse = attend(query[start:end], keys, values, scale, reach)
                 # No source says what the rows of a request without keys hold.
                 output[start:end] = attn_output if len(keys) else torch.nan
                 if lse.numel():

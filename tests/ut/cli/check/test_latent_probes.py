@@ -35,7 +35,13 @@ FAULTS = {
     ),
     "Kernel: latent attention's inputs, int8 cache": one_scale_for_two_tiles,
     "Latent attention: 1 to 16 rows for each request": wrapped(
-        latent, "hidden_keys", lambda real, rows, keys: real(rows, keys + 1)[:, :-1]
+        latent, "hidden_keys", lambda real, rows, keys, *reach: real(rows, keys + 1, *reach)[:, :-1]
+    ),
+    "Latent attention: a draft's block, not causal": wrapped(
+        latent, "attend", lambda real, *args: real(*args[:-1], (latent.UNLIMITED, 0))
+    ),
+    "Latent attention: a draft's window, not causal": wrapped(
+        latent, "hidden_keys", lambda real, rows, keys, before, after: real(rows, keys, before)
     ),
     "Latent attention: expanded, in several calls": wrapped(latent, "attend", base_two),
     "Graph: updates of latent attention": wrapped(torch.npu, "graph_task_update_end", lose_updates),

@@ -68,6 +68,8 @@ class LatentLayer:
     width: int = 4  # Blocks for each of 8 requests. Some are shared.
     token_budget: int = 512
     kind: type = fused.FusedLatentAttention
+    causal: bool = True
+    reach: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         self.cache = [noise(4 * self.width, BLOCK_SIZE, size, dtype=self.dtype) for size in SIZES]
@@ -79,6 +81,7 @@ class LatentLayer:
         with set_default_torch_dtype(self.dtype):
             scale = (self.qk_nope_head_dim + ROPE_SIZE) ** -0.5
             self.impl = self.kind(self.heads, scale, self.qk_nope_head_dim, self.v_head_dim)
+        self.impl.reach = self.reach
         self.buffers = Buffers(self.block_table)
         self._kv_b_weight = npu(self.weight.flatten(0, 1))
         self.planes = planes_holding(self.stored_cache())
@@ -104,7 +107,10 @@ class LatentLayer:
 
     def schedule(self: Any, requests: Requests) -> None:
         self.latest = fused.LatentMetadata(
-            self, self.buffers.table, *host_lengths(requests), token_budget=self.token_budget
+            self,
+            self.buffers.table,
+            *host_lengths(requests, self.causal),
+            token_budget=self.token_budget,
         )
 
     def attend(self: Any, query: Tensor) -> Tensor:
@@ -127,7 +133,9 @@ class LatentLayer:
             own_query = query[start : start + rows].float()
             q_nope, q_pe = own_query.split([self.qk_nope_head_dim, ROPE_SIZE], dim=2)
             scores = torch.einsum("tnp,npl->tnl", q_nope, key_up) @ latents.T + q_pe @ k_pe.T
-            seen = torch.arange(length) <= torch.arange(length - rows, length)[:, None]
+            ahead = torch.arange(length) - torch.arange(length - rows, length)[:, None]
+            before, after = self.reach or (length, 0 if self.causal else length)
+            seen = (-before <= ahead) & (ahead <= after)
             if chosen is not None:
                 picks = chosen[start : start + rows, 0].long() % (length + 1)  # -1 is the last.
                 seen &= torch.zeros(rows, length + 1).scatter(1, picks, 1)[:, :-1].bool()
@@ -161,9 +169,13 @@ class Int8SparseLayer(LatentLayer):
 
 
 VERIFIED = [(4, 4), (1, 129), (16, 300)]
+BLOCKS = [(8, 8), (8, 131), (8, 500)]
 CASES: dict[str, tuple[Requests, dict[str, Any]]] = {
     "1 to 16 rows for each request": (VERIFIED, {}),
     "decode alone, without a mask": ([(1, 1), (1, 128), (1, 512)], {}),
+    "a draft's block, not causal": (BLOCKS, dict(heads=4, causal=False)),
+    "a draft's window, not causal": (BLOCKS, dict(heads=4, reach=(5, 5))),
+    "a draft's window, causal": (BLOCKS, dict(heads=4, reach=(199, 0))),
     "one head": (VERIFIED, dict(heads=1)),
     "128 heads": (VERIFIED, dict(heads=128)),
     "20 heads of 256": (VERIFIED, dict(heads=20, **GLM)),
