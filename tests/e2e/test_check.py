@@ -20,10 +20,10 @@ layers._check_norm = lambda x, gamma: os.abort() if x.dim() == 3 else None
 DRAFT_GRAPHS = """
 from vllm_ascend.sim.ops import attention
 launch = attention._Call.launch
-def faulty(call, output, workspace):
+def faulty(call, output, lse, workspace):
     if workspace is not None and call.atten_mask is None:
         call.scale = float("nan")
-    launch(call, output, workspace)
+    launch(call, output, lse, workspace)
 attention._Call.launch = faulty
 """
 WITH_DRAFT = ("--only", "SwiGLU", "--model", MODEL, "--draft", DRAFTS / "dflash")

@@ -1,4 +1,4 @@
-"""Fused attention in its TND form, with pages or without, and the cache write.
+"""Fused attention in TND, with pages or without, and in BSND with a bias; and the cache write.
 
 Limits are from op-plugin's documents and ops-transformer's tiling checks. Where those differ,
 this accepts only what all allow, or what the official plugin relies on.
@@ -69,10 +69,13 @@ def attend(
     kv_len: int,
     scale: float,
     reach: tuple[int, int],
+    bias: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> Tensor:
     """Attention for one request.
 
-    A row sees `reach` keys before and after its own. A row that sees none is NaN.
+    A row sees `reach` keys before and after its own. A row that sees none is NaN. `bias` is
+    (heads, rows, keys). `lse` is (rows, heads, 1), and gets the log-sum-exp of each row's scores.
     """
     num_blocks, block_size = caches[0].shape[:2]
     query_len, _, head_size = query.shape
@@ -92,10 +95,14 @@ def attend(
     num_kv_heads = key.shape[1]
     grouped_query = query.float().view(query_len, num_kv_heads, -1, head_size).permute(1, 2, 0, 3)
     scores = grouped_query @ key.permute(1, 2, 0)[:, None] * scale
+    if bias is not None:
+        scores += bias[..., first_key:kv_len].unflatten(0, (num_kv_heads, -1))
     if before < kv_len or after < query_len - 1:
         query_positions = torch.arange(kv_len - query_len, kv_len)
         ahead = torch.arange(first_key, kv_len) - query_positions[:, None]
         scores.masked_fill_((ahead > after) | (ahead < -before), -torch.inf)
+    if lse is not None:
+        lse.copy_(scores.logsumexp(-1, keepdim=True).flatten(0, 1).transpose(0, 1))
     attn_output = scores.softmax(-1) @ value.transpose(0, 1)[:, None]
     return attn_output.permute(2, 0, 1, 3).flatten(1, 2)
 
@@ -129,10 +136,13 @@ class _Call:
     input_layout: str = "BSH"
     sparse_mode: int = 0
     block_size: int = 0
+    pse_shift: Tensor | None = None
+    softmax_lse_flag: bool = False
 
     def __post_init__(self) -> None:
         if self.input_layout != "TND":
-            raise NotImplementedError("The software NPU's attention is TND only.")
+            raise NotImplementedError("The software NPU's attention is TND, or BSND with a bias.")
+        require(self.pse_shift is None, "TND takes no pse_shift")
         self._check_tensors()
         self._check_lengths()
         self._check_mask()
@@ -237,7 +247,14 @@ class _Call:
             return size + partial_results * self.num_heads
         return size + partial_results if self._splits_keys() else size
 
-    def launch(self, output: Tensor, workspace: Tensor | None) -> None:
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        return (len(self.query), self.num_heads, 1) if self.softmax_lse_flag else (0,)
+
+    def launch(self, output: Tensor, lse: Tensor, workspace: Tensor | None) -> None:
+        if self.softmax_lse_flag:
+            is_fit = lse.shape == self.lse_shape and lse.dtype == torch.float32
+            require(is_fit, "the log-sum-exp is fp32, with one value for each row and head")
         if workspace is None:
             workspace = scratch(self.workspace_bytes())
         require(workspace.nbytes >= self.workspace_bytes(), "the workspace suits these lengths")
@@ -258,23 +275,92 @@ class _Call:
             value: Tensor,
             block_table: Tensor | None,
             mask: Tensor | None,
+            bias: Tensor | None,
+            lse: Tensor | None,
             _workspace: Tensor,
         ) -> None:
+            if bias is not None:
+                # On a card an infinite bias gave NaN (llama.cpp-omni #89).
+                require(bool(bias.isfinite().all()), "pse_shift is finite")
+                output = output.flatten(0, 1)
             if mask is not None:
                 require(mask[1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")
             spans = itertools.pairwise([0, *ends])
             requests = _requests(key, value, block_table, kv_lens)
-            for (start, end), (caches, blocks, kv_len) in zip(spans, requests, strict=False):
-                if kv_len == 0 or start == end:
-                    output[start:end] = torch.nan  # No source says what such rows hold.
-                else:
-                    output[start:end] = attend(
-                        query[start:end], caches, blocks, kv_len, scale, reach
-                    )
+            for index, (span, request) in enumerate(zip(spans, requests, strict=False)):
+                rows = slice(*span)
+                caches, blocks, kv_len = request
+                rows_lse = None
+                if lse is not None:
+                    rows_lse = lse[rows] if bias is None else lse[index].transpose(0, 1)
+                    rows_lse.fill_(torch.nan)
+                if kv_len == 0 or rows.start == rows.stop:
+                    output[rows] = torch.nan  # No source says what such rows hold.
+                    continue
+                rows_bias = None if bias is None else bias[index]
+                output[rows] = attend(
+                    query[rows], caches, blocks, kv_len, scale, reach, bias=rows_bias, lse=rows_lse
+                )
 
         Operator("fused_infer_attention_score", compute)(
-            output, self.query, self.key, self.value, self.block_table, self.atten_mask, workspace
+            output,
+            self.query,
+            self.key,
+            self.value,
+            self.block_table,
+            self.atten_mask,
+            self.pse_shift,
+            lse if self.softmax_lse_flag else None,
+            workspace,
         )
+
+
+class _BiasedCall(_Call):
+    """Paged BSND with `pse_shift`. Once checked, its query is held as TND's would be."""
+
+    def __post_init__(self) -> None:
+        if self.pse_shift is None or self.block_table is None or self.actual_seq_lengths:
+            raise NotImplementedError("BSND is modelled with pages, a bias and whole requests.")
+        require(self.query.dim() == 4 and self.query.is_contiguous(), "the query is (B, S, N, D)")
+        num_reqs, query_len = self.query.shape[:2]
+        self.query = self.query.flatten(0, 1)
+        self.actual_seq_lengths = list(range(query_len, len(self.query) + 1, query_len))
+        self._check_tensors()
+        self._check_lengths()
+        self._check_pages(self.block_table)
+        # On a card, a mask beside the bias or one bias for all requests gave wrong results without
+        # a word (vllm-ascend #15503).
+        require(self.atten_mask is None and self.sparse_mode == NO_MASK, "a bias takes no mask")
+        bias = self.pse_shift
+        has_rows = bias.dim() == 4 and bias.shape[:3] == (num_reqs, self.num_heads, query_len)
+        require(has_rows and bias.is_contiguous(), "pse_shift is a contiguous (B, N, S, keys)")
+        # Some of CANN's tilings drop any other bias, and report nothing.
+        require(bias.dtype == self.query.dtype, "pse_shift has the query's dtype")
+        capacity = self.block_table.shape[1] * self.block_size
+        require(bias.shape[3] >= capacity, "pse_shift covers every key of the block table")
+        require(self.query.shape[2] % 16 == 0, "with a bias, the head size is a multiple of 16")
+        # No card has shown whether the scale or the bias comes first.
+        require(self.scale == 1, "with a bias, the query is scaled beforehand")
+
+    def _splits_keys(self) -> bool:
+        return False  # The rule is that of TND's tiling.
+
+    def workspace_bytes(self, any_lengths: bool = False) -> int:
+        """The most that fia_tiling_nonquant.cpp asks."""
+        head_size = self.query.shape[2]
+        products = 512 * 512 * 6 + 512 * head_size * 8
+        partial_results = 512 * (head_size + 16) * 4
+        return LIBRARY_WORKSPACE + 2 * cube_cores() * (products + partial_results)
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        assert self.pse_shift is not None
+        return (*self.pse_shift.shape[:3], 1) if self.softmax_lse_flag else (0,)
+
+
+def _call(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> _Call:
+    form = _BiasedCall if options.get("input_layout") == "BSND" else _Call
+    return form(query, key, value, **options)
 
 
 def _latent_call(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Any:
@@ -301,8 +387,10 @@ def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
     output = torch.empty_like(query)
-    _Call(query, key, value, **options).launch(output, None)
-    return output, query.new_empty(0, dtype=torch.float32)
+    call = _call(query, key, value, options)
+    lse = query.new_empty(call.lse_shape, dtype=torch.float32)
+    call.launch(output, lse, None)
+    return output, lse
 
 
 @vendor_op(
@@ -323,7 +411,7 @@ def fused_attention_out(
     if "query_rope" in options:
         _latent_call(query, key, value, options).launch(output, lse, workspace)
     else:
-        _Call(query, key, value, **options).launch(output, workspace)
+        _call(query, key, value, options).launch(output, lse, workspace)
     return output, lse
 
 
@@ -350,7 +438,7 @@ def max_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> 
     if "query_rope" in options:
         size = _latent_call(query, key, value, options).workspace_bytes(any_lengths=True)
     else:
-        size = _Call(query, key, value, **options).workspace_bytes(any_lengths=True)
+        size = _call(query, key, value, options).workspace_bytes(any_lengths=True)
     return largest_workspace(size, query.dtype)
 
 

@@ -13,7 +13,10 @@ pytestmark = pytest.mark.software_npu
 
 
 def reach(change):
-    return wrapped(attention, "attend", lambda real, *a: real(*a[:-1], change(*a[-1])))
+    def fault(real, *args, **options):
+        return real(*args[:-1], change(*args[-1]), **options)
+
+    return wrapped(attention, "attend", fault)
 
 
 def refusing(condition):
