@@ -10,10 +10,10 @@ from tests.support.reference import random_prompts
 DRAFTED, DRAFTS = "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_drafts"
 
 
-def block_and_one(model):
+def block_and_one(model, block=128):
     """A prompt of one block plus one token, after which the target chooses token 0."""
     for seed in range(100):
-        (prompt,) = random_prompts([129], seed)
+        (prompt,) = random_prompts([block + 1], seed)
         logits = model(torch.tensor([prompt])).logits[0, -1].topk(2)
         if logits.indices[0] == FAVOURITES[0] == 0 and logits.values.diff() < -1:
             return prompt

@@ -33,7 +33,16 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as eagle
 
-from tools.kernel_check import deepseek_v4, hybrids, images, latent, lookup, parallel, rotary
+from tools.kernel_check import (
+    deepseek_v4,
+    hybrids,
+    images,
+    latent,
+    lookup,
+    parallel,
+    rotary,
+    shards,
+)
 from tools.kernel_check.launches import Launch, intercepted
 from tools.kernel_check.sharded import sample_in_shards
 from tools.kernel_check.step import (
@@ -46,6 +55,7 @@ from tools.kernel_check.step import (
     Step,
     tensor,
 )
+from vllm_ascend.attention.latent.shards import Shards
 from vllm_ascend.kernels.layers import tiling
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 
@@ -65,6 +75,7 @@ def launches() -> list[Launch]:
         images.launch_all()
         lookup.launch_all()
         parallel.launch_all()
+        shards.launch_all()
         hybrids.launch_all()
         deepseek_v4.launch_all()
         for drafts in (0, *DRAFT_COUNTS):
@@ -158,7 +169,11 @@ def _block_tables(step: Step) -> None:
             num_reqs_padded=REQUESTS,
             num_computed_tokens=step.num_computed_tokens,
         )
-    step.call(block_table.BlockTables.compute_slot_mappings, self=tables, num_tokens_padded=TOKENS)
+    for each in (Shards(size=1, interleave=1), *shards.SHARDS):
+        tables.cp_rank, tables.cp_size, tables.cp_interleave = each.rank, each.size, each.interleave
+        step.call(
+            block_table.BlockTables.compute_slot_mappings, self=tables, num_tokens_padded=TOKENS
+        )
 
 
 def _logits_processors(step: Step) -> None:
@@ -244,14 +259,15 @@ def _verification_methods(step: Step) -> None:
 
 
 def _dflash(step: Step) -> None:
-    for from_anchor in (False, True):
+    whole = Shards(size=1, interleave=1)
+    for from_anchor, each in [(False, whole), (True, whole), (True, shards.SHARDS[0])]:
         step.call(
             dflash.prepare_dflash_inputs,
             block_size=BLOCK_SIZE,
             block_stride=BLOCK_SIZE,
-            cp_rank=0,
-            cp_size=1,
-            cp_interleave=1,
+            cp_rank=each.rank,
+            cp_size=each.size,
+            cp_interleave=each.interleave,
             parallel_drafting_token_id=VOCAB - 2,
             sample_from_anchor=from_anchor,
         )

@@ -31,6 +31,8 @@ class AttentionKind(ABC):
     max_draft_tokens: int | None = None
     # Whether only a draft from the model's own checkpoint can serve it.
     needs_own_draft = False
+    # Whether it serves --decode-context-parallel-size. Any states beside it stay whole.
+    shards_keys = False
 
     @abstractmethod
     def is_used_by(self, model: ModelConfig) -> bool: ...

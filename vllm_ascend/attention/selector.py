@@ -13,6 +13,7 @@ DENSE_BACKENDS = {
     "FLASH_ATTN": "vllm_ascend.attention.dense.flash.FlashAttentionBackend",
 }
 LATENT_BACKEND = "vllm_ascend.attention.latent.fused.FusedLatentBackend"
+SHARDED_LATENT_BACKEND = "vllm_ascend.attention.latent.sharded.ShardedLatentBackend"
 SPARSE_BACKEND = "vllm_ascend.attention.latent.sparse.SparseLatentBackend"
 INT8_SPARSE_BACKEND = "vllm_ascend.attention.latent.int8.Int8SparseBackend"
 
@@ -21,7 +22,7 @@ def backend_path(selected: AttentionBackendEnum | None, layer: AttentionSelector
     if layer.use_mla and layer.use_sparse:
         return INT8_SPARSE_BACKEND if layer.kv_cache_dtype == INT8 else SPARSE_BACKEND
     if layer.use_mla:
-        return LATENT_BACKEND
+        return SHARDED_LATENT_BACKEND if layer.use_dcp else LATENT_BACKEND
     return DENSE_BACKENDS["CUSTOM" if selected is None else selected.name]
 
 

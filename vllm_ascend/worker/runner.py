@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ReduceOp
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.distributed import get_dp_group, get_tp_group
+from vllm.distributed import get_dcp_group, get_dp_group, get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import NeedsLogitStarts
+from vllm_ascend.attention.latent.shards import has_own_communicator
 from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.deployment.plan import states
@@ -40,6 +41,8 @@ class AscendModelRunner(StepReportingRunner):
         self._draft_tokens = self.req_states.draft_tokens.as_subclass(DraftTokens)
         self.req_states.draft_tokens = self._draft_tokens
         connect(get_tp_group())
+        if has_own_communicator(self.parallel_config):
+            connect(get_dcp_group())
         if self.pp_handler is not None:
             open_communicators(self.pp_handler)
 

@@ -185,7 +185,12 @@ def test_grammar_mask(versions, device, ints, put, dtype, words):
     assert result.isinf().any(dim=1).tolist() == [True] * 3 + [False] * 2 + [True] * 2 + [False]
 
 
-def test_slot_mapping(versions, device, ints, put):
+# This rank, the context-parallel size, and the interleave size.
+SHARDS = [(0, 1, 1), (1, 2, 1), (2, 4, 16)]
+
+
+@pytest.mark.parametrize(("rank", "size", "interleave"), SHARDS)
+def test_slot_mapping(versions, device, ints, put, rank, size, interleave):
     tables = [ints(0, 5000, 4, 64), ints(0, 5000, 4, 8), ints(0, 5000, 4, 8)]
     addresses = put([table.data_ptr() for table in tables], torch.uint64)
     requests = st.tuples(st.integers(-1, 3), st.integers(0, 700), st.integers(0, 300))
@@ -209,12 +214,12 @@ def test_slot_mapping(versions, device, ints, put):
                 block_table_strides=put([64, 8, 8], int64),
                 block_sizes=put([16, 128, 128]),
                 slot_mapping_enabled=put([1, 1, 0], torch.bool),
-                dcp_sharded=put([1, 1, 1], torch.bool),
+                dcp_sharded=put([1, 0, 1], torch.bool),
                 slot_mappings_ptr=slots,
                 slot_mappings_stride=2304,
-                cp_rank=0,
-                CP_SIZE=1,
-                CP_INTERLEAVE=1,
+                cp_rank=rank,
+                CP_SIZE=size,
+                CP_INTERLEAVE=interleave,
                 PAD_ID=-1,
                 TRITON_BLOCK_SIZE=1024,
             )
@@ -225,8 +230,11 @@ def test_slot_mapping(versions, device, ints, put):
     check()
 
 
-@pytest.mark.parametrize("from_anchor", [False, True])
-def test_dflash_inputs(versions, device, ints, put, from_anchor):
+@pytest.mark.parametrize(
+    ("from_anchor", "shards"), [(False, SHARDS[0]), *((True, each) for each in SHARDS)]
+)
+def test_dflash_inputs(versions, device, ints, put, from_anchor, shards):
+    rank, size, interleave = shards
     steps = 3
     max_reqs = 4
     max_tokens = 1024
@@ -278,9 +286,9 @@ def test_dflash_inputs(versions, device, ints, put, from_anchor):
                 block_table=block_table,
                 block_size=128,
                 block_stride=256,
-                cp_rank=0,
-                cp_size=1,
-                cp_interleave=1,
+                cp_rank=rank,
+                cp_size=size,
+                cp_interleave=interleave,
                 parallel_drafting_token_id=1234,
                 num_query_per_req=steps if from_anchor else steps + 1,
                 num_speculative_steps=steps,

@@ -1,7 +1,9 @@
 """Long prefills on keys and values expanded from the cache, a bounded number at a time."""
 
 import itertools
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch_npu
@@ -31,6 +33,44 @@ def row_width(num_heads: int) -> int:
     return KEYS_PER_ROW * per_key + per_query
 
 
+Run = tuple[int, range]  # A request, and the positions of some of its keys.
+
+
+class Keys(Protocol):
+    """The keys of one call."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, plane: Tensor) -> Tensor: ...
+
+
+@dataclass
+class LocalKeys:
+    slots: Tensor
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def read(self, plane: Tensor) -> Tensor:
+        return plane.flatten(0, 1).index_select(0, self.slots)
+
+
+def locate(block_table: Tensor, runs: list[Run]) -> LocalKeys:
+    """The runs are of neighbouring requests."""
+    first_request = runs[0][0]
+    first_block = min(positions.start for _, positions in runs) // BLOCK_SIZE
+    end_block = cdiv(max(positions.stop for _, positions in runs), BLOCK_SIZE)
+    blocks = block_table[first_request : first_request + len(runs), first_block:end_block, None]
+    offsets = torch.arange(BLOCK_SIZE, dtype=block_table.dtype, device=block_table.device)
+    slots = offsets.add(blocks, alpha=BLOCK_SIZE).flatten(1)
+    skipped = first_block * BLOCK_SIZE
+    parts = [
+        slots[index, positions.start - skipped : positions.stop - skipped]
+        for index, (_, positions) in enumerate(runs)
+    ]
+    return LocalKeys(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+
 @dataclass
 class Group:
     """Neighbours whose keys fit one call, or one request with its `earlier` keys in several."""
@@ -38,18 +78,15 @@ class Group:
     rows: slice
     query_ends: list[int]
     key_ends: list[int]
-    slots: Tensor
-    earlier: list[Tensor] = field(default_factory=list)
+    keys: Keys
+    earlier: list[Keys]
 
 
-def group(starts: list[int], kv_lens: list[int], block_table: Tensor, budget: int) -> list[Group]:
+def group(
+    starts: list[int], kv_lens: list[int], budget: int, locate: Callable[[list[Run]], Keys]
+) -> list[Group]:
     """Shares the requests out among calls. `starts` has each one's first row, and then the end."""
-    if not kv_lens:
-        return []
     max_keys = KEYS_PER_ROW * budget
-    offsets = torch.arange(BLOCK_SIZE, dtype=block_table.dtype, device=block_table.device)
-    blocks = block_table[:, : cdiv(max(kv_lens), BLOCK_SIZE), None]
-    slots = offsets.add(blocks, alpha=BLOCK_SIZE).flatten(1)
     groups = []
     first = 0
     while first < len(kv_lens):
@@ -62,11 +99,11 @@ def group(starts: list[int], kv_lens: list[int], block_table: Tensor, budget: in
                 rows=slice(starts[first], starts[last]),
                 query_ends=[end - starts[first] for end in starts[first + 1 : last + 1]],
                 key_ends=key_ends,
-                slots=torch.cat(
-                    [slots[index, num_earlier : kv_lens[index]] for index in range(first, last)]
+                keys=locate(
+                    [(index, range(num_earlier, kv_lens[index])) for index in range(first, last)]
                 ),
                 earlier=[
-                    slots[first, start : min(start + max_keys, num_earlier)]
+                    locate([(first, range(start, min(start + max_keys, num_earlier)))])
                     for start in range(0, num_earlier, max_keys)
                 ],
             )
@@ -78,8 +115,8 @@ def group(starts: list[int], kv_lens: list[int], block_table: Tensor, budget: in
 def attend(layer: LatentWeights, query: Tensor, group: Group, scale: float, mask: Tensor) -> Tensor:
     num_heads = query.shape[1]
 
-    def attend_to(slots: Tensor, key_ends: list[int], **masking: object) -> tuple[Tensor, Tensor]:
-        kv_c, k_pe = (plane.flatten(0, 1).index_select(0, slots) for plane in layer.planes)
+    def attend_to(keys: Keys, key_ends: list[int], **masking: object) -> tuple[Tensor, Tensor]:
+        kv_c, k_pe = map(keys.read, layer.planes)
         k_nope, value = layer.kv_b_proj(kv_c)[0].unflatten(1, (num_heads, -1)).chunk(2, dim=-1)
         return torch_npu.npu_fused_infer_attention_score_v2(
             query,
@@ -95,9 +132,9 @@ def attend(layer: LatentWeights, query: Tensor, group: Group, scale: float, mask
             **masking,
         )
 
-    output, lse = attend_to(group.slots, group.key_ends, sparse_mode=CAUSAL, atten_mask=mask)
-    for slots in group.earlier:
-        chunk_output, chunk_lse = attend_to(slots, [len(slots)])
+    output, lse = attend_to(group.keys, group.key_ends, sparse_mode=CAUSAL, atten_mask=mask)
+    for keys in group.earlier:
+        chunk_output, chunk_lse = attend_to(keys, [len(keys)])
         output = output.float().lerp_(chunk_output.float(), (chunk_lse - lse).sigmoid())
         lse = torch.logaddexp(lse, chunk_lse)
     return output.to(query.dtype)

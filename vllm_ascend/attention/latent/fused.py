@@ -29,8 +29,16 @@ class LatentMetadata(fused.FusedMetadata):
         """Outside a graph: the absorbed call's lengths, and the long prefills after its rows."""
         return self.once("parts", lambda: self._split(expands))
 
-    def _split(self, expands: bool) -> tuple[dict[str, Any], list[expanded.Group]]:
+    def _requests(self) -> tuple[list[int], list[int], Tensor]:
+        """The query ends, KV lengths and block table of the real requests."""
         query_ends, kv_lens, block_table = self.arguments(None).values()
+        return query_ends, kv_lens, block_table
+
+    def _locate(self, block_table: Tensor, runs: list[expanded.Run]) -> expanded.Keys:
+        return expanded.locate(block_table, runs)
+
+    def _split(self, expands: bool) -> tuple[dict[str, Any], list[expanded.Group]]:
+        query_ends, kv_lens, block_table = self._requests()
         starts = [0, *query_ends]
         num_short = len(query_ends)
         # vLLM sorts requests by their rows. Only a dummy has more of them than keys.
@@ -40,7 +48,10 @@ class LatentMetadata(fused.FusedMetadata):
                 break
             num_short -= 1
         long_prefills = expanded.group(
-            starts[num_short:], kv_lens[num_short:], block_table[num_short:], self.token_budget
+            starts[num_short:],
+            kv_lens[num_short:],
+            self.token_budget,
+            locate=lambda runs: self._locate(block_table[num_short:], runs),
         )
         absorbed = {}
         if num_short:
@@ -112,8 +123,14 @@ class FusedLatentAttention(LatentAttention):
 
     def row_width(self) -> int:
         if self.expands:
-            return max(super().row_width(), expanded.row_width(self.padded_heads))
+            return max(self._absorbed_width(), self._expanded_width())
+        return self._absorbed_width()
+
+    def _absorbed_width(self) -> int:
         return super().row_width()
+
+    def _expanded_width(self) -> int:
+        return expanded.row_width(self.padded_heads)
 
     def attend(
         self, layer: LatentWeights, q_nope: Tensor, q_pe: Tensor, metadata: LatentMetadata
@@ -203,28 +220,43 @@ class FusedLatentAttention(LatentAttention):
         lengths: dict[str, Any],
         attn_output: Tensor,
     ) -> None:
+        masking: dict[str, Any] = {}
+        if self.reach is not None:
+            before, after = self.reach
+            masking.update(sparse_mode=BAND, atten_mask=self._mask)
+            masking.update(pre_tokens=before, next_tokens=after)
+        elif metadata.causal and not metadata.one_row_each:
+            masking.update(sparse_mode=CAUSAL, atten_mask=self._mask)
+        self._call_operator(layer, ql_nope, q_pe, metadata, lengths, attn_output, **masking)
+
+    def _call_operator(
+        self,
+        layer: LatentWeights,
+        ql_nope: Tensor,
+        q_pe: Tensor,
+        metadata: LatentMetadata,
+        lengths: dict[str, Any],
+        attn_output: Tensor,
+        lse: Tensor | None = None,
+        **options: Any,
+    ) -> None:
         kv_c_cache, k_pe_cache = map(_operator_view, layer.planes)
         inputs = ql_nope, kv_c_cache, kv_c_cache  # A key's latent is its value too.
-        options = {
+        options |= {
             "key_rope": k_pe_cache,
-            "num_heads": self.padded_heads,
+            "num_heads": ql_nope.shape[1],
             "num_key_value_heads": 1,
             "scale": self.scale,
             "input_layout": "TND",
             "block_size": BLOCK_SIZE,
         }
-        if self.reach is not None:
-            before, after = self.reach
-            options.update(sparse_mode=BAND, atten_mask=self._mask)
-            options.update(pre_tokens=before, next_tokens=after)
-        elif metadata.causal and not metadata.one_row_each:
-            options.update(sparse_mode=CAUSAL, atten_mask=self._mask)
         # Only the operator's first version has a quick task update. On contiguous caches it runs
         # the same code as the second (aclnn_fused_infer_attention_score_inner.cpp).
         if graph := AclGraph.capturing:
-            metadata.capture(graph, inputs, options | {"query_rope": weak_ref(q_pe)}, attn_output)
+            options["query_rope"] = weak_ref(q_pe)
+            metadata.capture(graph, inputs, options, attn_output, lse)
         else:
-            fused.fused_attention(*inputs, attn_output, query_rope=q_pe, **options, **lengths)
+            fused.fused_attention(*inputs, attn_output, lse, query_rope=q_pe, **options, **lengths)
 
 
 class FusedLatentBackend(PlaneBackend):

@@ -7,7 +7,7 @@ from vllm.config import CUDAGraphMode, ModelConfig, ParallelConfig, VllmConfig
 from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.dense.kind import backend_refusals
 from vllm_ascend.attention.kind import AttentionKind
-from vllm_ascend.attention.latent import limits
+from vllm_ascend.attention.latent import limits, shards
 from vllm_ascend.checkpoints.indexers import sharing_layers
 from vllm_ascend.device.chips import MAX_REQUESTS
 
@@ -42,6 +42,7 @@ class LatentKind(LatentOperatorsKind):
     features = ("latent attention",)
     # A graph cannot cut a verification into pieces, as an eager step does.
     max_draft_tokens = limits.MAX_ROWS - 1
+    shards_keys = True
 
     def is_used_by(self, model: ModelConfig) -> bool:
         return model.use_mla and not has_indexer(model) and not compresses_keys(model)
@@ -72,7 +73,7 @@ class LatentKind(LatentOperatorsKind):
             )
 
     def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
-        return [limits.FUSED_GRAPH_WORKSPACE_BYTES]
+        return [limits.FUSED_GRAPH_WORKSPACE_BYTES + shards.graph_bytes(model, config)]
 
 
 class SparseKind(LatentOperatorsKind):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
+from vllm_ascend.attention.latent.shards import has_own_communicator
 from vllm_ascend.deployment.plan.model import Deployment, Plan, Sizes
 from vllm_ascend.deployment.plan.stages import Stage, upper_bound
 from vllm_ascend.device import runtime
@@ -21,6 +22,8 @@ def communicators(config: VllmConfig) -> int:
     parallel = config.parallel_config
     count = 0
     if parallel.tensor_parallel_size > 1:
+        count += 1
+    if has_own_communicator(parallel):
         count += 1
     # A dense model's data-parallel ranks are separate engines, and share none.
     if config.model_config.is_moe and parallel.data_parallel_size > 1:

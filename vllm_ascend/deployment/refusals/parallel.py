@@ -9,6 +9,7 @@ from vllm.model_executor.models.interfaces import get_eagle_decoder
 
 from vllm_ascend.attention.kinds import kinds_of
 from vllm_ascend.deployment.plan.stages import stages_of
+from vllm_ascend.deployment.refusals import context_parallel
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -17,6 +18,7 @@ def causes(config: VllmConfig) -> Iterator[str]:
         sizes = " or ".join(map(str, tensor_parallel_sizes(config)))
         fix = f"Use {sizes}." if sizes else "Change --data-parallel-size."
         yield f"--tensor-parallel-size {size} cannot share out {' or '.join(uneven)}. {fix}"
+    yield from context_parallel.causes(config)
     stages = stages_of(config)
     if not all(stage.layers for stage in stages):
         yield (
@@ -49,7 +51,8 @@ def check_hidden_states(target: torch.nn.Module, config: VllmConfig) -> None:
 
 def tensor_parallel_sizes(config: VllmConfig) -> list[int]:
     heads = config.model_config.model_arch_config.total_num_attention_heads
-    return [size for size in range(1, heads + 1) if not any(_uneven(config, size))]
+    step = config.parallel_config.decode_context_parallel_size  # It must divide them.
+    return [size for size in range(step, heads + 1, step) if not any(_uneven(config, size))]
 
 
 def _uneven(config: VllmConfig, tp_size: int) -> Iterator[str]:

@@ -49,7 +49,6 @@ def _is_pooling(config: VllmConfig) -> bool:
 OTHER_KERNELS = "it tunes kernels of other devices"
 OTHER_MODELS = "it is for models that are not served"
 NO_COMPILER = "torch.compile is not used"
-NO_CONTEXT_PARALLELISM = "there is no context parallelism"
 NO_EPLB = "there is no expert load balancing"
 NO_LORA = "there is no LoRA"
 NO_MICROBATCHES = "a step is not split into microbatches"
@@ -204,11 +203,10 @@ TABLE: dict[str, list[Rule]] = {
             _all2all_backend_auto_one_sided _data_parallel_master_port_list _coord_store_port
             _allow_auto_resolve_cp_interleave_size _api_process_count _api_process_rank"""
         ),
-        Ignored(
-            """dcp_kv_cache_interleave_size cp_kv_cache_interleave_size dcp_comm_backend
-            dcp_q_replicate""",
-            NO_CONTEXT_PARALLELISM,
-        ),
+        Served("decode_context_parallel_size cp_kv_cache_interleave_size"),
+        Ignored("dcp_kv_cache_interleave_size", "--cp-kv-cache-interleave-size has replaced it"),
+        Ignored("dcp_comm_backend", "ranks exchange their results all-to-all", unless=("a2a",)),
+        Ignored("dcp_q_replicate", "ranks gather their queries", unless=(False,)),
         # vLLM fills these in before we see them, and only refused features read them.
         Derived("elastic_ep_max_dp_size dbo_schedule"),
         Ignored("eplb_config", NO_EPLB),
@@ -227,11 +225,7 @@ TABLE: dict[str, list[Rule]] = {
             "experts get their rows by an all-gather",
             values=("auto", "allgather_reducescatter"),
         ),
-        Refused(
-            "prefill_context_parallel_size decode_context_parallel_size",
-            NO_CONTEXT_PARALLELISM,
-            values=(1,),
-        ),
+        Refused("prefill_context_parallel_size", "a prompt's rows are not split", values=(1,)),
         Refused("enable_dbo", NO_MICROBATCHES),
         Refused("ubatch_size", NO_MICROBATCHES, values=(1,)),
         Refused("enable_eplb", NO_EPLB),
@@ -262,6 +256,7 @@ TABLE: dict[str, list[Rule]] = {
         Served("rejection_sample_method", values=("standard", "block", "fly", "synthetic")),
         Served("draft_sample_method", values=("greedy", "probabilistic")),
         Served("index_share_for_mtp_iteration", values=(True, False)),
+        Served("draft_decode_context_parallel_size"),
         Served(
             """model subfolder num_speculative_tokens num_speculative_tokens_per_batch_size
             enforce_eager max_model_len draft_tensor_parallel_size enable_adaptive_verification
@@ -277,7 +272,6 @@ TABLE: dict[str, list[Rule]] = {
         ),
         Ignored("moe_backend", OTHER_KERNELS),
         Ignored("draft_enable_eplb", NO_EPLB),
-        Ignored("draft_decode_context_parallel_size", NO_CONTEXT_PARALLELISM, unless=(1,)),
         Ignored("parallel_drafting", "the method decides that"),
         Ignored(
             """suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests

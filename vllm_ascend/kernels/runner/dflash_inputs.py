@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import _pad_dflash_inputs
 
-from vllm_ascend.kernels.runner.slot_mapping import slots_of
+from vllm_ascend.kernels.runner.slot_mapping import in_shard, slots_of
 
 
 @triton.jit(do_not_specialize=["num_reqs"])
@@ -54,7 +54,6 @@ def dflash_inputs_kernel(
     BLOCK_SIZE: tl.constexpr,
     NUM_PAD_PROGRAMS: tl.constexpr,
 ):
-    tl.static_assert(CP_SIZE == 1, "context parallelism is not supported")
     tl.static_assert(PAD_SLOT_ID == -1)
     req_idx, part = tl.program_id(0), tl.program_id(1)
     if req_idx >= num_reqs:
@@ -91,9 +90,12 @@ def dflash_inputs_kernel(
     context_rows = start + lanes
     positions = tl.load(target_positions_ptr + context_rows, mask=lanes < accepted, other=0)
     tl.store(out_context_positions_ptr + context_rows, positions, mask=lanes < scheduled)
+    places, is_stored = in_shard(
+        positions.to(tl.int32), lanes < accepted, cp_rank, CP_SIZE, CP_INTERLEAVE
+    )
     slots = slots_of(
-        positions.to(tl.int32),
-        lanes < accepted,
+        places,
+        is_stored,
         table_row,
         block_table_stride,
         block_size,
@@ -112,9 +114,10 @@ def dflash_inputs_kernel(
     rows, is_query = first_row + lanes, lanes < num_query_per_req
     query_positions = anchor_position + lanes
     in_model = lanes < tl.minimum(num_query_per_req, max_model_len - anchor_position)
+    places, is_stored = in_shard(query_positions, in_model, cp_rank, CP_SIZE, CP_INTERLEAVE)
     slots = slots_of(
-        query_positions,
-        in_model,
+        places,
+        is_stored,
         table_row,
         block_table_stride,
         block_size,

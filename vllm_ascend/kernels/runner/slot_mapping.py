@@ -33,6 +33,24 @@ def slots_of(
     return slots
 
 
+@triton.constexpr_function
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+@triton.jit
+def in_shard(positions, valid, cp_rank, CP_SIZE: tl.constexpr, CP_INTERLEAVE: tl.constexpr):
+    """Under context parallelism: each position's place in its shard, and whether that is ours.
+
+    Both sizes are powers of two, since a vector's division would be a scalar loop.
+    """
+    if CP_SIZE > 1:
+        turns = positions >> _log2(CP_INTERLEAVE)
+        valid = valid & ((turns & (CP_SIZE - 1)) == cp_rank)
+        positions = (turns >> _log2(CP_SIZE)) * CP_INTERLEAVE + (positions & (CP_INTERLEAVE - 1))
+    return positions, valid
+
+
 @triton.jit
 def slot_mapping_kernel(
     max_num_tokens,
@@ -52,7 +70,6 @@ def slot_mapping_kernel(
     PAD_ID: tl.constexpr,
     TRITON_BLOCK_SIZE: tl.constexpr,
 ):
-    tl.static_assert(CP_SIZE == 1, "context parallelism is not supported")
     tl.static_assert(PAD_ID == -1)
     group, req_idx = tl.program_id(0), tl.program_id(1)
     slots = slot_mappings_ptr + group * slot_mappings_stride
@@ -70,8 +87,12 @@ def slot_mapping_kernel(
         for first in range(start, end, _TILE):
             tokens = first + tl.arange(0, _TILE)
             positions = tl.load(pos + tokens, mask=tokens < end, other=0).to(tl.int32)
+            valid = tokens < end
+            if CP_SIZE > 1:  # noqa: SIM102
+                if tl.load(dcp_sharded + group) != 0:  # Every rank has all of a recurrent state.
+                    positions, valid = in_shard(positions, valid, cp_rank, CP_SIZE, CP_INTERLEAVE)
             tile_slots = slots_of(
-                positions, tokens < end, table_row, width, block_size, block_size, NULL_SLOT=True
+                positions, valid, table_row, width, block_size, block_size, NULL_SLOT=True
             )
             tl.store(slots + tokens, tile_slots, mask=tokens < end)
     else:

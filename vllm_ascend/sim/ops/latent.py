@@ -130,6 +130,8 @@ class _Call:
     def _check_mask(self) -> None:
         mask = self.atten_mask
         # With pages CANN takes a band (fia_tiling_nonquant_mla.cpp), as the official plugin does.
+        # Mode 9 looks like a free mask, but CANN skips keys above its diagonal whatever it holds
+        # (fia_kernel_nonquant_mla.h), and the first version's page lacks it.
         modes = (NO_MASK, CAUSAL) if self.block_table is None else (NO_MASK, CAUSAL, BAND)
         require(self.sparse_mode in modes, "sparse_mode is 0 or 3, or with pages 4")
         require((mask is None) == (self.sparse_mode == NO_MASK), "modes 3 and 4 alone take a mask")
@@ -200,6 +202,13 @@ class _Call:
         if workspace is None:
             workspace = scratch(self.workspace_bytes())
         require(workspace.nbytes >= self.workspace_bytes(), "the workspace suits these lengths")
+        # The first version's page denies the absorbed form a log-sum-exp. CANN's tiling has no such
+        # check, and the official plugin's mla_cp.py takes one, with several rows and no mask.
+        lse_shape = (*self.query.shape[:2], 1) if self.return_softmax_lse else (0,)
+        require(
+            lse.shape == lse_shape and lse.dtype == torch.float32 and lse.is_contiguous(),
+            "the log-sum-exp is (T, N, 1) in fp32 if it is asked for, and otherwise empty",
+        )
         # The task must not keep the device tensors in `self` alive, so it gets copies of these.
         ends = self.ends
         kv_lens = self.kv_lens
@@ -235,10 +244,11 @@ class _Call:
                     k_pe = paged(key_rope, block_table[index], kv_lens[index])[:, None]
                     keys = torch.cat([values, k_pe], dim=-1)
                 attn_output, attn_lse = attend(query[start:end], keys, values, scale, reach)
-                # No source says what the rows of a request without keys hold.
+                # No page says what the rows of a request without keys hold, and without a mask
+                # the kernel leaves their log-sum-exp unwritten (fia_kernel_nonquant_mla.h).
                 output[start:end] = attn_output if len(keys) else torch.nan
                 if lse.numel():
-                    lse[start:end] = attn_lse
+                    lse[start:end] = attn_lse if len(keys) else torch.nan
 
         Operator("fused_infer_attention_score_v2", compute)(
             output,

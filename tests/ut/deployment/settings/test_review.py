@@ -51,7 +51,6 @@ REFUSED = {
     "--enable-extensible-kv-cache": dict(enable_extensible_kv_cache=True),
     "--all2all-backend": dict(all2all_backend="deepep_low_latency"),
     "--prefill-context-parallel-size": dict(prefill_context_parallel_size=2),
-    "--decode-context-parallel-size": dict(tensor_parallel_size=2, decode_context_parallel_size=2),
     "--enable-dbo": dict(enable_dbo=True),
     "--ubatch-size": dict(ubatch_size=2),
     "--enable-hc-sp": dict(enable_hc_sp=True),

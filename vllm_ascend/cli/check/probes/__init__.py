@@ -13,6 +13,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     lookup,
     recurrent,
     sampling,
+    shards,
     transfer,
     vision,
 )
