@@ -1,4 +1,4 @@
-"""Runs a function in two processes that have already imported vLLM."""
+"""Runs a function in several processes that have already imported vLLM."""
 
 import multiprocessing
 import tempfile
@@ -13,10 +13,14 @@ def _call(payload, *args):
     return cloudpickle.loads(payload)(*args)
 
 
-def on_two_ranks(function):
+def on_ranks(size, function):
     """Returns function(rank, init_method) from each."""
     context = multiprocessing.get_context("forkserver")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
         payload = cloudpickle.dumps(function)
         store = f"file://{folder}/store"
-        return list(pool.map(_call, [payload] * 2, range(2), [store] * 2))
+        return list(pool.map(_call, [payload] * size, range(size), [store] * size))
+
+
+def on_two_ranks(function):
+    return on_ranks(2, function)

@@ -103,11 +103,16 @@ def profiling() -> Verdicts:
 def self_test() -> Verdicts:
     """So that `vllm-ascend check` does not fail on a card by a mistake of its own."""
     _start()
-    from vllm_ascend.cli.check.probes import PROBES, Unavailable, collectives
+    from vllm_ascend.cli.check.probes import PROBES, Unavailable, collectives, mc2
 
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-        one_rank = functools.partial(collectives.exchange, 0, 1, f"{folder}/store")
-        for name, probe in (PROBES | {"HCCL with one rank": one_rank}).items():
+        with_one_rank = {
+            f"{name} with one rank": functools.partial(
+                collectives.as_a_rank, work, 0, 1, f"{folder}/{name}"
+            )
+            for name, work in (("HCCL", collectives.exchange), ("MC2", mc2.exchange))
+        }
+        for name, probe in (PROBES | with_one_rank).items():
             try:
                 shapes = [
                     (result.cpu().shape, torch.as_tensor(expected).shape)

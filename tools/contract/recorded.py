@@ -52,6 +52,12 @@ def _fault_in(call: dict[str, Any]) -> str | None:
     if any(name in call["op"] for name in ATTENTION):
         has_lse = "lightning_indexer" not in call["op"]
         call = _map_tensors(lambda tensor: _as_on_a_card(tensor, has_lse), call)
+    if call["op"] == "npu_moe_distribute_combine_v2":
+        rows, *others = call["args"]
+        call = call | {
+            "args": [_as_on_a_card(rows, has_lse=False), *others],
+            "results": _as_on_a_card(call["results"], has_lse=False),
+        }
     args, kwargs = _map_tensors(_allocate, (call["args"], call["kwargs"]))
     vendor.take_cann_calls()
     try:

@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from vllm.config import VllmConfig
-from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 
 from vllm_ascend import patches
 from vllm_ascend.cli.plan_table import Facts
@@ -17,6 +17,7 @@ from vllm_ascend.deployment.plan.model import Plan
 from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
+from vllm_ascend.ops.moe.exchange import largest_decode
 from vllm_ascend.spec_decode.configs import trained_block_advice
 
 
@@ -27,12 +28,14 @@ def facts_of(arguments: Namespace, config: VllmConfig, card_gib: float | None) -
     plan = plan_of(config, chip)
     limits = report.limits(plan) + _draft_limits(arguments, config, plan)
     stages = []
+    experts = None
     try:
         card = int(card_gib * GiB_bytes) if card_gib else runtime.card_memory()
         accounts = count_stages(config, card)
         tightest_account = tightest(accounts)
         check_fit(tightest_account, trust_estimates=True)
         memory = _memory(tightest_account)
+        experts = _experts(accounts)
         if limit := state_limit(tightest_account):
             limits.append(limit)
             states.admit(config, tightest_account.admitted())
@@ -47,6 +50,7 @@ def facts_of(arguments: Namespace, config: VllmConfig, card_gib: float | None) -
         limits.append(report.UNCOUNTED)
     return _graphs(plan, chip) | {
         "memory": memory,
+        "experts": experts,
         "stages": stages,
         "limits": [asdict(limit) for limit in limits],
         "notes": list(notes(config)),
@@ -76,6 +80,23 @@ def _stage(account: Account, tightest: Account, plan: Plan) -> Facts:
         "kv_cache_gib": tightest.blocks * account.block_bytes / GiB_bytes,
         "streams": plan.streams,
         "limits_the_cache": account is tightest,
+    }
+
+
+def _experts(accounts: list[Account]) -> Facts | None:
+    """None unless rows travel between replicas."""
+    skeleton = max((stage.skeleton for stage in accounts), key=lambda it: len(it.exchange.layers))
+    exchange = skeleton.exchange
+    if exchange.dp_size == 1:
+        return None
+    decode_tokens = largest_decode(skeleton.config)
+    return {
+        "mc2_tokens": exchange.mc2_tokens,
+        "why_not_mc2": exchange.obstacle,
+        "hccl_buffer_mib": exchange.buffer_mib,
+        "decode_tokens": decode_tokens,
+        "decode_dispatcher": "MC2" if decode_tokens <= exchange.mc2_tokens else "all-gather",
+        "decode_mib_sent": exchange.bytes_sent(decode_tokens) / MiB_bytes,
     }
 
 

@@ -18,6 +18,8 @@ def table(facts: Facts) -> str:
         "Padding": f"{facts['padding']:.1%} of real rows",
         "Streams": "{used} of {available}".format(**facts["streams"]),
     }
+    if facts["experts"]:
+        head |= _experts(facts["experts"])
     lines = [f"{name:<19}{value}" for name, value in head.items()]
     if facts["memory"]:
         lines += ["", *_memory(facts["memory"])]
@@ -29,6 +31,18 @@ def table(facts: Facts) -> str:
     lines.append("")
     lines += [f"Note: {note}" for note in facts["notes"]]
     return "\n".join(lines).rstrip()
+
+
+def _experts(experts: Facts) -> dict[str, str]:
+    if experts["why_not_mc2"]:
+        lines = {"Dispatcher": f"all-gather, since {experts['why_not_mc2']}"}
+    else:
+        lines = {
+            "Dispatcher": f"MC2 for steps of up to {experts['mc2_tokens']} tokens, else all-gather",
+            "MC2's buffer": f"{experts['hccl_buffer_mib']} MiB, held twice among the activations",
+        }
+    traffic = "{decode_mib_sent:.1f} MiB a layer by {decode_dispatcher}, to decode {decode_tokens}"
+    return lines | {"Each rank sends": f"{traffic.format(**experts)} tokens"}
 
 
 def _graphs(graphs: list[Facts]) -> str:

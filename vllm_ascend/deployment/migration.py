@@ -30,7 +30,12 @@ REPLACED = {
 INT8_CACHE_KEYS = ("enable_sparse_sfa_c8", "enable_sparse_c8")
 INDEXER_KEYS = ("enable_sparse_li_c8", "enable_sparse_li_c4")  # These quantise an indexer's keys.
 VLLMS_OWN = "*_backend"  # Flags such as --gdn-prefill-backend put their values here.
-OUR_VARIABLES = ("VLLM_ASCEND_SIM", "VLLM_ASCEND_REQUIRE_CARD", "VLLM_ASCEND_DRIVER_VERSION")
+OUR_VARIABLES = (
+    "VLLM_ASCEND_SIM",
+    "VLLM_ASCEND_REQUIRE_CARD",
+    "VLLM_ASCEND_DRIVER_VERSION",
+    "VLLM_ASCEND_DISABLE_MC2",
+)
 
 
 def causes(additional_config: dict[str, object]) -> Iterator[str]:

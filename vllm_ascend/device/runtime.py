@@ -14,6 +14,7 @@ import torch
 from vllm_ascend.device.chips import Chip, chip_of
 
 DRIVER_VERSION_FILE = Path("/usr/local/Ascend/driver/version.info")
+DEFAULT_HCCL_BUFFER_MIB = 200
 _assumed_chip: ContextVar[Chip | None] = ContextVar("assumed_chip", default=None)
 
 
@@ -76,6 +77,20 @@ def driver_version(file: Path = DRIVER_VERSION_FILE) -> str | None:
 
 def hccl_uses_vector_cores() -> bool:
     return os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV"
+
+
+def given_hccl_buffer_mib() -> int | None:
+    text = os.environ.get("HCCL_BUFFSIZE")
+    if not text:
+        return None
+    if not text.strip().isdecimal():
+        raise ValueError(f"HCCL_BUFFSIZE={text} is not a whole number of MB. Unset it.")
+    return int(text)
+
+
+def mc2_is_disabled() -> bool:
+    """For cabling that MC2 cannot use, which no call to the driver shows."""
+    return os.environ.get("VLLM_ASCEND_DISABLE_MC2", "").lower() not in ("", "0", "false")
 
 
 def attention_dtypes() -> tuple[torch.dtype, ...]:

@@ -1,5 +1,6 @@
 """The device communicator. vLLM's base class already does the even collectives."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 
 
 class HcclCommunicator(DeviceCommunicatorBase):
-    """Experts are reached by all-gather and reduce-scatter, with sizes that vLLM has agreed.
+    """Its uneven collectives take rows to experts and back, with sizes that vLLM has agreed.
 
     Ranks differ in rows only in eager steps. They are padded to the longest, because HCCL's
     uneven collectives depend on the chip and the release.
@@ -19,7 +20,7 @@ class HcclCommunicator(DeviceCommunicatorBase):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.use_all2all:
+        if self.use_all2all:  # vLLM's runner asks it whether ranks may fail.
             self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
 
     @override
@@ -36,7 +37,7 @@ class HcclCommunicator(DeviceCommunicatorBase):
             return self.all_gather(input_, dim)
         longest = max(sizes)
         shares = self.all_gather(_pad_rows(input_, longest), dim=0).split(longest)
-        return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
+        return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True) if size])
 
     @override
     def reduce_scatterv(
@@ -45,21 +46,15 @@ class HcclCommunicator(DeviceCommunicatorBase):
         if sizes is None or min(sizes) == max(sizes):
             return self.reduce_scatter(input_, dim)
         longest = max(sizes)
-        padded = torch.cat([_pad_rows(share, longest) for share in input_.split(sizes)])
+        # A share is padded with the rows that follow it, whose sums its rank then drops.
+        rows = _pad_rows(input_, len(input_) + longest)
+        starts = itertools.accumulate(sizes[:-1], initial=0)
+        padded = torch.cat([rows[start : start + longest] for start in starts])
+        del rows
         return self.reduce_scatter(padded, dim=0)[: sizes[self.rank_in_group]]
-
-    @override
-    def dispatch_router_logits(
-        self, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, list[Tensor]]:
-        assert self.all2all_manager is not None
-        return self.all2all_manager.dispatch_router_logits(*args, **kwargs)
-
-    @override
-    def combine(self, *args: Any, **kwargs: Any) -> Tensor:
-        assert self.all2all_manager is not None
-        return self.all2all_manager.combine(*args, **kwargs)
 
 
 def _pad_rows(matrix: Tensor, rows: int) -> Tensor:
+    if len(matrix) == 0:
+        return matrix.new_zeros(rows, matrix.shape[1])
     return F.pad(matrix, (0, 0, 0, rows - len(matrix)))

@@ -5,11 +5,15 @@ Ranks load weights and compile kernels further apart than that. Only the groups 
 are connected, since each takes 400 MB of buffers and dozens of streams.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.distributed as dist
+from vllm.config import VllmConfig
 from vllm.distributed import GroupCoordinator, get_dp_group, get_ep_group
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+if TYPE_CHECKING:  # The plan imports this module before vLLM's layers can be.
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 
 def connect(group: GroupCoordinator) -> None:
@@ -19,13 +23,13 @@ def connect(group: GroupCoordinator) -> None:
         dist.all_reduce(torch.zeros(1, device=group.device), group=group.device_group)
 
 
-def dispatch_group(moe: FusedMoEConfig) -> GroupCoordinator:
+def may_use_mc2(config: VllmConfig) -> bool:
+    """Within one replica every rank already has every row, and MC2 would only add traffic."""
+    parallel = config.parallel_config
+    is_spread = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
+    return config.model_config.is_moe and is_spread
+
+
+def dispatch_group(moe: "FusedMoEConfig") -> GroupCoordinator:
     """The ranks whose rows a layer of experts gathers."""
     return get_ep_group() if moe.sp_size > 1 else get_dp_group()
-
-
-def connect_experts(model: torch.nn.Module) -> None:
-    """Only the built layers show which group they use, and loading uses neither."""
-    layers = (layer for layer in model.modules() if isinstance(layer, MoERunner))
-    for group in dict.fromkeys(dispatch_group(layer.moe_config) for layer in layers):
-        connect(group)

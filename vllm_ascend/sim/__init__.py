@@ -66,6 +66,7 @@ def install(chip: str) -> None:
         profiler=profiler,
         npu_fusion_attention=_training_attention,
         _C=types.SimpleNamespace(
+            _distributed_c10d=types.SimpleNamespace(ProcessGroupHCCL=hccl.ProcessGroupHCCL),
             _weak_ref_tensor=torch.ops.npu_sim.weak_alias.default,
             _construct_storage_from_data_pointer=torch._C._construct_storage_from_data_pointer,
             _npu_fused_infer_attention_score_out_graph=update_in_graph,

@@ -13,6 +13,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _DistributedBackendOptions
 from torch.distributed.distributed_c10d import AllgatherOptions
 
 from vllm_ascend.sim import hazards, streams
@@ -29,6 +30,7 @@ REDUCIBLE = {
     torch.float32,
 }
 TAGS = {"send": 0, "broadcast": 1}
+NAMED: dict[str, "ProcessGroupHCCL"] = {}  # The communicators whose names have been asked for.
 
 
 class Work(dist.Work):
@@ -50,9 +52,20 @@ class Work(dist.Work):
 
 
 class ProcessGroupHCCL(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    class Options:
+        def __init__(self) -> None:
+            self.hccl_config: dict[str, int] = {}
+
+    def __init__(self, group: _DistributedBackendOptions, options: Options | None) -> None:
+        rank, size = group.group_rank, group.group_size
         super().__init__(rank, size)
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._gloo = dist.ProcessGroupGloo(group.store, rank, size, group.timeout)
+        config = {} if options is None else options.hccl_config
+        default_mib = int(os.environ.get("HCCL_BUFFSIZE") or 200)
+        self.buffer_mib = config.get("hccl_buffer_size", default_mib)
+        self.bytes_sent = 0  # To other ranks, by MC2, all-gathers and reduce-scatters.
+        self._use: str | None = None
+        self._last_mc2_operator = "combine"
         self._name = ""
         # Each pair that sends has a communicator of its own, under the peer. Collectives share one.
         self._streams: dict[int | None, torch.Stream] = defaultdict(torch.Stream)
@@ -71,6 +84,48 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def group_name(self) -> str:
         return self._name
 
+    def _get_backend(self, device: torch.device) -> "ProcessGroupHCCL":  # type: ignore[override]
+        if device.type != "npu":
+            raise RuntimeError(f"No backend type associated with device type {device.type}")
+        return self
+
+    def get_hccl_comm_name(self, rank: int) -> str:
+        self._connect("get_hccl_comm_name")
+        name = f"group_name_{self._name}"
+        NAMED[name] = self
+        return name
+
+    def use_for(self, use: str) -> None:
+        """See op-plugin's page for npu_moe_distribute_dispatch_v2."""
+        if self._use not in (None, use):
+            raise RuntimeError("MC2's communicator may be used for nothing else.")
+        self._use = use
+
+    def meet(self, operator: str, arguments: list[int]) -> None:
+        """MC2's operators run on their caller's stream, and wait there for every rank."""
+        if operator == self._last_mc2_operator:
+            raise RuntimeError("MC2's dispatch and combine must alternate.")
+        self._last_mc2_operator = operator
+        mine = torch.tensor([sum(operator.encode()), *arguments], device="cpu")
+        everyone = mine.new_empty(self.size(), len(mine))
+        self._gloo.allgather([list(everyone)], [mine]).wait()
+        if (everyone != mine).any():
+            raise RuntimeError(
+                f"A card would hang here: rank {self.rank()} is in MC2's {operator}, but the "
+                f"ranks' calls differ ({everyone.tolist()})."
+            )
+
+    def swap(
+        self, rows: torch.Tensor, sent: list[int], received: list[int], is_payload: bool = True
+    ) -> torch.Tensor:
+        """An all-to-all of host tensors, for MC2's operators."""
+        output = rows.new_empty(sum(received), *rows.shape[1:])
+        options = dist.AllToAllOptions()
+        self._gloo.alltoall_base(output, rows.contiguous(), received, sent, options).wait()
+        if is_payload and len(rows):
+            self.bytes_sent += (len(rows) - sent[self.rank()]) * rows[0].nbytes
+        return output
+
     def _launch(
         self,
         name: str,
@@ -80,6 +135,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         peer: int | None = None,
     ) -> Work:
         """`run` takes those of the tensors that are given. It returns what it left unsent."""
+        self.use_for("collectives")
         tensors = [tensor for tensor in (output, input) if tensor is not None]
         for tensor in tensors:
             if tensor.is_cpu or not tensor.is_contiguous():
@@ -193,6 +249,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         self, output: torch.Tensor, input: torch.Tensor, opts: AllgatherOptions
     ) -> Work:
         def run(output: torch.Tensor, input: torch.Tensor) -> dist.Work:
+            self.bytes_sent += (self.size() - 1) * input.nbytes
             return self._gloo.allgather([list(output.view(self.size(), -1))], [input.view(-1)])
 
         return self._together("all_gather", run, output, input)
@@ -201,6 +258,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         self, output: torch.Tensor, input: torch.Tensor, opts: dist.ReduceScatterOptions
     ) -> Work:
         def run(output: torch.Tensor, input: torch.Tensor) -> dist.Work:
+            self.bytes_sent += (self.size() - 1) * output.nbytes
             total = input.clone()
             work = self._gloo.allreduce([total], opts.reduceOp)
             work.wait()
@@ -232,4 +290,4 @@ def _header(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def register() -> None:
-    dist.Backend.register_backend("hccl", ProcessGroupHCCL, devices=["npu"])
+    dist.Backend.register_backend("hccl", ProcessGroupHCCL, extended_api=True, devices=["npu"])

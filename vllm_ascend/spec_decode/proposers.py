@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of
 from vllm_ascend.quantization import rotation
 from vllm_ascend.spec_decode.mrope import FollowsMRope
+from vllm_ascend.spec_decode.padding import MarksPadding
 from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
 
 
@@ -113,7 +114,12 @@ class AscendDFlash2Proposer(AscendProposer, DFlash2Speculator):
     pass
 
 
-class AscendDSparkProposer(AscendProposer, DSparkSpeculator):
+class AscendDSparkProposer(MarksPadding, AscendProposer, DSparkSpeculator):
+    @override
+    def _padding_rows(self, num_tokens: int) -> Tensor:
+        is_idle = self.target_input_buffers.is_padding[:1]
+        return self.input_buffers.is_padding[:num_tokens] | is_idle
+
     @override
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)
@@ -182,7 +188,13 @@ class AscendEagle3Proposer(AscendAutoregressiveProposer, EagleSpeculator):
         self.hidden_states = self.hidden_states.to(self.draft_model_config.dtype)
 
 
-class AscendMtpProposer(AscendAutoregressiveProposer, MTPSpeculator, FollowsMRope):
+class AscendMtpProposer(MarksPadding, AscendAutoregressiveProposer, MTPSpeculator, FollowsMRope):
+    @override
+    def _padding_rows(self, num_tokens: int) -> Tensor:
+        if self._is_first_pass:  # It has the target's rows, and a later pass one for each request.
+            return self.target_input_buffers.is_padding[:num_tokens]
+        return self.idx_mapping[:num_tokens] < 0
+
     @override
     def load_model(self, target_model: torch.nn.Module) -> None:
         super().load_model(target_model)

@@ -18,10 +18,11 @@ from vllm_ascend.attention.latent.shards import has_own_communicator
 from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of, read_lengths_from
 from vllm_ascend.attention.lengths.ledger import LengthLedger
 from vllm_ascend.deployment.plan import states
-from vllm_ascend.distributed.groups import connect, connect_experts
+from vllm_ascend.distributed.groups import connect
 from vllm_ascend.distributed.pipeline import open_communicators
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
+from vllm_ascend.ops.moe.exchange import connect_experts
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
@@ -49,9 +50,10 @@ class AscendModelRunner(StepReportingRunner):
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        for model in filter(None, (self.get_model(), self.get_draft_model())):
+        models = list(filter(None, (self.get_model(), self.get_draft_model())))
+        for model in models:
             fuse_attention_inputs(model)
-            connect_experts(model)
+        connect_experts(self.vllm_config, models)
         if self.model_config.uses_mrope:
             self._keep_positions_on_host()
         if self.rejection_sampler is not None:

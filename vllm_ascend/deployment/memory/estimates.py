@@ -17,6 +17,7 @@ from vllm_ascend.deployment.memory import media
 from vllm_ascend.deployment.memory.skeleton import Skeleton
 from vllm_ascend.deployment.plan.config import communicators
 from vllm_ascend.deployment.plan.model import Plan
+from vllm_ascend.device import mc2, runtime
 
 # Each logit has the sampler's fp32 copy, and top-k and top-p's sorted value, index and result.
 FILTER_BYTES = 4 * 4
@@ -42,6 +43,7 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
         current_platform.kv_cache_transient_reserve_bytes(config),
     )
     buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
+    buffers += 2 * skeleton.exchange.buffer_mib * MiB_bytes
     return _kept(skeleton.config) + images.kept + buffers + peak
 
 
@@ -110,13 +112,17 @@ def _between_stages(skeleton: Skeleton, outputs: int) -> int:
 
 def _hccl_buffers() -> int:
     """CANN's page on HCCL_BUFFSIZE: each communicator takes twice that, 200 MB by default."""
-    return 2 * int(os.environ.get("HCCL_BUFFSIZE") or 200) * MiB_bytes
+    given = runtime.given_hccl_buffer_mib()
+    return 2 * (runtime.DEFAULT_HCCL_BUFFER_MIB if given is None else given) * MiB_bytes
 
 
 def _forward(skeleton: Skeleton, rows: int) -> int:
     model = skeleton.config.model_config
-    width = skeleton.row_width + skeleton.output_width + 2 * model.get_hidden_size()
-    return rows * width * get_dtype_size(model.dtype)
+    exchange = skeleton.exchange
+    in_a_layer = max(rows * skeleton.row_width, exchange.values_held(rows))
+    between_layers = rows * (skeleton.output_width + 2 * model.get_hidden_size())
+    workspace = mc2.WORKSPACE_BYTES if 0 < rows <= exchange.mc2_tokens else 0
+    return (in_a_layer + between_layers) * get_dtype_size(model.dtype) + workspace
 
 
 def _attention_workspace(config: VllmConfig) -> int:

@@ -7,7 +7,6 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import get_model
@@ -23,6 +22,7 @@ from vllm_ascend.deployment.memory.meta import META, on_meta
 from vllm_ascend.deployment.plan.stages import Stage
 from vllm_ascend.deployment.refusals.parallel import check_hidden_states
 from vllm_ascend.errors import sentence_of
+from vllm_ascend.ops.moe.exchange import Exchange, choose_exchange
 from vllm_ascend.ops.moe.experts import AscendMoEMethodBase
 from vllm_ascend.quantization import rotation
 
@@ -45,7 +45,8 @@ class Skeleton:
     draft: int
     draft_buffers: int
     cache_layers: dict[str, KVCacheLayerConfig]
-    row_width: int  # Values that the widest layer holds at once, for each token.
+    row_width: int  # Values that the widest layer but experts holds at once, for each token.
+    exchange: Exchange
     workspace: int  # What a layer's operator takes on top of those, however few the tokens.
     expert_workspace: int  # The same for routed experts alone, which graphs capture too.
     output_width: int  # Values that the target returns for each token.
@@ -99,6 +100,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         draft_buffers=draft_buffers,
         cache_layers=get_kv_cache_layer_configs(config),
         row_width=max(map(_row_width, layers)),
+        exchange=choose_exchange(config, layers),
         workspace=max(map(_workspace, layers)),
         expert_workspace=max(map(_expert_workspace, layers)),
         output_width=num_outputs * config.model_config.get_hidden_size(),
@@ -136,10 +138,6 @@ def _row_width(layer: torch.nn.Module) -> int:
         return sum(layer.output_partition_sizes) * 3 // 2
     if (ours := our_part_of(layer)) is not None:
         return ours.row_width()
-    if isinstance(layer, MoERunner):
-        experts = layer.routed_experts
-        assert isinstance(experts.quant_method, AscendMoEMethodBase)
-        return experts.quant_method.row_width(experts)
     return 0
 
 

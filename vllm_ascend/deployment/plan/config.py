@@ -10,6 +10,7 @@ from vllm_ascend.deployment.plan.model import Deployment, Plan, Sizes
 from vllm_ascend.deployment.plan.stages import Stage, upper_bound
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
+from vllm_ascend.distributed.groups import may_use_mc2
 from vllm_ascend.graph.streams import StreamBudget, stream_budget
 from vllm_ascend.spec_decode.options import lookup_only_tokens
 
@@ -34,6 +35,10 @@ def communicators(config: VllmConfig) -> int:
 def _stream_budget(config: VllmConfig, chip: Chip, stage: Stage) -> StreamBudget:
     parallel = config.parallel_config
     is_moe = config.model_config.is_moe
+    # MC2 has a communicator of its own, which in a graph takes the place of the gather's.
+    outside_graphs = stage.communicators
+    if may_use_mc2(config):
+        outside_graphs += 1
     return stream_budget(
         chip,
         driver=runtime.driver_version(),
@@ -41,7 +46,7 @@ def _stream_budget(config: VllmConfig, chip: Chip, stage: Stage) -> StreamBudget
         ranks=parallel.tensor_parallel_size * (parallel.data_parallel_size if is_moe else 1),
         expert_parallel=is_moe and parallel.enable_expert_parallel,
         aiv=runtime.hccl_uses_vector_cores(),
-        outside_graphs=stage.communicators,
+        outside_graphs=outside_graphs,
     )
 
 

@@ -222,7 +222,7 @@ TABLE: dict[str, list[Rule]] = {
         ),
         Refused(
             "all2all_backend",
-            "experts get their rows by an all-gather",
+            "the chip and the sizes decide between MC2 and an all-gather",
             values=("auto", "allgather_reducescatter"),
         ),
         Refused("prefill_context_parallel_size", "a prompt's rows are not split", values=(1,)),

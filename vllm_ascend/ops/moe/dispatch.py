@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from vllm_ascend.distributed.mc2 import Mc2Group
 from vllm_ascend.ops.moe.routing import Routes
 
 
@@ -24,14 +24,9 @@ class Dispatcher(Protocol):
     def combine(self, rows: Tensor, routes: Routes, group_list: Tensor, handle: Any) -> Tensor:
         """Takes the experts' results in the order in which `dispatch` gave their inputs."""
 
-    def row_width(self, layer: RoutedExperts, expert_width: int) -> int:
-        """The most 16-bit values that the layer holds for each row of a step, given that one
-        expert holds `expert_width` for each row of its own."""
-
 
 class AllGatherDispatcher:
-    """Sorts the rows that vLLM has gathered from all ranks, and returns this rank's share of the
-    sum. vLLM then adds the ranks' shares up."""
+    """Sorts rows that all ranks have, and returns this rank's share of the sum."""
 
     def __init__(self, num_local_experts: int, expert_map: Tensor | None) -> None:
         self.num_local_experts = num_local_experts
@@ -70,6 +65,47 @@ class AllGatherDispatcher:
             output.masked_fill_(routes.is_padding[:, None], 0)
         return output
 
-    def row_width(self, layer: RoutedExperts, expert_width: int) -> int:
-        # The gathered rows are held throughout. The result comes once the first copies are freed.
-        return layer.moe_config.dp_size * (layer.top_k * expert_width + layer.hidden_size)
+
+class Mc2Dispatcher:
+    """Sends each row to the ranks of its experts alone, and returns the whole sum.
+
+    Every rank must have as many rows, the real ones first. Padding is neither read nor sent.
+    """
+
+    def __init__(
+        self, group: Mc2Group, num_experts: int, is_real: Tensor, is_padding: Tensor
+    ) -> None:
+        self.is_padding = is_padding
+        self.arguments = {
+            "group_ep": group.name,
+            "ep_world_size": group.size,
+            "ep_rank_id": group.rank,
+            "moe_expert_num": num_experts,
+            "x_active_mask": is_real,
+            "comm_alg": group.comm_alg,
+        }
+
+    def dispatch(
+        self, x: Tensor, routes: Routes, quantize: bool
+    ) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]:
+        rows, scales, assist_info, group_list, recv_counts, _, _ = (
+            torch_npu.npu_moe_distribute_dispatch_v2(
+                x, routes.topk_ids, quant_mode=2 if quantize else 0, **self.arguments
+            )
+        )
+        return rows, scales, group_list, (assist_info, recv_counts)
+
+    def combine(
+        self, rows: Tensor, routes: Routes, group_list: Tensor, handle: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        assist_info, recv_counts = handle
+        output = torch_npu.npu_moe_distribute_combine_v2(
+            rows,
+            routes.topk_ids,
+            assist_info,
+            recv_counts,
+            routes.topk_weights.float(),
+            **self.arguments,
+        )
+        # The operator leaves masked rows unwritten, and the next layers would compute on them.
+        return output.masked_fill_(self.is_padding[:, None], 0)

@@ -2,18 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
-from vllm import envs
-from vllm.distributed import get_tp_group
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from vllm_ascend.distributed.groups import dispatch_group
-from vllm_ascend.graph.acl_graph import AclGraph
 from vllm_ascend.kernels.layers.sqrtsoftplus_routing import route_by_sqrtsoftplus
 
 
@@ -105,39 +97,12 @@ class Gating(NamedTuple):
         return Routes(topk_weights, topk_ids, is_padding)
 
 
-def route_for(layer: RoutedExperts, router_logits: Tensor, input_ids: Tensor | None) -> Routes:
-    moe = layer.moe_config
+def route_for(
+    layer: RoutedExperts, router_logits: Tensor, input_ids: Tensor | None, is_padding: Tensor | None
+) -> Routes:
+    """Each of the tensors has an entry for each row."""
     hash_ids = None
     if (hash_indices_table := layer.hash_indices_table) is not None:
         assert input_ids is not None
-        hash_ids = hash_indices_table.index_select(0, _of_all_ranks(input_ids, moe, filler=0))
-    return Gating.of(layer).route(router_logits, padding_rows(moe), hash_ids)
-
-
-def padding_rows(moe: FusedMoEConfig) -> Tensor | None:
-    """Marks the rows that reach the experts and belong to no request."""
-    if moe.dp_size == 1 and AclGraph.capturing is None:
-        return None  # Only a graph or another rank brings such rows.
-    context = get_forward_context()
-    if context.is_padding is None or not envs.VLLM_MOE_SKIP_PADDING:
-        return None
-    shared = context.additional_kwargs  # Every layer of a forward pass has the same rows.
-    if __name__ not in shared:
-        marks = _of_all_ranks(context.is_padding.view(torch.int8), moe, filler=1)
-        shared[__name__] = marks.view(torch.bool)
-    return shared[__name__]
-
-
-def _of_all_ranks(values: Tensor, moe: FusedMoEConfig, filler: int) -> Tensor:
-    """vLLM gathers the rows before routing, but not their padding marks or their token ids."""
-    values = values[:, None]
-    if moe.sp_size > 1:  # Sequence parallelism splits the rows evenly among a replica's ranks.
-        values = F.pad(values, (0, 0, 0, -len(values) % moe.sp_size), value=filler)
-        values = values.chunk(moe.sp_size)[get_tp_group().rank_in_group]
-    if moe.dp_size > 1:
-        dp_metadata = get_forward_context().dp_metadata
-        assert dp_metadata is not None
-        # This group gathers the rows too. Any other would cost buffers, and streams in each graph.
-        group = dispatch_group(moe)
-        values = group.all_gatherv(values, sizes=dp_metadata.get_chunk_sizes_across_dp_rank())
-    return values.flatten()
+        hash_ids = hash_indices_table.index_select(0, input_ids)
+    return Gating.of(layer).route(router_logits, is_padding, hash_ids)

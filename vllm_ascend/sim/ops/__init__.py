@@ -8,6 +8,7 @@ from vllm_ascend.sim.ops import (  # noqa: F401
     gating,
     latent,
     layers,
+    mc2,
     moe,
     recurrent,
     registry,

@@ -11,6 +11,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     latent,
     layers,
     lookup,
+    mc2,
     recurrent,
     sampling,
     shards,
