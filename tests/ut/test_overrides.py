@@ -17,6 +17,7 @@ PACKAGE = Path(vllm_ascend.__file__).parent
 OUR_ATTRIBUTES = {"takes_int8_rows", "_logprob_limits", "NAME", "IMPL", "BUILDER"}
 # The fields and constants of our attention metadata.
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
+OUR_ATTRIBUTES |= {"links"}  # The experts'.
 OUR_ATTRIBUTES |= {"long_requests", "long_rows"}
 OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}
 OUR_ATTRIBUTES |= {"_skips_race", "_has_raced_in_model_dtype"}  # The verifier's.
