@@ -12,7 +12,7 @@ export GLOO_SOCKET_IFNAME := lo
 # uv installs no bytecode, so under this setting every process would compile vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve lint lint-delivery test nightly kernels contract bench constraints seams
+.PHONY: install mooncake serve lint lint-delivery test nightly kernels contract bench constraints seams
 
 ifeq ($(wildcard /dev/davinci_manager),)
 install: $(INSTALLED)
@@ -33,6 +33,18 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt
 	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --no-deps \
 		dflash speculators hs-connectors
 	touch $@
+
+# Mooncake's wheel needs these libraries. Where they cannot be installed, its tests are skipped.
+MOONCAKE_NEEDS := libibverbs1 libnuma1 libcurl4
+LOAD_MOONCAKE := $(BIN)/python -c 'import mooncake.engine'
+mooncake: install
+	@if $(LOAD_MOONCAKE) 2>/dev/null; then :; \
+	elif [ -e $(INSTALLED) ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && apt-get install -qq --no-install-recommends $(MOONCAKE_NEEDS) && \
+		$(LOAD_MOONCAKE); \
+	else \
+		echo "Mooncake does not load, so its tests will be skipped. It needs $(MOONCAKE_NEEDS)."; \
+	fi
 
 serve: install
 	$(BIN)/vllm-ascend demo $(ARGS)
@@ -62,14 +74,14 @@ $(LINTERS):
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge actionlint shellcheck
 
 # The trace records what the engines launch, for `make kernels` and `make contract`.
-test: lint
+test: lint mooncake
 	rm -rf $(TRACE)
 	$(BIN)/python -m tests.support.model_cache
 	$(BIN)/pytest tests/ut $(PARALLEL) --durations 10
 	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e $(PARALLEL) --durations 20
 
 nightly: export VLLM_ASCEND_SIM_RACES := 1
-nightly: install
+nightly: mooncake
 	rm -rf $(NIGHTLY_TRACE)
 	$(BIN)/pytest tests/ut/kernels $(PARALLEL)
 	$(BIN)/pytest tests/ut -m nightly $(PARALLEL)

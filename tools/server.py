@@ -64,11 +64,11 @@ class Server:
         response = httpx.post(f"{self.url}/v1/chat/completions", json=body, timeout=900)
         return response.raise_for_status().json()["choices"][0]
 
-    def wait_until_ready(self, seconds: float) -> None:
+    def wait_until_ready(self, seconds: float, path: str = "/health") -> None:
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                if httpx.get(f"{self.url}/health").is_success:
+                if httpx.get(f"{self.url}{path}").is_success:
                     return
             time.sleep(0.5)
         raise RuntimeError("The server did not start.")

@@ -36,6 +36,7 @@ class AscendPlatform(Platform):
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]
     # vLLM gives validate_request no configuration. A front end builds its own before it serves.
     _logprob_limits: "Limits | None" = None
+    _disaggregated_role: str | None = None
 
     # Configuration
 
@@ -70,11 +71,13 @@ class AscendPlatform(Platform):
         from vllm_ascend.deployment.defaults import check_plan
         from vllm_ascend.deployment.memory import logprobs
         from vllm_ascend.deployment.settings.review import review_of
+        from vllm_ascend.transfer.connectors import disaggregated_role
 
         if vllm_config.model_config is not None:
             check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())
         if review_of(vllm_config):  # The copy that vLLM makes for a draft must not set the limits.
             cls._logprob_limits = logprobs.limits(vllm_config)
+            cls._disaggregated_role = disaggregated_role(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.numa_bind and parallel.numa_bind_nodes is None:
             parallel.numa_bind_nodes = cls._numa_nodes(parallel)
@@ -104,9 +107,13 @@ class AscendPlatform(Platform):
     def validate_request(
         cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
     ) -> None:
+        params = cast("SamplingParams", params)  # Pooling is refused at start-up.
         if cls._logprob_limits:
-            # Pooling is refused at start-up, so every request samples.
-            cls._logprob_limits.check(cast("SamplingParams", params))
+            cls._logprob_limits.check(params)
+        if cls._disaggregated_role:
+            from vllm_ascend.transfer.mooncake.params import check
+
+            check(params, cls._disaggregated_role)
 
     # Device
 

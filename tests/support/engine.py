@@ -6,13 +6,11 @@ The processes are forked from one that has already imported vLLM, which saves mo
 import asyncio
 import contextlib
 import ctypes
-import fcntl
+import functools
 import multiprocessing
 import os
 import pickle
 import signal
-import socket
-import struct
 import tempfile
 import traceback
 import uuid
@@ -24,6 +22,7 @@ import torch
 import vllm_ascend
 from tests.support import probe
 from tests.support.reference import Answer
+from tools.network import enter_private_network
 
 # Only the software NPU can attend in fp32. Elsewhere tests allow near-ties instead.
 EXACT = bool(vllm_ascend.software_chip())
@@ -47,15 +46,34 @@ def greedy(max_tokens=24, **options):
     return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **options)
 
 
-def enter_private_network():
-    """vLLM's data-parallel stores listen on every interface, so give them only a loopback."""
-    new_network, new_user = 0x40000000, 0x10000000
+def enter_network_of(pid):
+    """Joins a process that has called `enter_private_network`."""
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.unshare(new_network | (new_user if os.geteuid() else 0)):
-        raise OSError(ctypes.get_errno(), "Cannot create a network namespace")
-    set_flags, up = 0x8914, 1
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+    for kind in ("user", "net") if os.geteuid() else ("net",):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if libc.setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "Cannot enter a network namespace")
+
+
+def _hold_network(is_made):
+    enter_private_network()
+    is_made.send(True)
+    signal.pause()
+
+
+@contextlib.contextmanager
+def shared_network():
+    """A private loopback for several engines. It outlives any of them."""
+    ours, theirs = _context.Pipe()
+    holder = _context.Process(target=_hold_network, args=(theirs,), daemon=True)
+    holder.start()
+    theirs.close()
+    try:
+        ours.recv()
+        yield functools.partial(enter_network_of, holder.pid)
+    finally:
+        holder.kill()
+        holder.join()
 
 
 class _InProcess:
@@ -109,8 +127,10 @@ def _serve(pipe, options, env):
         torch.ops.npu_sim.set_capacity(int(gib) << 30)
     multiprocessing.current_process()._config["daemon"] = False
     try:
+        if enter_network := options.pop("network", None):
+            enter_network()
         if options.pop("asynchronous", False) or options.get("data_parallel_size", 1) > 1:
-            if EXACT:
+            if EXACT and not enter_network:
                 enter_private_network()
             host = _DataParallel(options)
         else:
@@ -128,7 +148,10 @@ def _serve(pipe, options, env):
 
 
 class Engine:
-    """Takes the arguments of vllm.LLM, over DEFAULTS. Use it as a context manager."""
+    """Takes the arguments of vllm.LLM, over DEFAULTS. Use it as a context manager.
+
+    `asynchronous` puts it behind AsyncLLM. `network` is what `shared_network` yields.
+    """
 
     def __init__(self, model, env=None, **options):
         options = DEFAULTS | options | {"model": model}
@@ -159,9 +182,17 @@ class Engine:
         """Returns function(llm, *args), run in the engine's process."""
         return self._on_host(lambda host: function(host.llm, *args))
 
+    def call_async(self, function, *args):
+        """Returns await function(llm, *args), for an asynchronous engine."""
+        return self._on_host(lambda host: host.run(function(host.llm, *args)))
+
+    def send_signal(self, number):
+        """To all of its processes."""
+        os.killpg(self._process.pid, number)
+
     def generate(self, prompts, params=None, ranks=None):
-        """Returns RequestOutputs. A prompt is text or a list of token ids."""
-        prompts = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts]
+        """Returns RequestOutputs. A prompt is a list of token ids, or any that vLLM takes."""
+        prompts = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
         return self._on_host(lambda host: host.generate(prompts, params or greedy(), ranks))
 
     def tokens(self, prompts, params=None, ranks=None):
@@ -192,7 +223,7 @@ class Engine:
 
     def close(self):
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
         self._process.join()
 
     def __enter__(self):

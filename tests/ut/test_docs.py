@@ -116,6 +116,8 @@ NEEDS_NO_ROW = {
     "attention/lengths/__init__.py": "The builders are ours.",
     "checkpoints/deferred.py": "The tensor subclass is ours.",
     "checkpoints/flow.py": "The record is ours.",
+    "transfer/mooncake/connector.py": "It changes a copy.",
+    "transfer/mooncake/receiver.py": "The records are ours.",
     "graph/acl_graph.py": "The class is ours.",
     "startup.py": "The module is ours.",
 }
@@ -124,6 +126,7 @@ UNSEEN_CHANGES = {
     "models/mtp.py": "A subclass of vLLM's sets it on `self`.",
     "worker/steps.py": "A subclass of vLLM's sets it on `self`.",
     "worker/worker.py": "A subclass of vLLM's sets it on `self`.",
+    "transfer/connectors.py": "It sets a dictionary's keys.",
     "checkpoints/trainers.py": "It calls the configuration's `update`.",
     "quantization/compressed_tensors.py": "It removes a dictionary's keys.",
     "quantization/releases.py": "It removes a dictionary's keys.",

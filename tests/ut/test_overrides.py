@@ -14,10 +14,18 @@ from vllm_ascend.graph.stats import StepStat
 
 PACKAGE = Path(vllm_ascend.__file__).parent
 # Settings that our classes bring themselves. Any other class attribute must be vLLM's too.
-OUR_ATTRIBUTES = {"takes_int8_rows", "_logprob_limits", "NAME", "IMPL", "BUILDER"}
+OUR_ATTRIBUTES = {
+    "takes_int8_rows",
+    "_logprob_limits",
+    "_disaggregated_role",
+    "NAME",
+    "IMPL",
+    "BUILDER",
+}
 # The fields and constants of our attention metadata.
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
 OUR_ATTRIBUTES |= {"links"}  # The experts'.
+OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
 OUR_ATTRIBUTES |= {"long_requests", "long_rows"}
 OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}
 OUR_ATTRIBUTES |= {"_skips_race", "_has_raced_in_model_dtype"}  # The verifier's.

@@ -6,7 +6,16 @@ import sys
 from pathlib import Path
 
 import vllm_ascend
-from tools.bench import cache_tokens, comparison, context, counts, models, official, workload
+from tools.bench import (
+    cache_tokens,
+    comparison,
+    connector,
+    context,
+    counts,
+    models,
+    official,
+    workload,
+)
 from vllm_ascend.cli import demo
 
 SELECTIONS = {
@@ -21,6 +30,7 @@ READS = {
     "software": {"requests", "models", "sampling", "record"},
     "official": {"official", "requests", *SELECTIONS, "profile", "record"},
     "context": {"context", "models"},
+    "connector": {"connector", "models"},
     "demo": {"demo"},
     "lookup": {"lookup"},
     "cache": {"cache"},
@@ -38,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--official", action="store_true", help="compare with the official plugin")
     mode.add_argument("--context", action="store_true", help="compare two lengths of context")
     mode.add_argument("--cache", action="store_true", help="count the tokens in an int8 cache")
+    mode.add_argument("--connector", action="store_true", help="time a step beside Mooncake")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
     mode.add_argument("--conversion", action="store_true", help="load FP8 and FP4 on one rank")
     mode.add_argument(
@@ -103,7 +114,9 @@ def main() -> int:
     if mode == "context":
         context.run(options)
         return 0
-    benchmark = {"official": comparison, "cache": cache_tokens}.get(mode, counts)
+    benchmark = {"official": comparison, "cache": cache_tokens, "connector": connector}.get(
+        mode, counts
+    )
     excesses = benchmark.run(options)
     for excess in excesses:
         print(f"FAIL {excess}")

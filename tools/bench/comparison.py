@@ -96,7 +96,7 @@ def environments_of(folder: Path, plugins: list[str]) -> dict[str, dict[str, str
     }
 
 
-def _measure(engines: dict[str, RemoteEngine], case: Case) -> dict[str, Row]:
+def measure(engines: dict[str, RemoteEngine], case: Case) -> dict[str, Row]:
     results = {side: engine.call("counts", *case) for side, engine in engines.items()}
     seconds: dict[str, list[float]] = {side: [] for side in engines}
     step, _, requests = case
@@ -152,7 +152,7 @@ def _rows_of(
         with ThreadPoolExecutor(STARTS_AT_ONCE) as pool:
             list(pool.map(lambda side: engines[side].call("start", side, arguments), engines))
         for case in itertools.product(options.steps, samplings, options.requests):
-            results = _measure(engines, case)
+            results = measure(engines, case)
             for side, result in results.items():
                 _show(model, case, side, result, results.get("ours"))
                 if options.profile:

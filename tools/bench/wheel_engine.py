@@ -26,6 +26,7 @@ from tools.bench.workload import (
     watching,
 )
 from tools.contract import vendor
+from tools.network import enter_private_network
 
 LAUNCH = re.compile(
     r"aclnn\w+(?<!WorkspaceSize)|triton:\w+|upload|download|copy|aclrtMemsetAsync"
@@ -89,6 +90,8 @@ def _accept_every_draft(scheduler: Any) -> None:
 class WheelEngine:
     def start(self, side: str, options: dict[str, Any]) -> None:
         """`side` is "ours", or one of the official plugin's modes."""
+        if "kv_transfer_config" in options:
+            enter_private_network()
         vendor.load()
         import triton
 

@@ -14,6 +14,7 @@ from vllm_ascend.deployment.plan.model import default_sizes
 from vllm_ascend.device.chips import BLOCK_SIZE, Chip
 from vllm_ascend.graph.sizes import graph_sizes
 from vllm_ascend.graph.streams import driver_has_limit
+from vllm_ascend.transfer.connectors import disaggregated_role
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -31,7 +32,7 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     compilation.mode = CompilationMode.NONE
     mode_is_unset = is_runtime_default(compilation.cudagraph_mode)
     if mode_is_unset:
-        compilation.cudagraph_mode = MODE_BY_LEVEL.get(config.optimization_level, DEFAULT_MODE)
+        compilation.cudagraph_mode = _default_mode(config)
     cache = config.cache_config
     kind = cache_kind_of(config.model_config)
     if kind.holds_states:  # vLLM enlarges the blocks until one holds a state.
@@ -49,6 +50,25 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     if mode_is_unset and compilation.cudagraph_mode == DEFAULT_MODE and not _fits(config, chip):
         logger.warning_once("Prompts run eagerly: in pieces, your sizes take too many streams.")
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+
+def _default_mode(config: VllmConfig) -> CUDAGraphMode:
+    if config.optimization_level in MODE_BY_LEVEL:
+        return MODE_BY_LEVEL[config.optimization_level]
+    if disaggregated_role(config) == "kv_consumer" and _arrivals_look_like_decodes(config):
+        return CUDAGraphMode.FULL_DECODE_ONLY
+    return DEFAULT_MODE
+
+
+def _arrivals_look_like_decodes(config: VllmConfig) -> bool:
+    """Whether vLLM pads every request that reaches a decode server to a verification's rows."""
+    spec = config.speculative_config
+    if spec is None:
+        return True
+    if spec.uses_dynamic_speculative_decoding() or config.num_reprefillable_tokens > 1:
+        return False
+    # Beside recurrent states it does not pad across the end of a block.
+    return not cache_kind_of(config.model_config).holds_states
 
 
 def _fits(config: VllmConfig, chip: Chip) -> bool:

@@ -23,6 +23,7 @@ EVERYWHERE = (
     "placeholder_metrics",
     "prompt_text",
     "step_stats",
+    "transfer_errors",
 )
 IN_WORKER = (
     "adaptive_confidence",

@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from vllm_ascend.transfer.mooncake import settings as mooncake
+
 MULTI = "MultiConnector"
 OUR_PACKAGE = "vllm_ascend."  # The official plugin's too, whose tutorials name modules in it.
 
@@ -26,12 +28,17 @@ class Connector:
     module: str | None = None  # Holds our subclass, under the same name, if it needs one.
     refusals: Sentences = _nothing  # Why it cannot run with these settings.
     notes: Sentences = _nothing  # Which of them do nothing.
+    prepare_worker: Callable[[], None] | None = None  # Runs before the weights load.
 
 
 CONNECTORS = (
     Connector(
         name="MooncakeConnector",
         aliases=("MooncakeConnectorV1", "MooncakeConnectorV2", "MooncakeHybridConnector"),
+        module="vllm_ascend.transfer.mooncake.connector",
+        refusals=mooncake.refusals,
+        notes=mooncake.notes,
+        prepare_worker=mooncake.prepare_worker,
     ),
 )
 # What to use in place of a connector that is not served.
@@ -70,3 +77,18 @@ def adopt(config: VllmConfig) -> None:
         if connector := connector_of(settings):
             settings["kv_connector"] = connector.name
             settings["kv_connector_module_path"] = connector.module
+
+
+def prepare_worker(config: VllmConfig) -> None:
+    for settings in settings_of(config):
+        connector = connector_of(settings)
+        if connector and connector.prepare_worker:
+            connector.prepare_worker()
+
+
+def disaggregated_role(config: VllmConfig) -> str | None:
+    """kv_producer for a prefill server, kv_consumer for a decode server, or kv_both."""
+    for settings in settings_of(config):
+        if settings.get("kv_connector") == "MooncakeConnector":
+            return settings.get("kv_role")
+    return None

@@ -39,9 +39,9 @@ class HostRopeState(RopeState):
         mm_features: list[MultiModalFeatureSpec],
         position_delta: int | None = None,
     ) -> None:
-        """vLLM gives a `position_delta` only under disaggregation, which is refused."""
+        """A decode server that gets no images is told the offset, as `position_delta`."""
         self._prompts.pop(req_idx, None)
-        self.prefill_delta.np[req_idx] = 0
+        self.prefill_delta.np[req_idx] = position_delta or 0
         if not mm_features:
             return
         positions, offset = model.get_mrope_input_positions(prefill_token_ids, mm_features)

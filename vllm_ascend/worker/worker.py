@@ -34,6 +34,7 @@ from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.device.runtime import current_chip
 from vllm_ascend.distributed.pipeline import warm_up_updates
 from vllm_ascend.spec_decode.options import uses_lookup
+from vllm_ascend.transfer import connectors
 from vllm_ascend.worker.captured import graphs_of
 from vllm_ascend.worker.common_graphs import adopt_the_fewest_graphs
 from vllm_ascend.worker.lookup import LookupModelRunner
@@ -51,6 +52,7 @@ class AscendWorker(Worker):
     @override
     def init_device(self) -> None:
         patches.apply(*patches.IN_WORKER)
+        connectors.prepare_worker(self.vllm_config)
         parallel = self.parallel_config
         assigned = parallel.assigned_physical_gpu_ids
         # Off CUDA, vLLM's launcher has already given each data-parallel rank only its own cards.

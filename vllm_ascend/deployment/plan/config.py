@@ -13,6 +13,7 @@ from vllm_ascend.device.chips import Chip
 from vllm_ascend.distributed.groups import may_use_mc2
 from vllm_ascend.graph.streams import StreamBudget, stream_budget
 from vllm_ascend.spec_decode.options import lookup_only_tokens
+from vllm_ascend.transfer.connectors import disaggregated_role
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
@@ -61,7 +62,8 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         mode = CUDAGraphMode.FULL_AND_PIECEWISE if breakable else CUDAGraphMode.FULL_DECODE_ONLY
     draft_block = 0
     eagle_layers = 0
-    if spec is not None and not spec.enforce_eager and stage.is_last:
+    drafts = spec is not None and not spec.prefill_context_kv_only
+    if spec is not None and drafts and not spec.enforce_eager and stage.is_last:
         if spec.method in ("dflash", "dspark"):
             draft_block = cast("DFlashSpeculatorConfig", spec.speculator_config).num_query_tokens
         elif spec.method == "eagle3":
@@ -86,6 +88,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         eagle_layers=eagle_layers,
         lookup_only=lookup_only_tokens(spec) if spec else 0,
         batched_tokens=scheduler.max_num_batched_tokens,
+        decodes=disaggregated_role(config) != "kv_producer",
     )
 
 

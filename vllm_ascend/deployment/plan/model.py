@@ -36,6 +36,7 @@ class Deployment:
     lookup_only: int = 0  # The last positions of a step, for which the draft makes no pass.
     # It is above `token_budget` where --max-num-scheduled-tokens sets that.
     batched_tokens: int = 0
+    decodes: bool = True  # A prefill server's requests end with their first token.
 
     def budget_flags(self, needed: int) -> list[str]:
         """The flags that hold a step below `needed` tokens."""
@@ -100,7 +101,7 @@ def default_sizes(deployment: Deployment, given_decode_sizes: list[int] | None =
     def num_graphs(decode_requests: list[int], prefill_tokens: list[int]) -> int:
         return Plan(deployment, sizes_of(decode_requests, prefill_tokens)).num_graphs
 
-    decode = graph_sizes(admitted)
+    decode = graph_sizes(admitted if deployment.decodes else 1)
     while len(decode) > 1 and num_graphs(decode, []) > max_graphs:
         decode = graph_sizes(admitted, at_most=len(decode) - 1)
     if given_decode_sizes is not None:

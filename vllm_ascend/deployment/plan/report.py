@@ -136,7 +136,7 @@ def limits(plan: Plan) -> list[Limit]:
                 "Drop it to admit all.",
             )
         )
-    if deployment.mode and plan.covered < admitted:
+    if deployment.mode and deployment.decodes and plan.covered < admitted:
         found.append(
             Limit(
                 f"The capture sizes leave graphs for only {plan.covered} of {admitted} admitted "

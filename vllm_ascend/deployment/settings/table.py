@@ -255,6 +255,7 @@ TABLE: dict[str, list[Rule]] = {
         Served("quantization", values=QUANTIZATIONS),
         Served("rejection_sample_method", values=("standard", "block", "fly", "synthetic")),
         Served("draft_sample_method", values=("greedy", "probabilistic")),
+        Served("prefill_skip_draft_verification prefill_context_kv_only"),
         Served("index_share_for_mtp_iteration", values=(True, False)),
         Served("draft_decode_context_parallel_size"),
         Served(
@@ -282,7 +283,6 @@ TABLE: dict[str, list[Rule]] = {
         Refused("attention_backend", ATTENTION_BACKEND, values=BACKENDS),
         Refused("kv_cache_dtype", CACHE_DTYPE, values=("auto", *FORMATS, INT8)),
         Refused("draft_lm_head_quantization", "the cores have no FP8 or FP4"),
-        Refused("prefill_skip_draft_verification prefill_context_kv_only", "every server drafts"),
         Refused("xpress_topc", "it is for drafts that are not served"),
     ],
     "AttentionConfig": [

@@ -56,9 +56,6 @@ REFUSED = {
     "--enable-hc-sp": dict(enable_hc_sp=True),
     "--speculative-config.attention_backend": drafting(attention_backend="TRITON_ATTN"),
     "--speculative-config.kv_cache_dtype": drafting(kv_cache_dtype="fp8"),
-    "--speculative-config.prefill_skip_draft_verification": drafting(
-        prefill_skip_draft_verification=True
-    ),
     "--attention-backend": dict(attention_backend="TRITON_ATTN"),
     "--attention-config.backend_per_kind": dict(
         attention_config=dict(backend_per_kind={"sliding_window": "TRITON_ATTN"})
@@ -95,7 +92,6 @@ REFUSED_BY_VLLM = {
         f"--speculative-config.{name}": (drafting(**{name: value}), f"{name} is not supported")
         for name, value in [
             ("draft_lm_head_quantization", "fp8"),
-            ("prefill_context_kv_only", True),
             ("xpress_topc", 4),
         ]
     },
