@@ -49,7 +49,7 @@ class AscendPlatform(Platform):
     @override
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend import quantization
-        from vllm_ascend.deployment import int8_cache
+        from vllm_ascend.deployment import balancing, int8_cache
         from vllm_ascend.deployment.defaults import apply_defaults
         from vllm_ascend.deployment.refusals import config
         from vllm_ascend.deployment.settings import review
@@ -60,6 +60,7 @@ class AscendPlatform(Platform):
             review.drop_kernel_choices(vllm_config)
             quantization.detect(vllm_config)
             int8_cache.adopt_official_key(vllm_config)
+            balancing.adopt_official_keys(vllm_config)
             connectors.adopt(vllm_config)
             additional_config = cast(dict[str, object], vllm_config.additional_config)
             refuse([*config.causes(vllm_config), *migration.causes(additional_config)])
@@ -90,6 +91,19 @@ class AscendPlatform(Platform):
         # A forked child cannot use an initialised runtime, and vLLM checks only for CUDA's.
         if torch.npu.is_initialized():
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    @classmethod
+    @override
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    @override
+    def check_and_update_eplb_config(cls, parallel_config: "ParallelConfig") -> None:
+        """vLLM would choose NIXL wherever it is installed. The settings table refuses others."""
+        eplb_config = parallel_config.eplb_config
+        eplb_config.policy = eplb_config.policy or "default"
+        eplb_config.communicator = eplb_config.communicator or "torch_gloo"
 
     @classmethod
     def _numa_nodes(cls, parallel: "ParallelConfig") -> list[int]:

@@ -130,3 +130,4 @@ CASES = {
 V4_RELEASE = dict(quantization="deepseek_v4_fp8")
 INT8_CACHE = dict(kv_cache_dtype="int8")
 SHARDED_DRAFT = dict(draft_decode_context_parallel_size=2)
+UNBALANCED_DRAFT = dict(draft_enable_eplb=False)

@@ -108,6 +108,7 @@ NEEDS_NO_ROW = {
     "cli/": "It fills in arguments and its probes' stand-ins, outside any engine.",
     "platform.py": "It sets the configuration in vLLM's platform hooks.",
     "deployment/defaults.py": "A platform hook calls it to set the configuration.",
+    "deployment/balancing.py": "A platform hook calls it to set the configuration.",
     "deployment/int8_cache.py": "A platform hook calls it to set the configuration.",
     "deployment/memory/account.py": "It changes a copy.",
     "deployment/memory/advice.py": "It changes a copy.",

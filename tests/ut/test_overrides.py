@@ -24,7 +24,7 @@ OUR_ATTRIBUTES = {
 }
 # The fields and constants of our attention metadata.
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
-OUR_ATTRIBUTES |= {"links"}  # The experts'.
+OUR_ATTRIBUTES |= {"links", "balancer"}  # The experts'.
 OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
 OUR_ATTRIBUTES |= {"long_requests", "long_rows"}
 OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}

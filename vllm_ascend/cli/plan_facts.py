@@ -119,6 +119,19 @@ def _memory(account: Account) -> Facts:
         "full_length_requests": cache.requests,
         "max_model_len": cache.max_model_len,
         "estimated": estimated,
+        "balancer": _balancer(account),
+    }
+
+
+def _balancer(account: Account) -> Facts | None:
+    parallel = account.config.parallel_config
+    if not parallel.enable_eplb:
+        return None
+    memory = account.skeleton.balancer
+    return {
+        "redundant_experts": parallel.eplb_config.num_redundant_experts,
+        "redundant_experts_gib": memory.redundant_experts / GiB_bytes,
+        "buffers_gib": memory.buffers / GiB_bytes,
     }
 
 

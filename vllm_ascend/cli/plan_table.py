@@ -91,7 +91,7 @@ def _memory(memory: Facts) -> list[str]:
         return f"{name:<19}{memory[key]:6.2f} GiB{remark}"
 
     about = "about " if "kv_cache_tokens" in memory["estimated"] else ""
-    return [
+    lines = [
         line("Each card may use", "budget_gib") + f" of {memory['card_gib']:.2f}",
         line("  Weights", "weights_gib"),
         line("  Draft", "draft_gib"),
@@ -101,3 +101,10 @@ def _memory(memory: Facts) -> list[str]:
         f"{'The cache holds':<19}{about}{memory['kv_cache_tokens']:,} tokens, or "
         f"{memory['full_length_requests']:.1f} requests of {memory['max_model_len']:,}",
     ]
+    if balancer := memory["balancer"]:
+        lines.append(
+            f"{'The balancer takes':<19}{balancer['redundant_experts_gib']:.2f} GiB of the weights "
+            f"for {balancer['redundant_experts']} redundant experts, and "
+            f"{balancer['buffers_gib']:.2f} GiB of the activations"
+        )
+    return lines

@@ -6,11 +6,9 @@ from fnmatch import fnmatchcase
 
 # Keys of --additional-config, with dots between levels. Each asks for a missing feature.
 REFUSED = {
-    "eplb_config.dynamic_eplb": "expert load balancing",
-    "eplb_config.*_path": "expert load balancing",
-    "dynamic_eplb": "expert load balancing",
-    "expert_map_path": "expert load balancing",
-    "enable_force_eplb": "expert load balancing",
+    "eplb_config.*_path": "a saved placement of experts",
+    "expert_map*_path": "a saved placement of experts",
+    "enable_force_eplb": "synthetic routing",
     "rejection_sampler_config.enable_*": "its own rules of acceptance",
     "rl_config.enabled": "reinforcement-learning mode",
     "enable_sparse_sfa_turboquant": "a four-bit KV cache",
@@ -21,6 +19,7 @@ REFUSED = {
 }
 # These only tune, and a flag of vLLM's does their job.
 REPLACED = {
+    "eplb_config": "--enable-eplb",
     "enable_cpu_binding": "--numa-bind",
     "enable_reduce_sample": "--enable-batch-sharded-sampling",
     "dynamic_spec_config": "num_speculative_tokens_per_batch_size in --speculative-config",
@@ -29,6 +28,14 @@ REPLACED = {
 # Until its flag replaced them, these asked for the int8 cache. The second is the older.
 INT8_CACHE_KEYS = ("enable_sparse_sfa_c8", "enable_sparse_c8")
 INDEXER_KEYS = ("enable_sparse_li_c8", "enable_sparse_li_c4")  # These quantise an indexer's keys.
+# With `dynamic_eplb`, balancing.py turns these into vLLM's settings.
+BALANCER_KEYS = (
+    "eplb_config",
+    "dynamic_eplb",
+    "num_redundant_experts",
+    "expert_heat_collection_interval",
+    "algorithm_execution_interval",
+)
 VLLMS_OWN = "*_backend"  # Flags such as --gdn-prefill-backend put their values here.
 OUR_VARIABLES = (
     "VLLM_ASCEND_SIM",
@@ -52,9 +59,20 @@ def int8_cache_keys(additional_config: dict[str, object]) -> list[str]:
     return [path for path in _switched_on(additional_config) if path in INT8_CACHE_KEYS]
 
 
+def balancer_settings(additional_config: dict[str, object]) -> dict[str, object] | None:
+    """The keys beside a `dynamic_eplb` that is on. Older releases had them at the top."""
+    for settings in (additional_config.get("eplb_config"), additional_config):
+        if isinstance(settings, dict) and "dynamic_eplb" in _switched_on(settings):
+            return settings
+    return None
+
+
 def notes(additional_config: dict[str, object]) -> Iterator[str]:
     """A line for each setting that does nothing here."""
+    balances = balancer_settings(additional_config) is not None
     for key, value in additional_config.items():
+        if balances and key in BALANCER_KEYS:
+            continue
         if fnmatchcase(key, VLLMS_OWN):
             yield f"{key} is ignored on Ascend: it chooses among kernels of other devices."
         elif key in INDEXER_KEYS:

@@ -20,6 +20,7 @@ from vllm_ascend.checkpoints import Weights, description
 from vllm_ascend.models.mtp import AscendMtp
 from vllm_ascend.models.sharded_logits import ShardedLogits
 from vllm_ascend.ops import hyper_connections  # noqa: F401
+from vllm_ascend.ops.moe.balance_weights import balanced_moe
 from vllm_ascend.spec_decode.configs import AscendDSparkConfig
 from vllm_ascend.spec_decode.options import model_draft_tokens
 
@@ -55,6 +56,7 @@ class _AscendV4(torch.nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         # vLLM's decoder layer names its attention class, and no registry stands between.
         portable_model.DeepseekV4XPUAttention = CompressedAttention  # type: ignore[misc]
+        portable_model.FusedMoEFactory = balanced_moe  # type: ignore[assignment]
         if getattr(vllm_config.model_config.hf_config, "use_index_cache", False):
             logger.warning_once("use_index_cache is ignored: each layer runs its own indexer.")
         if vllm_config.quant_config is not None:

@@ -138,6 +138,7 @@ _ROWS = (
     Family(
         name="GLM-4.7-Flash",
         architecture="Glm4MoeLiteForCausalLM",
+        model_class=".glm_flash:AscendGlm4MoeLite",
         mtp=OwnDraft("Glm4MoeLiteMTPModel", ".latent_mtp:AscendGlm4MoeLiteMtp"),
     ),
     Family(

@@ -5,11 +5,13 @@ import functools
 import torch_npu
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.models import minimax_m2
 from vllm.model_executor.models.minimax_m2 import MiniMaxM2Attention, MiniMaxM2ForCausalLM
 from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_ascend.checkpoints import set_defaults
 from vllm_ascend.models.sharded_logits import ShardedLogits
+from vllm_ascend.ops.moe.balance_weights import balanced_moe
 
 
 class AscendMiniMaxM2(MiniMaxM2ForCausalLM, ShardedLogits):
@@ -24,6 +26,7 @@ class AscendMiniMaxM2(MiniMaxM2ForCausalLM, ShardedLogits):
             # vLLM's experts ask for their quantisation under another name than the checkpoint's.
             mapper = WeightsMapper(orig_to_new_substr={".block_sparse_moe.": ".mlp."})
             vllm_config.quant_config.apply_vllm_mapper(mapper)
+        minimax_m2.FusedMoEFactory = balanced_moe  # type: ignore[assignment]
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         for layer in self.modules():
             # Across ranks vLLM has two kernels for the norms, but alone it has 18 operators.

@@ -43,12 +43,13 @@ def _race(text: str) -> RuntimeError:
 
 def _use_of(storage: StorageWeakRef, stream: "Stream") -> _Use:
     global _uses, _sweep_at
-    if storage.cdata not in _uses:
+    if (use := _uses.get(storage.cdata)) is None:
         if len(_uses) >= _sweep_at:
-            _uses = {key: use for key, use in _uses.items() if not use.storage.expired()}
+            known = _uses.copy()  # Another thread may add to it.
+            _uses = {key: old for key, old in known.items() if not old.storage.expired()}
             _sweep_at = 2 * len(_uses) + 256
-        _uses[storage.cdata] = _Use(storage, stream)
-    return _uses[storage.cdata]
+        use = _uses[storage.cdata] = _Use(storage, stream)
+    return use
 
 
 def storages(tensors: Iterable[torch.Tensor]) -> Iterable[StorageWeakRef]:
@@ -77,7 +78,7 @@ def launched(stream: "Stream", name: str, touched: Iterable[StorageWeakRef]) -> 
     """Judges the latest launch on `stream`."""
     if not watching:
         return
-    for use in [use for use in _lent if use.home is stream]:
+    for use in [use for use in _lent.copy() if use.home is stream]:
         if stream.is_after(use.borrowed):
             _lent.remove(use)
         elif use.storage.expired():

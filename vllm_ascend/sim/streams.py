@@ -64,11 +64,12 @@ class Stream:
         self.enqueue([Task("check", check)])
 
     def enqueue(self, tasks: list[Task]) -> None:
-        self.clock[self.index] += len(tasks)
-        self.stalled.extend(tasks)
-        if self not in _busy:
-            _busy.append(self)
-        _run_ready_tasks()
+        with _queue_lock:
+            self.clock[self.index] += len(tasks)
+            self.stalled.extend(tasks)
+            if self not in _busy:
+                _busy.append(self)
+            _run_ready_tasks()
 
     def count_finished_launch(self, name: str) -> None:
         """Accounts for work that the caller ran on the spot."""
@@ -92,6 +93,7 @@ _busy: list[Stream] = []
 _host: Clock = [0] * NUM_STREAMS
 _deliveries: list[tuple[int, int, Callable[[], object]]] = []
 _host_lock = threading.Lock()  # vLLM awaits its outputs on a second thread.
+_queue_lock = threading.RLock()  # Its balancer copies experts on a third.
 capturing: set[Stream] = set()
 unjoined: set[object] = set()  # Collectives in the capture that nothing has waited for.
 

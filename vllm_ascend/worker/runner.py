@@ -26,6 +26,7 @@ from vllm_ascend.ops.moe.exchange import connect_experts
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.proposers import AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
+from vllm_ascend.worker.balancer import AscendEplbController
 from vllm_ascend.worker.draft_tokens import DraftTokens, without_clearing_drafts
 from vllm_ascend.worker.peak import rehearse_sampling
 from vllm_ascend.worker.positions import HostRopeState
@@ -41,6 +42,7 @@ class AscendModelRunner(StepReportingRunner):
         self._logit_start_readers: list[NeedsLogitStarts] = []
         self._draft_tokens = self.req_states.draft_tokens.as_subclass(DraftTokens)
         self.req_states.draft_tokens = self._draft_tokens
+        self.eplb = AscendEplbController(self.parallel_config, device)
         connect(get_tp_group())
         if has_own_communicator(self.parallel_config):
             connect(get_dcp_group())
@@ -61,6 +63,12 @@ class AscendModelRunner(StepReportingRunner):
             self.rejection_sampler = AscendRejectionSampler(
                 self.sampler, self.speculative_config, self.device
             )
+
+    @override
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.parallel_config.enable_eplb:  # vLLM would load experts where they first were.
+            raise ValueError("Weights cannot be reloaded under --enable-eplb. Restart the server.")
+        super().reload_weights(*args, **kwargs)
 
     def _keep_positions_on_host(self) -> None:
         model_state = self.model_state

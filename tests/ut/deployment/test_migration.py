@@ -14,7 +14,7 @@ PAGE = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
 @pytest.mark.parametrize(
     ("settings", "feature"),
     [
-        ({"eplb_config": {"dynamic_eplb": True, "num_redundant_experts": 16}}, "load balancing"),
+        ({"eplb_config": {"expert_map_path": "map.json"}}, "placement of experts"),
         ({"rejection_sampler_config": {"enable_entropy_verify": "true"}}, "rules of acceptance"),
         ({"enable_cpu_binding": True, "enable_sparse_sfa_turboquant": 1}, "bit KV cache"),
         ({"expert_offload_config": {"enabled": True}}, "offloading"),
@@ -43,7 +43,14 @@ def test_every_other_setting_gets_one_line(configure, deep_target, monkeypatch):
         *settings,
         "VLLM_ASCEND_ENABLE_FLASHCOMM1",
     ]
-    assert [line.partition(" Use ")[2] for line in lines] == ["--numa-bind.", *[""] * 5]
+    assert [line.partition(" Use ")[2] for line in lines] == [
+        "--numa-bind.",
+        "",
+        "",
+        "--enable-eplb.",
+        "",
+        "",
+    ]
 
 
 def test_its_other_methods_are_refused_by_name(configure, deep_target):

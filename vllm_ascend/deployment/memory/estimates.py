@@ -40,9 +40,11 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     peak = max(
         images.cache + max(forward, after_forward),
         images.tower,
+        skeleton.balancer.rearranging,
         current_platform.kv_cache_transient_reserve_bytes(config),
     )
     buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
+    buffers += skeleton.balancer.buffers
     buffers += 2 * skeleton.exchange.buffer_mib * MiB_bytes
     return _kept(skeleton.config) + images.kept + buffers + peak
 

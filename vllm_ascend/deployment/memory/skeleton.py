@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hid
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend.attention.kinds import our_part_of
+from vllm_ascend.deployment.memory.balancer import BalancerMemory, balancer_memory
 from vllm_ascend.deployment.memory.meta import META, on_meta
 from vllm_ascend.deployment.plan.stages import Stage
 from vllm_ascend.deployment.refusals.parallel import check_hidden_states
@@ -44,6 +45,7 @@ class Skeleton:
     weights: int
     draft: int
     draft_buffers: int
+    balancer: BalancerMemory
     cache_layers: dict[str, KVCacheLayerConfig]
     row_width: int  # Values that the widest layer but experts holds at once, for each token.
     exchange: Exchange
@@ -69,6 +71,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
     counted: dict[int, torch.UntypedStorage] = {}
     weights = _bytes(target.modules(), counted)
     draft = draft_buffers = 0
+    models = [target]
     layers = list(target.modules())
     num_outputs = 1
     if spec is not None and spec.uses_aux_hidden_states:
@@ -90,6 +93,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
             # These are ReducedVocabulary's two tables.
             draft += (len(ids) + proposer.vocab_size) * ids.itemsize
         draft += rotation.extra_bytes(spec)
+        models.append(proposer.model)
         layers += parts
     current_platform.update_block_size_for_backend(config)
     return Skeleton(
@@ -98,6 +102,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         weights=weights,
         draft=draft,
         draft_buffers=draft_buffers,
+        balancer=balancer_memory(models, config.parallel_config.eplb_config),
         cache_layers=get_kv_cache_layer_configs(config),
         row_width=max(map(_row_width, layers)),
         exchange=choose_exchange(config, layers),

@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend import quantization
 from vllm_ascend.attention.kinds import cache_kind_of, kinds_of, needs_own_draft, register_layers
-from vllm_ascend.deployment import int8_cache, migration, support
+from vllm_ascend.deployment import balancing, int8_cache, migration, support
 from vllm_ascend.deployment.memory import logprobs
 from vllm_ascend.deployment.refusals import arithmetic, drafts, loading, media, parallel, transfer
 from vllm_ascend.deployment.settings import review
@@ -66,6 +66,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     if model.supports_multimodal_inputs:
         yield from media.causes(model)
     yield from int8_cache.causes(config)
+    yield from balancing.causes(config)
     yield from _block_size_causes(config)
     yield from _size_causes(config)
     yield from _budget_causes(config)
@@ -114,6 +115,7 @@ def notes(config: VllmConfig) -> Iterator[str]:
         )
     yield from review.notes(config)
     yield from int8_cache.notes(config)
+    yield from balancing.notes(config)
     yield from transfer.notes(config)
     if limited := logprobs.note(config):
         yield limited

@@ -32,7 +32,7 @@ def features(moe: MoERunner) -> dict[str, bool]:
     is_known_router = type(router) in ROUTERS
     return {
         **special_routing,
-        **_beyond_the_operator(experts, config.num_experts),
+        **_beyond_the_operator(experts, config.num_logical_experts),
         "top-k routing": is_known_router,
         f"the router {type(router).__name__}": (
             not is_known_router and not any(special_routing.values())
@@ -52,6 +52,9 @@ def features(moe: MoERunner) -> dict[str, bool]:
             experts.swiglu_alpha not in (None, 1) or bool(experts.swiglu_beta)
         ),
         "expert biases": config.has_bias,
+        "experts that vLLM builds without regard to --enable-eplb": (
+            config.moe_parallel_config.enable_eplb and moe.eplb_state is None
+        ),
         "shared experts": moe.shared_experts is not None,
     }
 

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from pydantic.fields import FieldInfo
-from vllm.config import CompilationConfig, EPLBConfig, VllmConfig
+from vllm.config import CompilationConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ascend.deployment.settings.rules import Ignored, Nested, Refused, Rule
@@ -55,8 +55,6 @@ class Setting:
         # vLLM has filled these defaults in by the time that it builds the whole configuration.
         if isinstance(self.owner, CompilationConfig):
             return getattr(CompilationConfig(), self.name)
-        if self.path == "parallel_config.eplb_config":
-            return EPLBConfig(num_redundant_experts=0)
         field = self.owner.__dataclass_fields__[self.name]
         if isinstance(field.default, FieldInfo):
             return field.default.get_default(call_default_factory=True)

@@ -49,7 +49,6 @@ def _is_pooling(config: VllmConfig) -> bool:
 OTHER_KERNELS = "it tunes kernels of other devices"
 OTHER_MODELS = "it is for models that are not served"
 NO_COMPILER = "torch.compile is not used"
-NO_EPLB = "there is no expert load balancing"
 NO_LORA = "there is no LoRA"
 NO_MICROBATCHES = "a step is not split into microbatches"
 NO_OFFLOADING = "weights and the KV cache stay on the card"
@@ -209,7 +208,8 @@ TABLE: dict[str, list[Rule]] = {
         Ignored("dcp_q_replicate", "ranks gather their queries", unless=(False,)),
         # vLLM fills these in before we see them, and only refused features read them.
         Derived("elastic_ep_max_dp_size dbo_schedule"),
-        Ignored("eplb_config", NO_EPLB),
+        Served("enable_eplb"),
+        Nested("eplb_config"),
         Ignored("fault_tolerance_config", NO_RECOVERY),
         Ignored("dbo_decode_token_threshold dbo_prefill_token_threshold", NO_MICROBATCHES),
         Ignored("all2all_timeout_seconds", OTHER_KERNELS),
@@ -228,9 +228,18 @@ TABLE: dict[str, list[Rule]] = {
         Refused("prefill_context_parallel_size", "a prompt's rows are not split", values=(1,)),
         Refused("enable_dbo", NO_MICROBATCHES),
         Refused("ubatch_size", NO_MICROBATCHES, values=(1,)),
-        Refused("enable_eplb", NO_EPLB),
         Refused("enable_elastic_ep enable_fault_tolerance", NO_RECOVERY),
         Refused("enable_hc_sp", OTHER_MODELS),
+    ],
+    "EPLBConfig": [
+        Served(
+            """window_size step_interval num_redundant_experts draft_num_redundant_experts
+            use_async rebalance enable_migration_batching log_balancedness
+            log_balancedness_interval"""
+        ),
+        Refused("policy", "experts are placed by vLLM's own policy", values=("default",)),
+        Refused("communicator", "experts move through the hosts", values=("torch_gloo",)),
+        Refused("initial_placement", OTHER_MODELS),
     ],
     "SchedulerConfig": [
         Served(
@@ -272,7 +281,7 @@ TABLE: dict[str, list[Rule]] = {
             draft_parallel_config resolved_draft_num_redundant_experts"""
         ),
         Ignored("moe_backend", OTHER_KERNELS),
-        Ignored("draft_enable_eplb", NO_EPLB),
+        Served("draft_enable_eplb"),
         Ignored("parallel_drafting", "the method decides that"),
         Ignored(
             """suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests
@@ -477,6 +486,9 @@ TABLE: dict[str, list[Rule]] = {
 # The flags that are not named after their fields.
 FLAGS = {
     "lora_config": "--enable-lora",
+    "parallel_config.eplb_config.communicator": "--eplb-config.communicator",
+    "parallel_config.eplb_config.initial_placement": "--eplb-config.initial_placement",
+    "parallel_config.eplb_config.policy": "--eplb-config.policy",
     "attention_config.backend": "--attention-backend",
     "cache_config.cache_dtype": "--kv-cache-dtype",
     "mamba_config.backend": "--mamba-backend",

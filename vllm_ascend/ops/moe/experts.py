@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from vllm_ascend.distributed.groups import dispatch_group
 from vllm_ascend.distributed.mc2 import Mc2Group
 from vllm_ascend.ops.activation import activate
+from vllm_ascend.ops.moe.balance import LayerBalancer
 from vllm_ascend.ops.moe.dispatch import AllGatherDispatcher, Dispatcher, Mc2Dispatcher
 from vllm_ascend.ops.moe.gather import through_all_ranks
 from vllm_ascend.ops.moe.routing import Routes, route_for
@@ -47,6 +48,7 @@ class AscendMoEMethodBase(FusedMoEMethodBase):
     takes_int8_rows = False
     dispatcher: Dispatcher  # For rows that this rank already has.
     links: Links | None = None
+    balancer: LayerBalancer | None = None  # worker/balancer.py sets it.
 
     @staticmethod
     @abstractmethod
@@ -76,6 +78,11 @@ class AscendMoEMethodBase(FusedMoEMethodBase):
     @override
     def supports_internal_mk(self) -> bool:
         return True  # Otherwise vLLM would gather every rank's rows before calling us.
+
+    @property
+    @override
+    def supports_eplb(self) -> bool:
+        return True
 
     @override
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
@@ -152,12 +159,15 @@ class AscendMoEMethodBase(FusedMoEMethodBase):
         input_ids: Tensor | None,
         is_padding: Tensor | None,
     ) -> Routes:
-        return route_for(layer, router_logits, input_ids, is_padding)
+        routes = route_for(layer, router_logits, input_ids, is_padding)
+        return routes if self.balancer is None else self.balancer.to_physical(routes)
 
     def _run(
         self, dispatcher: Dispatcher, layer: RoutedExperts, x: Tensor, routes: Routes
     ) -> Tensor:
         rows, scales, group_list, handle = dispatcher.dispatch(x, routes, self.takes_int8_rows)
+        if self.balancer is not None:
+            self.balancer.record(group_list)
         rows = self.compute(layer, rows, scales, group_list, x.dtype)
         return dispatcher.combine(rows, routes, group_list, handle)
 

@@ -71,7 +71,7 @@ def test_all_the_causes_at_once(configure, checkpoints, target, tmp_path):
             additional_config={"eplb_config": {"dynamic_eplb": True}},
         )
     named = ["head size 512", "--dtype float32", "--cpu-offload-gb", "--max-num-seqs 4100"]
-    named += ["--max-model-len 12", "--speculative-config.kv_cache_dtype fp8", "eplb_config"]
+    named += ["--max-model-len 12", "--speculative-config.kv_cache_dtype fp8", "dynamic_eplb"]
     assert [name for name in named if name not in str(refusal.value)] == []
 
 

@@ -53,6 +53,8 @@ REFUSED = {
     "--prefill-context-parallel-size": dict(prefill_context_parallel_size=2),
     "--enable-dbo": dict(enable_dbo=True),
     "--ubatch-size": dict(ubatch_size=2),
+    "--eplb-config.policy": dict(eplb_config=dict(policy="stair")),
+    "--eplb-config.communicator": dict(eplb_config=dict(communicator="hixl")),
     "--enable-hc-sp": dict(enable_hc_sp=True),
     "--speculative-config.attention_backend": drafting(attention_backend="TRITON_ATTN"),
     "--speculative-config.kv_cache_dtype": drafting(kv_cache_dtype="fp8"),
@@ -86,7 +88,10 @@ REFUSED_BY_VLLM = {
         dict(enable_mamba_cache_stochastic_rounding=True),
         "Stochastic rounding",
     ),
-    "--enable-eplb": (dict(enable_eplb=True), "(?i)load balancing|eplb"),
+    "--eplb-config.initial_placement": (
+        dict(eplb_config=dict(initial_placement="plan.npz")),
+        "EPLB is not enabled",
+    ),
     "--enable-elastic-ep": (dict(enable_elastic_ep=True), "(?i)elastic"),
     **{
         f"--speculative-config.{name}": (drafting(**{name: value}), f"{name} is not supported")

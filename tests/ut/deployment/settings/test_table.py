@@ -9,7 +9,13 @@ from vllm.config import SpeculativeConfig, VllmConfig, WatchdogConfig, speculati
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.support.disaggregation import NO_VERIFYING, ONLY_CONTEXT
-from tests.support.speculative_options import CASES, INT8_CACHE, SHARDED_DRAFT, V4_RELEASE
+from tests.support.speculative_options import (
+    CASES,
+    INT8_CACHE,
+    SHARDED_DRAFT,
+    UNBALANCED_DRAFT,
+    V4_RELEASE,
+)
 from vllm_ascend.deployment.settings.rules import Ignored, Nested, Refused, Served
 from vllm_ascend.deployment.settings.table import FLAGS, TABLE, rules_of
 from vllm_ascend.spec_decode import configs
@@ -96,7 +102,7 @@ def test_each_speculators_own_options_have_a_class():
 def test_each_served_speculative_value_runs_in_an_engine():
     """tests/e2e/test_speculative_options.py starts an engine for each case, and checks it."""
     configs = [*(case.options for case in CASES.values()), V4_RELEASE, INT8_CACHE, SHARDED_DRAFT]
-    configs += [NO_VERIFYING, ONLY_CONTEXT]
+    configs += [NO_VERIFYING, ONLY_CONTEXT, UNBALANCED_DRAFT]
     missing = []
     for name, rule in rules_of(SpeculativeConfig).items():
         run = [config[name] for config in configs if name in config]

@@ -2,6 +2,7 @@
 
 from vllm_ascend.cli.check.probes import (  # noqa: F401
     attention,
+    balance,
     batches,
     collectives,
     deepseek_v4,

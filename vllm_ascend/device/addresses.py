@@ -1,0 +1,11 @@
+"""The card's memory by its address."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+
+def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
+    """It does not own them, and has the plain layout whatever their owner's is."""
+    storage = torch_npu._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
