@@ -11,6 +11,7 @@ from tests.support import (
     deepseek_v4,
     four_bit,
     hybrids,
+    kimi,
     latent,
     noise,
     probe,
@@ -199,7 +200,7 @@ def test_w4a16_under_the_official_plugins_key(checkpoints):
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("family", ["v4", "qwen3_5_moe", "glm-flash", "minimax"])
+@pytest.mark.parametrize("family", ["v4", "qwen3_5_moe", "glm-flash", "k3", "minimax"])
 def test_other_families(checkpoints, family):
     settings = TP2 | options(draft_num_redundant_experts=2)
     method = "mtp"
@@ -212,6 +213,10 @@ def test_other_families(checkpoints, family):
     elif family == "glm-flash":
         target = latent.write(checkpoints, family, num_attention_heads=4, num_key_value_heads=4)
         settings = TP2 | options()
+    elif family == "k3":
+        method = None
+        target = kimi.write(checkpoints)
+        settings = TP2 | options() | kimi.ENGINE_OPTIONS
     else:
         method = None
         target = routed.write(checkpoints, family)

@@ -26,6 +26,12 @@ def flags_of(options):
 
 def run_plan(*arguments):
     """The facts, or the sentence of the refusal."""
+    facts, refusal = plan_and_refusal(*arguments)
+    return refusal or facts
+
+
+def plan_and_refusal(*arguments):
+    """A command that does not fit has both: its facts are the proposal."""
     out, errors = io.StringIO(), io.StringIO()
     # The command quiets vLLM's log through variables, which later servers would inherit.
     with (
@@ -34,10 +40,12 @@ def run_plan(*arguments):
         contextlib.redirect_stderr(errors),
     ):
         status = plan.main(["--json", *map(str, arguments)])
+    _, start, rest = out.getvalue().partition("{\n")
+    facts = json.loads(start + rest) if start else None
     if status == 0:
-        return json.loads(out.getvalue()[out.getvalue().index("{\n") :])
+        return facts, None
     assert status == 1
-    return errors.getvalue().split(REFUSAL)[1].strip()
+    return facts, errors.getvalue().split(REFUSAL)[1].strip()
 
 
 class Deployment:

@@ -112,6 +112,7 @@ NEEDS_NO_ROW = {
     "deployment/int8_cache.py": "A platform hook calls it to set the configuration.",
     "deployment/memory/account.py": "It changes a copy.",
     "deployment/memory/advice.py": "It changes a copy.",
+    "deployment/memory/layouts.py": "It changes a copy.",
     "deployment/refusals/config.py": "It changes a copy.",
     "spec_decode/options.py": "It changes a copy.",
     "attention/lengths/__init__.py": "The builders are ours.",

@@ -5,10 +5,14 @@ import json
 import math
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from vllm_ascend import register_platform, software_chip
-from vllm_ascend.cli.plan_table import table
+from vllm_ascend.cli.plan_table import proposal_lines, table
 from vllm_ascend.device.chips import CARD_GIB, CHIPS
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 def _gib(text: str) -> float:
@@ -44,19 +48,45 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     from vllm_ascend.cli.serve_arguments import read
     from vllm_ascend.device import runtime
-    from vllm_ascend.errors import sentence_of
 
     gib = options.card_gib or CARD_GIB.get(options.card_gb)
     if gib is None and (options.chip or software_chip()):
         gib = CARD_GIB[64]
-    try:
-        with runtime.assuming(CHIPS.get(options.chip)):
+    with runtime.assuming(CHIPS.get(options.chip)):
+        try:
             arguments, config = read(serve_arguments)
-            from vllm_ascend.cli.plan_facts import facts_of  # Reading has brought up the device.
+        except Exception as error:  # Whatever stops vLLM here would stop the server too.
+            return _refuse(error)
+        return _plan(serve_arguments, arguments, config, gib, as_json=options.json)
 
-            facts = facts_of(arguments, config, gib)
-    except Exception as error:  # Whatever stops vLLM here would stop the server too.
-        print(f"`vllm serve` would refuse this: {sentence_of(error)}", file=sys.stderr)
-        return 1
-    print(json.dumps(facts, indent=2) if options.json else table(facts))
+
+def _plan(
+    argv: list[str],
+    arguments: argparse.Namespace,
+    config: "VllmConfig",
+    gib: float | None,
+    as_json: bool,
+) -> int:
+    # These need the device, which reading has brought up.
+    from vllm_ascend.cli.plan_facts import facts_of
+    from vllm_ascend.cli.plan_proposal import proposal
+    from vllm_ascend.deployment.memory.advice import DoesNotFit
+
+    try:
+        facts = facts_of(arguments, config, gib)
+    except DoesNotFit as error:
+        status = _refuse(error)
+        proposed = proposal(argv, arguments, error.account)
+        print(json.dumps({"proposal": proposed}, indent=2) if as_json else proposal_lines(proposed))
+        return status
+    except Exception as error:
+        return _refuse(error)
+    print(json.dumps(facts, indent=2) if as_json else table(facts))
     return 0
+
+
+def _refuse(error: Exception) -> int:
+    from vllm_ascend.errors import sentence_of
+
+    print(f"`vllm serve` would refuse this: {sentence_of(error)}", file=sys.stderr)
+    return 1

@@ -33,6 +33,30 @@ def table(facts: Facts) -> str:
     return "\n".join(lines).rstrip()
 
 
+def proposal_lines(proposal: Facts | None) -> str:
+    """A shell takes all but the command for comments."""
+    if proposal is None:
+        return "# None of the commands that were tried fits."
+    changes = []
+    for flag, value in proposal["changes"].items():
+        if value is None:
+            changes.append(f"no {flag}")
+        else:
+            changes.append(flag if value is True else f"{flag} {value}")
+    cards = proposal["cards"]
+    if cards > proposal["given_cards"]:
+        where = f"{cards} cards, in place of {proposal['given_cards']}"
+    else:
+        where = "the same card" if cards == 1 else f"the same {cards} cards"
+    lines = [
+        f"# This fits on {where}, with {', '.join(changes)}.",
+        f"# Its cache holds about {proposal['full_length_requests']:.1f} requests of full length.",
+    ]
+    if proposal["nodes"] > 1:
+        lines.append(f"# It spans {proposal['nodes']} nodes. Give each its own rank and address.")
+    return "\n".join([*lines, proposal["command"]])
+
+
 def _experts(experts: Facts) -> dict[str, str]:
     if experts["why_not_mc2"]:
         lines = {"Dispatcher": f"all-gather, since {experts['why_not_mc2']}"}

@@ -1,7 +1,8 @@
 """Reads the arguments of `vllm serve` with its own parser and checks."""
 
 import argparse
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,18 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ascend.errors import sentence_of
+
+# By flag, its new value. None removes the flag, and True gives it alone.
+Changes = dict[str, int | float | str | None]
+SHORT_FLAGS = {
+    "--tensor-parallel-size": "-tp",
+    "--pipeline-parallel-size": "-pp",
+    "--data-parallel-size": "-dp",
+    "--data-parallel-size-local": "-dpl",
+    "--data-parallel-start-rank": "-dpr",
+    "--decode-context-parallel-size": "-dcp",
+    "--nnodes": "-n",
+}
 
 
 class Parser(FlexibleArgumentParser):
@@ -48,6 +61,34 @@ def _without_value(settings: dict[str, object]) -> Iterator[str]:
             yield key
         elif isinstance(value, dict):
             yield from (f"{key}.{inner}" for inner in _without_value(value))
+
+
+def take(argv: list[str], flags: Container[str]) -> tuple[list[str], list[str]]:
+    """These flags with their values, and the rest. vLLM also takes --a_b and --a-b.key=value."""
+    taken: list[str] = []
+    rest: list[str] = []
+    side = rest  # A value goes where the flag before it went.
+    for word in argv:
+        if flag := re.match(r"--?[a-zA-Z][\w-]*(?=[.=]|$)", word):
+            side = taken if flag[0].replace("_", "-") in flags else rest
+        side.append(word)
+    return taken, rest
+
+
+def edited(argv: list[str], arguments: argparse.Namespace, changes: Changes) -> list[str]:
+    """`arguments` are those that `argv` gave. A --config file stays, and flags override it."""
+    words = list(argv)
+    model = arguments.model_tag
+    if model in words and "--model" not in words:  # After a flag, it would pass for a value.
+        words.remove(model)
+        words.insert(0, model)
+    for flag, value in changes.items():
+        _, words = take(words, {flag, SHORT_FLAGS.get(flag), flag.replace("--", "--no-")})
+        if value is True:
+            words.append(flag)
+        elif value is not None or "--config" in words:
+            words += [flag, str(value)]
+    return words
 
 
 def read(argv: list[str]) -> tuple[argparse.Namespace, VllmConfig]:

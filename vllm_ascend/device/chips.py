@@ -14,11 +14,14 @@ class Chip:
     soc_prefix: str  # The names are in torch_npu's NpuVariables.h.
     # What a communicator takes unless HCCL expands operators on the vector cores.
     streams_per_communicator: int
+    cards_in_a_node: int
 
 
 CHIPS = {
-    "a2": Chip("Atlas A2", soc_prefix="Ascend910B", streams_per_communicator=40),
-    "a3": Chip("Atlas A3", soc_prefix="Ascend910_93", streams_per_communicator=55),
+    "a2": Chip("Atlas A2", soc_prefix="Ascend910B", streams_per_communicator=40, cards_in_a_node=8),
+    "a3": Chip(
+        "Atlas A3", soc_prefix="Ascend910_93", streams_per_communicator=55, cards_in_a_node=16
+    ),
 }
 
 

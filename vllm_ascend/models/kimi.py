@@ -21,6 +21,7 @@ from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.kda import KdaLayer, KdaShape, load_merged
 from vllm_ascend.checkpoints import Weights, set_defaults
 from vllm_ascend.kernels.layers.attention_residuals import mix_residuals
+from vllm_ascend.ops.moe.balance_weights import balanced_moe
 
 # Moonshot's model and transformers' give the latents' norms this, whatever rms_norm_eps is.
 LATENT_NORM_EPS = 1e-6
@@ -81,6 +82,7 @@ class KimiExperts(upstream.KimiMoE):
     def __init__(
         self, config: KimiLinearConfig, quant_config: QuantizationConfig | None, prefix: str
     ) -> None:
+        upstream.FusedMoEFactory = balanced_moe  # type: ignore[assignment]
         super().__init__(config, quant_config, prefix)
         if quant_config is None or self.routed_output_transform is None:
             return

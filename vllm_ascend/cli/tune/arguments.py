@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import re
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.benchmarks.serve import add_cli_args, check_goodput_args
 from vllm.entrypoints.cli.serve import ServeSubcommand
 
-from vllm_ascend.cli.serve_arguments import Parser
+from vllm_ascend.cli.serve_arguments import Parser, take
 from vllm_ascend.cli.tune.choice import OFF, OPTIONS, SCHEDULE, Setting
 
 SHORTHANDS = {
@@ -20,18 +18,6 @@ SHORTHANDS = {
 }
 SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 LISTENING = ("--host", "--port", "--uds", "--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs")
-
-
-def take(argv: list[str], flags: Container[str]) -> tuple[list[str], list[str]]:
-    """These flags with their values, and the rest. vLLM also takes --a_b and --a-b.key=value."""
-    taken: list[str] = []
-    rest: list[str] = []
-    side = rest  # A value goes where the flag before it went.
-    for word in argv:
-        if flag := re.match(r"--?[a-zA-Z][\w-]*(?=[.=]|$)", word):
-            side = taken if flag[0].replace("_", "-") in flags else rest
-        side.append(word)
-    return taken, rest
 
 
 @dataclass(frozen=True)

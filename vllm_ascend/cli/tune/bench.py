@@ -18,7 +18,8 @@ from vllm.tokenizers import get_tokenizer
 
 from vllm_ascend.cli.check.drafts import PROMPTS
 from vllm_ascend.cli.check.isolation import last_words
-from vllm_ascend.cli.tune.arguments import LISTENING, Arguments, take
+from vllm_ascend.cli.serve_arguments import take
+from vllm_ascend.cli.tune.arguments import LISTENING, Arguments
 from vllm_ascend.cli.tune.choice import OFF, Setting
 
 # What `vllm bench serve` reports, by concurrency and repeat.

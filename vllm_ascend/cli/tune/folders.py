@@ -11,7 +11,8 @@ from vllm import envs
 
 import vllm_ascend
 from vllm_ascend.cli.check.installation import versions
-from vllm_ascend.cli.tune.arguments import LISTENING, Arguments, take
+from vllm_ascend.cli.serve_arguments import take
+from vllm_ascend.cli.tune.arguments import LISTENING, Arguments
 from vllm_ascend.device.runtime import current_chip
 
 # Those of CANN, torch_npu, Triton and the host's threads. vLLM lists its own.

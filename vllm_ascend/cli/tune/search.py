@@ -11,9 +11,9 @@ from vllm.config import SpeculativeConfig
 from vllm_ascend import software_chip
 from vllm_ascend.cli.check.isolation import isolated
 from vllm_ascend.cli.plan_table import Facts
-from vllm_ascend.cli.serve_arguments import read
+from vllm_ascend.cli.serve_arguments import read, take
 from vllm_ascend.cli.tune import chart, choice, folders, rates, report
-from vllm_ascend.cli.tune.arguments import Arguments, share, take
+from vllm_ascend.cli.tune.arguments import Arguments, share
 from vllm_ascend.cli.tune.bench import Bench, DidNotStart, Runs
 from vllm_ascend.cli.tune.choice import OFF, Rates, Setting
 from vllm_ascend.device.runtime import current_chip

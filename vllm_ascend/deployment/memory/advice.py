@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import suppress
 
+from typing_extensions import override
 from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 
 from vllm_ascend.attention.cache_dtype import INT8
@@ -14,7 +15,17 @@ from vllm_ascend.deployment.plan.report import Limit
 from vllm_ascend.deployment.refusals.parallel import tensor_parallel_sizes
 from vllm_ascend.device.chips import BLOCK_SIZE
 
-MORE_STAGES = "Try a larger --pipeline-parallel-size."
+MORE_CARDS = "Add data or pipeline parallelism."
+
+
+class DoesNotFit(ValueError):
+    def __init__(self, message: str, account: Account) -> None:
+        super().__init__(message)
+        self.account = account
+
+    @override
+    def __reduce__(self) -> tuple[type[ValueError], tuple[str]]:
+        return ValueError, (str(self),)  # A worker's error may be pickled.
 
 
 def check_fit(account: Account, trust_estimates: bool) -> None:
@@ -24,13 +35,14 @@ def check_fit(account: Account, trust_estimates: bool) -> None:
         needed = account.request_bytes(account.least_len)
         if size < needed:
             fixes = ["a larger value", *_shorter(account, size)]
-            raise ValueError(
+            raise DoesNotFit(
                 f"{flag} gives the KV cache {_size(size)}, and one request of {account.least_len} "
-                f"tokens needs {_size(needed)}. {_use(fixes)}"
+                f"tokens needs {_size(needed)}. {_use(fixes)}",
+                account,
             )
     room = account.room if trust_estimates else account.budget - account.models
     if account.cache_needed > room:
-        raise ValueError(_shortage(account))
+        raise DoesNotFit(_shortage(account), account)
     if account.fixed_cache:
         _check_addressable(account, *account.fixed_cache)
 
@@ -39,10 +51,11 @@ def _check_addressable(account: Account, flag: str, size: int) -> None:
     if size // account.block_bytes <= account.blocks:
         return
     most = account.blocks * account.block_bytes
-    raise ValueError(
+    raise DoesNotFit(
         f"{flag} gives the KV cache {_size(size)}, and Ascend's attention can address only "
         f"{_size(most)} of this model's. Drop it, or use at most "
-        f"{account.blocks if 'blocks' in flag else most}."
+        f"{account.blocks if 'blocks' in flag else most}.",
+        account,
     )
 
 
@@ -92,7 +105,7 @@ def _shortage(account: Account) -> str:
         fixes = ["a lower --max-num-seqs and --max-num-batched-tokens"]
     stage = account.skeleton.stage
     subject = f"Pipeline stage {stage.number}" if stage.neighbours else "The model"
-    advice = _use(fixes) if fixes else f"No --tensor-parallel-size makes it fit. {MORE_STAGES}"
+    advice = _use(fixes) if fixes else f"No --tensor-parallel-size makes it fit. {MORE_CARDS}"
     return (
         f"{subject} does not fit in {card}: weights take {_size(account.models)}, {cache} "
         f"{_size(account.cache_needed)}, and activations and graphs an estimated "

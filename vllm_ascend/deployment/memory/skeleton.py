@@ -44,6 +44,7 @@ class Skeleton:
     stage: Stage
     weights: int
     draft: int
+    routed_experts: int  # The part of those two that expert parallelism shares out.
     draft_buffers: int
     balancer: BalancerMemory
     cache_layers: dict[str, KVCacheLayerConfig]
@@ -101,6 +102,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         stage=stage,
         weights=weights,
         draft=draft,
+        routed_experts=_bytes((m for m in layers if isinstance(m, RoutedExperts)), counted={}),
         draft_buffers=draft_buffers,
         balancer=balancer_memory(models, config.parallel_config.eplb_config),
         cache_layers=get_kv_cache_layer_configs(config),

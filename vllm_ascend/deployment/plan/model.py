@@ -10,12 +10,17 @@ from vllm.config.compilation import CUDAGraphMode, decode_cudagraph_capture_shap
 from vllm_ascend.graph.sizes import graph_sizes, prompt_step_sizes
 from vllm_ascend.graph.streams import StreamBudget
 
-PLAIN_DECODES = 256  # vLLM's default, for which it gives 2048 tokens.
-PREFILL_ROOM = 2048 - PLAIN_DECODES
+PLAIN_DECODES = 256  # vLLM's default, for which it gives the budget below.
+PLAIN_BUDGET = 2048
+PREFILL_ROOM = PLAIN_BUDGET - PLAIN_DECODES
 
 
 def default_token_budget(vllm_default: int, max_num_seqs: int, draft_tokens: int) -> int:
     return max(vllm_default, max_num_seqs * (draft_tokens + 1) + PREFILL_ROOM)
+
+
+def least_default_budget(max_num_seqs: int, draft_tokens: int) -> int:
+    return default_token_budget(PLAIN_BUDGET, max_num_seqs, draft_tokens)
 
 
 @dataclass(frozen=True)
