@@ -92,3 +92,17 @@ class AscendQuantConfig(QuantizationConfig):
                 "Use a checkpoint whose other layers are W8A8 or unquantised."
             )
         raise ValueError(f"A quantised {prefix} is not supported on Ascend. Leave it out.")
+
+
+class StandaloneQuantConfig(AscendQuantConfig):
+    """For a format whose configuration does not also subclass one of vLLM's."""
+
+    @classmethod
+    @override
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    @override
+    def get_config_filenames() -> list[str]:
+        return []  # vLLM has already read hf_quant_config.json, if config.json said nothing.

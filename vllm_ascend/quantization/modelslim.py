@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization import (
 
 from vllm_ascend.checkpoints import description
 from vllm_ascend.checkpoints.schemes import MODELSLIM, SCHEMES, Scheme
-from vllm_ascend.quantization.config import AscendQuantConfig
+from vllm_ascend.quantization.config import StandaloneQuantConfig
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
@@ -25,7 +25,7 @@ NEEDED = re.compile(r"(?!.*\.experts\.[1-9]).*\.(weight|bias)$")
 
 
 @register_quantization_config(MODELSLIM)
-class ModelSlimConfig(AscendQuantConfig):
+class ModelSlimConfig(StandaloneQuantConfig):
     """vLLM looks for one file name, and prefers whatever config.json says. So this gives it none,
     and finds the description once vLLM has named the checkpoint."""
 
@@ -52,16 +52,6 @@ class ModelSlimConfig(AscendQuantConfig):
     @override
     def get_name(self) -> QuantizationMethods:
         return METHOD
-
-    @classmethod
-    @override
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    @override
-    def get_config_filenames() -> list[str]:
-        return []
 
     @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:

@@ -18,13 +18,13 @@ from vllm.model_executor.layers.quantization import (
 
 from vllm_ascend.checkpoints import releases
 from vllm_ascend.checkpoints.schemes import DEEPSEEK_V4, FP8, MODELOPT, SCHEMES, Scheme
-from vllm_ascend.quantization.config import AscendQuantConfig
+from vllm_ascend.quantization.config import StandaloneQuantConfig
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
 
 
-class ReleaseConfig(AscendQuantConfig):
+class ReleaseConfig(StandaloneQuantConfig):
     method: QuantizationMethods
     # The settings that may list the modules which the release has left unquantised.
     exclusion_keys: tuple[str, ...]
@@ -62,16 +62,6 @@ class ReleaseConfig(AscendQuantConfig):
     @override
     def get_name(self) -> QuantizationMethods:
         return self.method
-
-    @classmethod
-    @override
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    @override
-    def get_config_filenames() -> list[str]:
-        return []  # vLLM has already read hf_quant_config.json, if config.json said nothing.
 
     @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:

@@ -1,7 +1,9 @@
 """Gives all ranks the same graphs, although each machine chose them for its own driver."""
 
+from dataclasses import fields
+
 import torch.distributed as dist
-from vllm.config import VllmConfig
+from vllm.config import CompilationConfig, VllmConfig
 from vllm.distributed import get_world_group
 
 from vllm_ascend.deployment.plan.config import plan_of
@@ -10,12 +12,7 @@ from vllm_ascend.device.runtime import current_chip
 # What depends on a card's streams, with what vLLM derives from it.
 SETTINGS = (
     "cudagraph_mode",
-    "decode_cudagraph_capture_request_sizes",
-    "max_decode_cudagraph_capture_requests",
-    "prefill_cudagraph_capture_token_sizes",
-    "max_prefill_cudagraph_capture_tokens",
-    "cudagraph_capture_sizes",
-    "max_cudagraph_capture_size",
+    *(field.name for field in fields(CompilationConfig) if "cudagraph_capture" in field.name),
 )
 
 

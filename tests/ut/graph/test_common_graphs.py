@@ -24,8 +24,11 @@ def test_machines_with_different_drivers_capture_the_older_ones_graphs(configure
         for config in configs:
             adopt_the_fewest_graphs(config)
         after = [plan_of(replace(config), current_chip()).target_graphs for config in configs]
-        return before, after
+        return before, after, [vars(config.compilation_config) for config in configs]
 
-    (current, current_after), (old, old_after) = on_two_ranks(rank_main)
+    (current, current_after, adopted), (old, old_after, kept) = on_two_ranks(rank_main)
     assert all(len(more) > len(fewer) for more, fewer in zip(current, old, strict=True))
     assert current_after == old_after == old
+    # Whatever vLLM derives from the sizes must have been adopted too, under any name.
+    for ours, theirs in zip(adopted, kept, strict=True):
+        assert [name for name in ours if ours[name] != theirs[name]] == []

@@ -9,6 +9,7 @@ from pathlib import Path
 from vllm.config import SpeculativeConfig
 
 from vllm_ascend import software_chip
+from vllm_ascend.attention.kinds import KINDS
 from vllm_ascend.cli.check.isolation import isolated
 from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.cli.serve_arguments import read, take
@@ -22,7 +23,8 @@ from vllm_ascend.errors import sentence_of
 BUDGET_FLAG = "--max-num-batched-tokens"
 LOADS = (1, 8, 32, 128)
 UNTRAINED_TOKENS = 4  # For a draft that does not say what it was trained for.
-COPIED_TOKENS = 15  # The most that every kind of attention verifies in a graph.
+# The most that every kind of attention verifies in a graph.
+COPIED_TOKENS = min(kind.max_draft_tokens for kind in KINDS if kind.max_draft_tokens)
 SOFTWARE = "These are the software NPU's times on this CPU. They say nothing of a card."
 
 
