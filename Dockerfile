@@ -2,9 +2,10 @@
 ARG BASE=quay.io/ascend/cann:9.2.1-910b-ubuntu22.04-py3.12
 FROM ${BASE} AS serve
 
-# triton-ascend compiles its launcher when vLLM first starts. --numa-bind runs numactl.
+# triton-ascend compiles its launcher when vLLM first starts. --numa-bind runs numactl. Mooncake
+# links the three libraries.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ numactl \
+    && apt-get install --yes --no-install-recommends g++ numactl libcurl4 libibverbs1 libnuma1 \
     && rm -rf /var/lib/apt/lists/*
 
 ARG TORCH_INDEX_URL
@@ -12,7 +13,7 @@ ARG UV_DEFAULT_INDEX
 ENV UV_NO_CACHE=1
 WORKDIR /opt/vllm-ascend
 COPY docker docker
-RUN docker/install.sh torch vllm torch_npu triton
+RUN docker/install.sh torch vllm torch_npu triton mooncake
 COPY . .
 RUN docker/install.sh plugin
 

@@ -5,6 +5,7 @@ TRACE := build/trace
 NIGHTLY_TRACE := build/nightly-trace
 LINTERS := build/linters
 PROMTOOL ?= build/prometheus/usr/bin/promtool
+LWS_CRD ?= build/leaderworkersets.yaml
 
 export VLLM_HOST_IP := 127.0.0.1
 export VLLM_NO_USAGE_STATS := 1
@@ -56,12 +57,14 @@ lint: install
 	$(BIN)/mypy
 
 # Needs micromamba, Node.js and apt. actionlint runs shellcheck on the workflow's scripts.
-lint-delivery: install $(LINTERS) $(PROMTOOL)
+lint-delivery: install $(LINTERS) $(PROMTOOL) $(LWS_CRD)
 	PATH="$(abspath $(LINTERS))/bin:$$PATH" actionlint
 	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh docker/cxx20/bisheng vllm_ascend/patches/*.sh \
 		tools/kernel_check/stand_ins/* .ci/run
 	for file in Dockerfile Dockerfile.a3; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
-	$(BIN)/uv tool run kubernetes-validate==1.37.0 --strict deploy/kubernetes.yaml
+	$(BIN)/uv tool run kubernetes-validate==1.37.0 --strict \
+		deploy/kubernetes.yaml deploy/two-nodes.yaml deploy/disaggregated.yaml
+	$(BIN)/python -m tools.custom_resources $(LWS_CRD) deploy/two-nodes.yaml
 	$(PROMTOOL) check rules --lint-fatal deploy/alerts.yaml
 	$(PROMTOOL) test rules tests/data/alerts.yaml
 
@@ -69,6 +72,10 @@ lint-delivery: install $(LINTERS) $(PROMTOOL)
 $(PROMTOOL):
 	mkdir -p build/prometheus
 	cd build/prometheus && apt-get download prometheus && dpkg-deb --extract prometheus_*.deb .
+
+$(LWS_CRD):
+	curl --fail --location --create-dirs --output $@ \
+		https://github.com/kubernetes-sigs/lws/raw/v0.9.0/config/crd/bases/leaderworkerset.x-k8s.io_leaderworkersets.yaml
 
 $(LINTERS):
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge actionlint shellcheck

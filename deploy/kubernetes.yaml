@@ -1,4 +1,4 @@
-# An example for a cluster with Huawei's device plugin and Ascend Docker Runtime.
+# One server on one card, for a cluster with Huawei's device plugin and Ascend Docker Runtime.
 # docs/production.md says what to change.
 apiVersion: apps/v1
 kind: Deployment
@@ -39,6 +39,9 @@ spec:
             - "120"
             - --api-server-count # With several, SIGTERM breaks streams whatever the timeout.
             - "1"
+          env:
+            - name: VLLM_API_KEY
+              valueFrom: {secretKeyRef: {name: vllm-api-key, key: key}}
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -81,3 +84,21 @@ spec:
   selector: {app: qwen3-8b}
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+# The key does not guard every route, and no other port takes one.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: qwen3-8b
+spec:
+  podSelector:
+    matchLabels: {app: qwen3-8b}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {vllm-client: "true"}
+        - namespaceSelector:
+            matchLabels: {vllm-client: "true"}
+      ports:
+        - {port: 8000}

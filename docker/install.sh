@@ -49,6 +49,11 @@ step_plugin() {
     install --reinstall-package vllm-ascend-spec "$here/.."
 }
 
+# For disaggregation and the Mooncake store. Each build of Mooncake installs the same package.
+step_mooncake() {
+    install "mooncake-transfer-engine-npu==$MOONCAKE" "vllm-router==$VLLM_ROUTER"
+}
+
 # For --attention-backend FLASH_ATTN: only the interface and the chips that the plugin uses. Unless
 # forced to build, its setup.py downloads a wheel from elsewhere.
 step_flash_attn() {
@@ -69,7 +74,7 @@ step_tests() {
 for step; do
     if ! declare -F "step_$step" >/dev/null; then
         echo "No step is named '$step'." \
-            "Choose from: torch vllm torch_npu triton plugin flash_attn tests." >&2
+            "Choose from: torch vllm torch_npu triton plugin mooncake flash_attn tests." >&2
         exit 2
     fi
     if [[ $step == torch && -z ${TORCH_INDEX_URL:-} ]]; then

@@ -1,12 +1,9 @@
-"""Long runs, a dying worker, and two machines."""
+"""Long runs, and a dying worker."""
 
-import contextlib
 import json
 import os
 import random
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -17,7 +14,7 @@ import torch
 from tests.support import probe
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import Answer, assert_greedy, assert_same_drafts, random_prompts
-from tools.server import BIN, launch, serve
+from tools.server import serve
 
 pytestmark = pytest.mark.nightly
 
@@ -124,64 +121,3 @@ def test_a_killed_worker_ends_the_server_with_an_error(checkpoints):
         assert reply.result().status_code == 500
         server.process.wait(timeout=120)
         assert "died unexpectedly" in server.log
-
-
-@contextlib.contextmanager
-def two_hosts():
-    """Network namespaces of this test's own, joined by one cable."""
-    names = [f"vllm-ascend-{os.getpid()}-{rank}" for rank in range(2)]
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True)
-
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            ip("netns", "add", name)
-            stack.callback(ip, "netns", "delete", name)
-        peer = ("peer", "cable", "netns", names[1])
-        ip("-n", names[0], "link", "add", "cable", "type", "veth", *peer)
-        for rank, name in enumerate(names):
-            ip("-n", name, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "cable")
-            for link in ("lo", "cable"):
-                ip("-n", name, "link", "set", link, "up")
-        yield names
-
-
-ASK = """
-import json, sys
-import httpx, time
-for _ in range(1200):
-    try:
-        url = "http://127.0.0.1:8000/v1/completions"
-        print(httpx.post(url, json=json.loads(sys.argv[1]), timeout=60).text)
-        break
-    except httpx.ConnectError:
-        time.sleep(0.5)
-"""
-
-
-@pytest.mark.software_npu
-@pytest.mark.skipif(os.geteuid() != 0, reason="named network namespaces need root")
-@pytest.mark.parametrize("split", ["-tp", "-pp"])
-def test_across_two_nodes(checkpoints, split):
-    target = checkpoints.target("qwen3")
-    (prompt,) = random_prompts([9])
-    flags = [
-        *(split, "2", "--nnodes", "2", "--master-addr", "192.0.2.1", "--max-num-seqs", "4"),
-        *("--speculative-config", json.dumps(checkpoints.speculation("dflash", target))),
-        *("--kv-cache-memory-bytes", "256M"),
-    ]
-    request = {"prompt": prompt, "temperature": 0, "logprobs": Answer.TOP, **Answer.API_OPTIONS}
-    with two_hosts() as hosts, contextlib.ExitStack() as stack:
-        for rank, host in enumerate(hosts):
-            settings = (f"VLLM_HOST_IP=192.0.2.{rank + 1}", "GLOO_SOCKET_IFNAME=cable")
-            role = ["--headless"] if rank else ["--host", "127.0.0.1"]
-            command = (str(BIN / "vllm"), "serve", target, *flags, "--node-rank", str(rank), *role)
-            node = stack.enter_context(
-                launch("ip", "netns", "exec", host, "env", *settings, *command)
-            )
-        ask = ["ip", "netns", "exec", hosts[0], sys.executable, "-c", ASK, json.dumps(request)]
-        reply = subprocess.run(ask, capture_output=True, text=True).stdout
-        assert reply, node.log
-    answer = Answer.of_choice(json.loads(reply)["choices"][0])
-    assert_greedy(checkpoints.models[target], [prompt], [answer], exact=False)

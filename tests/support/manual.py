@@ -13,8 +13,13 @@ def section(page, heading):
     return text.split(f"\n## {heading}\n")[1].partition("\n## ")[0]
 
 
-def serve_commands(heading):
-    """The arguments of each `vllm serve` line in a section's first block of commands, by model."""
-    block = re.search(r"```sh\n(.*?)```", section("models.md", heading), re.DOTALL)[1]
+def commands(page, heading):
+    """The words of each command in a section's first block of them."""
+    block = re.search(r"```sh\n(.*?)```", section(page, heading), re.DOTALL)[1]
     lines = block.replace("\\\n", "").splitlines()
-    return {words[2]: words[3:] for words in map(shlex.split, lines)}
+    return [shlex.split(line) for line in lines if not line.startswith("#")]
+
+
+def serve_commands(heading):
+    """The arguments of each `vllm serve` line in a section of the page of models, by model."""
+    return {words[2]: words[3:] for words in commands("models.md", heading)}

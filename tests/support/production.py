@@ -1,16 +1,15 @@
 """What the example manifest and the alert rules ask of a server."""
 
 import re
-from pathlib import Path
 
 import httpx
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
-DEPLOYMENT, SERVICE = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
-POD = DEPLOYMENT["spec"]["template"]["spec"]
-(CONTAINER,) = POD["containers"]
+from tests.support import manifests
+from tests.support.manifests import DEPLOY
+
+(POD,) = manifests.pods("kubernetes")
+CONTAINER = manifests.container_of(POD)
 PROBES = [CONTAINER[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
 SHUTDOWN = CONTAINER["args"][CONTAINER["args"].index("--shutdown-timeout") :]
 

@@ -1,17 +1,14 @@
 """The images, the install script and the nightly harness, as far as they go without a card."""
 
 import os
-import re
 import subprocess
 import tomllib
 
 import pytest
 
-from tests.support import production
 from tools.contract.vendor import ROOT, VERSIONS
 from tools.nightly import gsm8k, harness
 from vllm_ascend import DRIVER_NODE
-from vllm_ascend.cli import serve_arguments
 from vllm_ascend.cli.check.installation import NEEDED
 from vllm_ascend.kernels import compiler
 
@@ -25,6 +22,8 @@ def test_one_list_of_versions_rules():
     tested = (ROOT / "constraints.txt").read_text().split()
     for name in ("torch", "torchvision", "vllm"):
         assert f"{name}=={VERSIONS[name.upper()]}" in tested
+    assert f"mooncake-transfer-engine-non-cuda=={VERSIONS['MOONCAKE']}" in tested
+    assert f"vllm-router=={VERSIONS['VLLM_ROUTER']}" in tested
     assert f"/cann:{VERSIONS['CANN']}-910b-" in (ROOT / "Dockerfile").read_text()
 
 
@@ -100,16 +99,3 @@ def test_each_floor_fails_a_case(plain, drafted, shortfall):
     case, plain = harness.cases()["qwen3-8b-dflash"], harness.Result(plain, 1.0, answer(*"aaa"))
     found = harness.shortfalls(case, plain, harness.Result(*drafted))
     assert [shortfall in text for text in found] == ([True] if shortfall else [])
-
-
-def test_the_manifest_serves_and_outlasts_its_drain(checkpoints, target):
-    """`make lint-delivery` holds it to Kubernetes' schema."""
-    program, command, _, *flags = production.CONTAINER["args"]
-    flags[1] = re.sub(r'z-lab/[^"]*', checkpoints.draft("dflash", target), flags[1])
-    arguments, config = serve_arguments.read([target, *flags])
-    assert (program, command) == ("vllm", "serve") and "command" not in production.CONTAINER
-    assert production.CONTAINER["ports"][0]["containerPort"] == arguments.port
-    cards = production.CONTAINER["resources"]["limits"]["huawei.com/Ascend910"]
-    assert cards == config.parallel_config.world_size
-    sleep = int(production.CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert 0 < config.shutdown_timeout < production.POD["terminationGracePeriodSeconds"] - sleep
