@@ -69,6 +69,45 @@ K3 = LINEAR | dict(
     num_shared_experts=2,
     routed_scaling_factor=1.0,
 )
+
+
+def _layers(count):
+    """Every fourth layer is latent, and so is the last."""
+    latent = [*range(4, count, 4), count]
+    others = [layer for layer in range(1, count) if layer not in latent]
+    return dict(full_attn_layers=latent, kda_layers=others)
+
+
+_PUBLISHED = dict(
+    vocab_size=163840, qk_nope_head_dim=128, v_head_dim=128, max_position_embeddings=1048576
+)
+PUBLISHED_LINEAR = (LINEAR | _PUBLISHED) | dict(
+    hidden_size=2304,
+    intermediate_size=9216,
+    num_hidden_layers=27,
+    num_attention_heads=32,
+    num_key_value_heads=32,
+    linear_attn_config=KDA | _layers(27) | dict(num_heads=32, head_dim=128),
+    num_experts=256,
+    num_experts_per_token=8,
+    moe_intermediate_size=1024,
+)
+PUBLISHED_K3 = (K3 | _PUBLISHED) | dict(
+    hidden_size=7168,
+    intermediate_size=33792,
+    num_hidden_layers=93,
+    num_attention_heads=96,
+    num_key_value_heads=96,
+    q_lora_rank=1536,
+    linear_attn_config=K3["linear_attn_config"] | _layers(93) | dict(num_heads=96, head_dim=128),
+    attn_res_block_size=12,
+    activation_situ_beta=4.0,
+    activation_situ_linear_beta=25.0,
+    num_experts=896,
+    num_experts_per_token=16,
+    moe_intermediate_size=3072,
+    routed_expert_hidden_size=3584,
+)
 TOWER = dict(
     vt_num_hidden_layers=1,
     vt_hidden_size=64,
@@ -78,6 +117,12 @@ TOWER = dict(
 )
 # K3's own tokenizer mode needs Moonshot's code.
 ENGINE_OPTIONS = dict(language_model_only=True, tokenizer_mode="hf")
+# As in the W4A8 release, the gates stay floats beside the int8 matrices that vLLM merges them with.
+RECIPE = {
+    r"\.experts\.": "W4A8_DYNAMIC",
+    r"self_attn\.([qkvo]_proj|q_[ab]_proj|kv_a_proj)": "W8A8_DYNAMIC",
+    r"routed_expert_(down|up)_proj|(shared_experts|mlp)\.\w+_proj": "W8A8_DYNAMIC",
+}
 A_LOG_ENTRIES = 128  # K3's release pads the vector.
 
 
@@ -92,15 +137,30 @@ def write(checkpoints, kind="k3", kda=(), **overrides):
     folder.mkdir()
     text = (LINEAR if kind == "linear" else K3) | overrides
     text["linear_attn_config"] = text["linear_attn_config"] | dict(kda)
+    model = build(kind, text)
+    _randomize(model)
+    write_config(folder, kind, text)
+    prefix = "language_model." if kind == "k3" else ""
+    weights = {prefix + name: weight for name, weight in published_weights(model)}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    if kind == "linear":
+        model = KimiLinearForCausalLM.from_pretrained(folder).requires_grad_(False)
+    checkpoints.models[str(folder)] = model
+    return str(folder)
+
+
+def build(kind, text):
     model = KimiLinearForCausalLM(KimiLinearConfig(**text | dict(hidden_act="silu")))
     if kind != "linear":
         _extend_to_k3(model)
-    _randomize(model)
+    return model
 
+
+def write_config(folder, kind, text, dtype="float32"):
+    """Everything but the weights."""
     config = text | dict(
-        model_type="kimi_linear", architectures=["KimiLinearForCausalLM"], dtype="float32"
+        model_type="kimi_linear", architectures=["KimiLinearForCausalLM"], dtype=dtype
     )
-    weights = dict(published_weights(model))
     if kind == "k3":
         config = dict(
             model_type="kimi_k3",
@@ -110,17 +170,11 @@ def write(checkpoints, kind="k3", kda=(), **overrides):
             media_placeholder_token_id=VOCAB - 1,
             eos_token_id=EOS,
             tie_word_embeddings=False,
-            dtype="float32",
+            dtype=dtype,
         )
         write_picture_settings(folder)
-        weights = {f"language_model.{name}": weight for name, weight in weights.items()}
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     byte_tokenizer().save_pretrained(folder)
-    if kind == "linear":
-        model = KimiLinearForCausalLM.from_pretrained(folder).requires_grad_(False)
-    checkpoints.models[str(folder)] = model
-    return str(folder)
 
 
 def write_picture_settings(folder):
@@ -144,7 +198,7 @@ def _randomize(model):
     favour(model.lm_head.weight)
 
 
-def published_weights(model):
+def published_weights(model, first_expert_only=False):
     """The reference's tensors, in the names and shapes of Moonshot's files."""
     is_k3 = isinstance(model.model.norm, _OutputNorm)
     for name, weight in model.state_dict().items():
@@ -154,6 +208,8 @@ def published_weights(model):
         if layer and model.config.mlp_layer_types[int(layer[1])] == "sparse":
             name = name.replace(".mlp.", ".block_sparse_moe.")
         parent = name.rpartition(".")[0]
+        if first_expert_only and parent.endswith(".experts"):
+            weight = weight[:1]
         if name.endswith("conv1d.weight"):
             for part, taps in zip("qkv", weight.chunk(3), strict=True):
                 yield name.replace("conv1d", f"{part}_conv1d"), taps.clone()
@@ -209,14 +265,33 @@ class _Mlp(hf.KimiLinearMLP):
         return self.down_proj(situ(self.config, self.gate_proj(x), self.up_proj(x)))
 
 
+class _RoutedExperts(nn.Module):
+    """It has the members of transformers' experts that the quantised references use."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+        narrow, width = config.routed_expert_hidden_size, config.moe_intermediate_size
+        self.gate_up_proj = nn.Parameter(torch.empty(config.num_experts, 2 * width, narrow))
+        self.down_proj = nn.Parameter(torch.empty(config.num_experts, narrow, width))
+
+    def _apply_gate(self, gate_up):
+        return situ(self.config, *gate_up.chunk(2, dim=-1))
+
+    def forward(self, rows, chosen, weights):
+        activated = self._apply_gate(torch.einsum("td,end->ten", rows, self.gate_up_proj))
+        results = torch.einsum("ten,edn->ted", activated, self.down_proj)
+        picked = results.take_along_dim(chosen[..., None], dim=1)
+        return (picked * weights[..., None]).sum(dim=1).to(rows.dtype)
+
+
 class _Experts(hf.KimiLinearMoE):
     """The routed experts work in a narrower space than the router and the shared ones."""
 
     def __init__(self, config):
         super().__init__(config)
         narrow, width = config.routed_expert_hidden_size, config.moe_intermediate_size
-        self.experts.gate_up_proj = nn.Parameter(torch.empty(config.num_experts, 2 * width, narrow))
-        self.experts.down_proj = nn.Parameter(torch.empty(config.num_experts, narrow, width))
+        self.experts = _RoutedExperts(config)
         self.shared_experts = _Mlp(config, width * config.n_shared_experts)
         self.routed_expert_down_proj = _linear(config.hidden_size, narrow)
         self.routed_expert_norm = _norm(config, narrow)
@@ -224,12 +299,7 @@ class _Experts(hf.KimiLinearMoE):
 
     def forward(self, x):
         _, weights, chosen = self.gate(x)
-        rows = self.routed_expert_down_proj(x).flatten(0, 1)
-        gate_up = torch.einsum("td,end->ten", rows, self.experts.gate_up_proj)
-        activated = situ(self.config, *gate_up.chunk(2, dim=-1))
-        results = torch.einsum("ten,edn->ted", activated, self.experts.down_proj)
-        picked = results.take_along_dim(chosen[..., None], dim=1)
-        routed = (picked * weights[..., None]).sum(dim=1).to(x.dtype)
+        routed = self.experts(self.routed_expert_down_proj(x).flatten(0, 1), chosen, weights)
         routed = self.routed_expert_up_proj(self.routed_expert_norm(routed))
         return routed.view_as(x) + self.shared_experts(x)
 

@@ -37,6 +37,7 @@ from tools.kernel_check import (
     deepseek_v4,
     hybrids,
     images,
+    kimi,
     latent,
     lookup,
     parallel,
@@ -77,6 +78,7 @@ def launches() -> list[Launch]:
         parallel.launch_all()
         shards.launch_all()
         hybrids.launch_all()
+        kimi.launch_all()
         deepseek_v4.launch_all()
         for drafts in (0, *DRAFT_COUNTS):
             _inputs(Step(drafts))

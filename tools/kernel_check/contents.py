@@ -41,6 +41,8 @@ _BOUNDS = {
     "local_cu_num_logits": (PADDING, REQUESTS * ROWS),
     "logits_indices": (PADDING, REQUESTS * ROWS),
     # One of a step's tokens.
+    "chunk_offsets": (PADDING, TOKENS),
+    "chunk_starts": (PADDING, TOKENS),
     "query_start_loc": (PADDING, TOKENS),
     "steps": (PADDING, TOKENS),
     "target_query_start_loc": (PADDING, TOKENS),

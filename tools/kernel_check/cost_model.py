@@ -1,7 +1,8 @@
 """Huawei's cost model. It is not calibrated against a card here, so only its ratios count.
 
-It takes one program's Triton IR, prices each operation, and answers with the larger of two sums:
-the vector unit's time, and that of the transfers. Scalar arithmetic and launches are free.
+It takes one program's Triton IR, prices each operation, and answers with the largest of its sums:
+the vector unit's time, the matrix unit's, and that of the transfers. Scalar arithmetic and launches
+are free.
 """
 
 import functools

@@ -56,7 +56,10 @@ def execute(launch: Launch, compiled: Compiled, cores: int) -> list[Operations]:
     machine = _Machine(compiled.hivm, values, programs)
     # A kernel that never asks for its program's id gets no loop over programs.
     is_folded = compiled.is_folded and "get_block_idx" in compiled.hivm
-    run = machine.region(hivm.parse(compiled.hivm).body, is_folded)
+    function, *others = hivm.parse(compiled.hivm)
+    if others:
+        raise NotImplementedError("The matrix unit's code cannot be run on the host.")
+    run = machine.region(function.body, is_folded)
     with torch.inference_mode():
         for block in range(min(cores, len(programs)) if is_folded else len(programs)):
             machine.block, machine.counts = block, programs[block]

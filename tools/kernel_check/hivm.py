@@ -16,8 +16,11 @@ class Line:
     """Its second region: the `else` of an `if`, or the `do` of a `while`."""
 
 
-def parse(hivm: str) -> Line:
-    """The kernel's function, with its regions nested as they are indented."""
+def parse(hivm: str) -> list[Line]:
+    """The kernel's functions, with their regions nested as they are indented.
+
+    A kernel with matrix products has one for the matrix unit, and one for the vector cores.
+    """
     root: list[Line] = []
     regions = [root]
     for text in map(str.strip, hivm.splitlines()):
@@ -31,7 +34,7 @@ def parse(hivm: str) -> Line:
             if text.endswith("{"):
                 regions.append(line.body)
     module = next(line for line in root if line.text.startswith("module"))
-    return next(line for line in module.body if "hacc.entry" in line.text)
+    return [line for line in module.body if "hacc.entry" in line.text]
 
 
 def _walk(lines: list[Line]):
@@ -69,10 +72,10 @@ def scalar_loops(hivm: str) -> list[int]:
             else:
                 yield from inner
 
-    return list(trips(parse(hivm).body))
+    return list(trips(parse(hivm)))
 
 
 def locks_each_element(hivm: str) -> bool:
     """Whether a loop over a tile's elements takes the lock that all programs share."""
-    loops = filter(_is_scalar_loop, _walk(parse(hivm).body))
+    loops = filter(_is_scalar_loop, _walk(parse(hivm)))
     return any("hir.sync_block_lock " in line.text for loop in loops for line in _walk(loop.body))

@@ -6,16 +6,19 @@ Of vLLM's three versions, only the one for XPUs is built from portable layers.
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.layers.quantization import QuantizationConfig
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.models.kimi_k3.xpu import linear as upstream
 from vllm.models.kimi_k3.xpu.mla import KimiK3MultiHeadLatentAttentionWrapper
 from vllm.models.kimi_k3.xpu.model import KimiK3ForConditionalGeneration
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
+from vllm.utils.math_utils import cdiv
 
 from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.kda import KdaLayer, KdaShape, load_merged
@@ -25,6 +28,10 @@ from vllm_ascend.ops.moe.balance_weights import balanced_moe
 
 # Moonshot's model and transformers' give the latents' norms this, whatever rms_norm_eps is.
 LATENT_NORM_EPS = 1e-6
+# vLLM's experts ask for their quantisation under other names than the checkpoint's.
+EXPERT_NAMES = WeightsMapper(
+    orig_to_new_substr={".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+)
 
 
 @KimiK3MultiHeadLatentAttentionWrapper.register_oot
@@ -144,7 +151,13 @@ class AscendKimiLinear(upstream.KimiLinearForCausalLM):
         if (quant_config := vllm_config.quant_config) is not None:
             merged = {"fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"]}
             quant_config.packed_modules_mapping = quant_config.packed_modules_mapping | merged
+            quant_config.apply_vllm_mapper(EXPERT_NAMES)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if config.attn_res_block_size is not None:
+            # vLLM would allocate these at the first step. Here `plan` counts them too.
+            rows = torch.empty(config.hidden_size).expand(self.model.max_num_batched_tokens, -1)
+            num_blocks = cdiv(self.model.end_layer, config.attn_res_block_size)
+            self.block_sums = self.model._new_block_residual(rows, num_blocks)
 
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
         """vLLM's batch_shard.py looks for this method. The model leaves its last norm to it."""

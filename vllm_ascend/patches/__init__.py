@@ -19,6 +19,7 @@ EVERYWHERE = (
     "draft_formats",
     "draft_request_sizes",
     "media_cache",
+    "mxfp4_method",
     "ngram_options",
     "placeholder_metrics",
     "prompt_text",

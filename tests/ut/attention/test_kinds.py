@@ -7,7 +7,7 @@ from vllm.config import ModelConfig
 from vllm.config.utils import replace
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from tests.support import deepseek_v4, hybrids, latent
+from tests.support import deepseek_v4, hybrids, kimi, latent
 from vllm_ascend.attention import kinds
 from vllm_ascend.attention.deepseek_v4.kind import CompressedKind
 from vllm_ascend.attention.dense.kind import DenseKind
@@ -20,6 +20,7 @@ def folders(checkpoints, target):
     return {
         "qwen3": target,
         "qwen3_5": hybrids.write(checkpoints),
+        "k3": kimi.write(checkpoints, "k3-text"),
         "v3": latent.write(checkpoints, "v3"),
         "v3.2": latent.write(checkpoints, "v3.2"),
         "v4": deepseek_v4.write(checkpoints),
@@ -31,6 +32,7 @@ def folders(checkpoints, target):
     [
         ("qwen3", [DenseKind], None),
         ("qwen3_5", [GatedDeltaKind, DenseKind], None),
+        ("k3", [GatedDeltaKind, LatentKind], 15),
         ("v3", [LatentKind], 15),
         ("v3.2", [SparseKind], None),
         ("v4", [CompressedKind], None),

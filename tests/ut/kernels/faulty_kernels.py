@@ -80,6 +80,31 @@ def gather(x):
 
 
 @triton.jit
+def square_matrix(x, SIZE: tl.constexpr, GATHERS: tl.constexpr = False):
+    tile = x + tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    matrix = tl.load(tile)
+    if GATHERS:
+        matrix = tl.load(x + matrix)
+    matrix = matrix.to(tl.float32)
+    tl.store(tile, tl.dot(matrix, matrix).to(tl.int32))
+
+
+@triton.jit
+def matrix_product(x):
+    square_matrix(x, 32)
+
+
+@triton.jit
+def too_large_a_product(x):
+    square_matrix(x, 256)
+
+
+@triton.jit
+def gather_before_a_product(x):
+    square_matrix(x, 32, GATHERS=True)
+
+
+@triton.jit
 def copy_rows(x, WIDTH: tl.constexpr):
     rows = tl.arange(0, 16)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
@@ -301,7 +326,7 @@ if __name__ == "__main__":
         for kernel in kernels:
             if "stride" in kernel.arg_names:
                 kernel[(ROWS,)](step.tensor(torch.int32, 1), STRIDE)
-            elif kernel not in (clamp, copy_rows):
+            elif kernel not in (clamp, copy_rows, square_matrix):
                 kernel[(1,)](step.tensor(torch.int32, 1))
     rows = check.check(made, Path(sys.argv[1]))
     failures = {name.rpartition(".")[2]: row.failures for name, row in rows.items()} | {

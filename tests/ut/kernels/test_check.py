@@ -55,6 +55,8 @@ def failures(results) -> dict[str, list[str]]:
         ("load_under_a_scattered_mask", "loses its mask"),
         ("load_under_a_mixed_mask", "loses its mask"),
         ("gather", "scalar loop"),
+        ("gather_before_a_product", "scalar loop"),
+        ("too_large_a_product", "overflow"),
         ("gather_of_pairs", "scalar loop"),
         ("argmax", "carries an index"),
         ("max_with_index", "carries an index"),
@@ -107,6 +109,7 @@ def test_an_offset_that_can_overflow_is_named_by_its_line(failures, kernel, line
     "kernel",
     [
         "half_full",
+        "matrix_product",
         "loops_that_can_share_memory",
         "gather_of_rows",
         "as_many_folded",

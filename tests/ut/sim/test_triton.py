@@ -33,6 +33,31 @@ def mixed(x_ptr, out_ptr, counts_ptr, rows, N: tl.constexpr):
     tl.atomic_add(counts_ptr + steps, 1)
 
 
+@triton.jit
+def product(left_ptr, right_ptr, out_ptr, PRECISION: tl.constexpr = None):
+    rows, depth, columns = tl.arange(0, 16), tl.arange(0, 64), tl.arange(0, 32)
+    left = tl.load(left_ptr + rows[:, None] * 64 + depth[None, :])
+    right = tl.load(right_ptr + columns[:, None] * 64 + depth[None, :])
+    out_ptrs = out_ptr + rows[:, None] * 32 + columns[None, :]
+    total = tl.dot(left, tl.trans(right), tl.load(out_ptrs), input_precision=PRECISION)
+    tl.store(out_ptrs, total)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_matrix_product_sums_in_fp32(dtype):
+    left, right, addend = torch.randn(16, 64), torch.randn(32, 64), torch.randn(16, 32)
+    left, right, out = left.to(dtype), right.to(dtype), addend.to("npu")
+    product[(1,)](left.to("npu"), right.to("npu"), out)
+    expected = addend + left.float() @ right.float().T
+    torch.testing.assert_close(out.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_matrix_product_has_no_tf32():
+    operands = [torch.zeros(32, 64, device="npu") for _ in range(3)]
+    with pytest.raises(triton.CompilationError, match="input_precision must be one of"):
+        product[(1,)](*operands, "tf32")
+
+
 def test_control_flow_reductions_and_shapes():
     x = torch.randn(40, 16)
     out = torch.empty(40, 16, device="npu")

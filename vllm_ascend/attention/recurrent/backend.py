@@ -14,8 +14,9 @@ from vllm.v1.kv_cache_interface import KVCacheSpec, MambaSpec
 
 from vllm_ascend.attention.backend import NeedsLogitStarts
 from vllm_ascend.attention.recurrent.kernels import steps as state_steps
+from vllm_ascend.attention.recurrent.kernels.chunks import Chunks
 
-LONG = 64  # Rows. The chunk operator works in chunks of as many, and rounds the state to bf16.
+LONG = 64  # Rows. Longer requests go in chunks of as many, which round the state to bf16.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,11 @@ class RecurrentMetadata(AttentionMetadata):
     max_query_len: int
     # The long prefills, which vLLM sorts last. A graph has none: our kernel takes any length.
     long_requests: slice | None = None
-    long_rows: slice | None = None
+    long_starts: tuple[int, ...] = ()  # The first row of each, and then the last one's end.
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks.of(self.long_starts, self.steps.device)
 
     @cached_property
     def prefills(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -89,8 +94,8 @@ class RecurrentBuilder(NeedsLogitStarts, GDNAttentionMetadataBuilder):
         first, end = int(long[0]), int(long[-1]) + 1
         if starts[end] < starts[-1] or end - first > len(long):
             return metadata  # Only a dummy batch is in another order.
-        rows = slice(int(starts[first]), int(starts[end]))
-        return replace(metadata, long_requests=slice(first, end), long_rows=rows)
+        long_starts = tuple(starts[first : end + 1].tolist())
+        return replace(metadata, long_requests=slice(first, end), long_starts=long_starts)
 
     @override
     def build_for_cudagraph_capture(  # type: ignore[override]

@@ -52,9 +52,8 @@ class RecurrentLayer(AscendLayer, GatedDeltaNetAttention):
         """While memory is profiled there is no cache. Many long prefills take the most."""
         rows = len(inputs)
         num_reqs = min(max(rows // LONG, 1), self.max_num_seqs)
-        starts = (torch.arange(num_reqs + 1, dtype=torch.int32) * rows // num_reqs).to(
-            inputs.device
-        )
+        long_starts = tuple(index * rows // num_reqs for index in range(num_reqs + 1))
+        starts = torch.tensor(long_starts, dtype=torch.int32).to(inputs.device)
         steps = new_steps(num_reqs, inputs.device)
         zeros = starts.new_zeros(num_reqs, 1)
         fill_steps(
@@ -72,7 +71,7 @@ class RecurrentLayer(AscendLayer, GatedDeltaNetAttention):
             block_table=zeros,
             max_query_len=rows,
             long_requests=slice(0, num_reqs),
-            long_rows=slice(0, rows),
+            long_starts=long_starts,
         )
         pages = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
         null_block = [inputs.new_zeros(1, *shape, dtype=dtype) for shape, dtype in pages]

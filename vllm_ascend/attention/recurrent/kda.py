@@ -24,8 +24,10 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_ascend.attention.recurrent.backend import LONG
 from vllm_ascend.attention.recurrent.base import RecurrentLayer, lay_out_taps
 from vllm_ascend.attention.recurrent.kernels.channel_gates import KdaInputs, channel_gates
+from vllm_ascend.attention.recurrent.kernels.chunks import CHUNK, chunked_kda, scratch_bytes
 from vllm_ascend.attention.recurrent.kernels.convolution import convolve_qkv
 from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
 from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
@@ -60,6 +62,7 @@ class KdaLayer(RecurrentLayer):
         self.head_k_dim = self.head_v_dim = shape.head_dim
         self.conv_kernel_size = shape.conv_kernel_size
         self.max_num_seqs = vllm_config.scheduler_config.max_num_seqs
+        self.max_num_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.num_local_heads = divide(shape.num_heads, self.tp_size)
         width = shape.num_heads * shape.head_dim
         output_gate = "g_proj" if shape.has_full_rank_gate else "g_a_proj"
@@ -127,8 +130,20 @@ class KdaLayer(RecurrentLayer):
         yield from super().features()
 
     def row_width(self) -> int:
-        """Projections and their convolution, the gates, the decay in fp32, and the output."""
-        return (3 + 3 + 2 + 2 + 1) * self.num_local_heads * self.shape.head_dim
+        """Projections, their convolution, the gates, the decay in fp32, output and chunks."""
+        width = self.num_local_heads * self.shape.head_dim
+        return (3 + 3 + 2 + 2 + 1) * width + self._chunk_row_bytes() // 2
+
+    def workspace_bytes(self) -> int:
+        """Each long request may leave a chunk nearly empty."""
+        return (
+            min(self.max_num_seqs, self.max_num_tokens // LONG)
+            * CHUNK.value
+            * self._chunk_row_bytes()
+        )
+
+    def _chunk_row_bytes(self) -> int:
+        return self.num_local_heads * scratch_bytes(self.shape.head_dim, self.o_norm.weight.dtype)
 
     @override
     def get_state_shape(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -148,6 +163,7 @@ class KdaLayer(RecurrentLayer):
             self.cache_config.mamba_ssm_cache_dtype,
         )
 
+    @override
     def forward(self, hidden_states: Tensor, positions: Tensor | None = None) -> Tensor:
         qkv = self.in_proj_qkv(hidden_states)[0]
         gates = self.in_proj_gates(hidden_states)[0]
@@ -178,7 +194,12 @@ class KdaLayer(RecurrentLayer):
             head_dim=self.shape.head_dim,
         )
         inputs = KdaInputs(query, key, value, log_decay, beta)
-        recurrent_delta_rule(inputs, ssm_state, steps, block_table, output)
+        short_steps = steps
+        if long := metadata.long_requests:
+            chunked_kda(inputs, metadata.chunks, ssm_state, steps[long], block_table[long], output)
+            short_steps = steps[: long.start]
+        if len(short_steps):
+            recurrent_delta_rule(inputs, ssm_state, short_steps, block_table, output)
         norm = self.o_norm
         norm_and_gate(output, gate, norm.weight, norm.variance_epsilon, silu=False, steps=steps)
 

@@ -65,8 +65,8 @@ def has_operator(key_heads: int, value_heads: int, size: int, dtype: torch.dtype
 def prefill(
     inputs: DeltaInputs, states: Tensor, metadata: RecurrentMetadata, output: Tensor
 ) -> None:
-    assert metadata.long_rows is not None
+    rows = slice(metadata.long_starts[0], metadata.long_starts[-1])
     lengths, pages, resumes = metadata.prefills
     initial = gather_initial_states(states, pages, resumes, output.dtype)
-    output[metadata.long_rows], last = run_chunks(inputs, metadata.long_rows, lengths, initial)
+    output[rows], last = run_chunks(inputs, rows, lengths, initial)
     scatter_states(states, last, pages)

@@ -26,6 +26,11 @@ def token_grid(num_tokens: int) -> tuple[int]:
     return (min(num_tokens, vector_cores()),)
 
 
+def cube_grid(num_items: int) -> tuple[int]:
+    """For a kernel with `tl.dot`, whose program takes a matrix unit and its two vector cores."""
+    return (min(num_items, vector_cores() // 2),)
+
+
 def token_and_head_grid(num_tokens: int, head_tiles: int) -> tuple[int, int]:
     """As `token_grid`, but cores that would be left without a token share the tokens' heads."""
     (token_programs,) = token_grid(num_tokens)

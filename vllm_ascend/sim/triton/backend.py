@@ -42,6 +42,9 @@ class Options:
     extern_libs: None = None
     arch: str = "software"
     supported_fp8_dtypes: tuple[str, ...] = ()
+    # triton-ascend also has "hf32", which stock Triton cannot spell. It has no "tf32".
+    default_dot_input_precision: str = "ieee"
+    allowed_dot_input_precisions: tuple[str, ...] = ("ieee",)
 
     def hash(self) -> str:
         return ""
@@ -67,7 +70,7 @@ class Compiler(BaseBackend):
         pass
 
     def get_codegen_implementation(self, options: Options) -> dict[str, Any]:
-        return {}
+        return {"min_dot_size": lambda lhs, rhs: (1, 1, 1)}  # As triton-ascend has it.
 
     def get_module_map(self) -> dict[str, ModuleType]:
         from triton.language.extra.cuda import libdevice

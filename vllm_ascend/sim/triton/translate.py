@@ -353,6 +353,21 @@ class Translator:
 
     tt_scan = tt_reduce
 
+    def tt_dot(self, s: Statement) -> None:
+        """The matrix unit sums in fp32, whatever the floats, and so rounds only its result."""
+        left, right, addend = self.operands(s)
+        type = s.types[-1]
+        rows, depth = left.type.shape[-2:]
+        columns = type.shape[-1]
+        result = self.new(type, s.results[0])
+        self.fill(result, addend["i"])
+        first = f"(row / {rows} * {depth} + k) * {columns}"
+        self.code.append(f"for (u32 row = 0; row < {type.size // columns}; row++)")
+        self.code.append(f"for (u32 k = 0; k < {depth}; k++)")
+        product = f"{left[f'row * {depth} + k']} * {right[f'{first} + i']}"
+        self.each(columns, f"{result[f'row * {columns} + i']} += {product};")
+        self.fill(result, narrow(type.element, result["i"]))
+
     # Memory
 
     def tt_addptr(self, s: Statement) -> None:

@@ -9,6 +9,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     experts,
     graphs,
     int8,
+    kda,
     latent,
     layers,
     lookup,

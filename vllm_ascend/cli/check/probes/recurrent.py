@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm.v1.kv_cache_interface import KVCacheLayout, MambaSpec
 
 from vllm_ascend.attention.recurrent import prefill
+from vllm_ascend.attention.recurrent.kernels.channel_gates import KdaInputs
 from vllm_ascend.attention.recurrent.kernels.convolution import TAPS, DeltaInputs, convolve
 from vllm_ascend.attention.recurrent.kernels.delta_rule import recurrent_delta_rule
 from vllm_ascend.attention.recurrent.kernels.gated_norm import norm_and_gate
@@ -20,13 +21,17 @@ from vllm_ascend.cli.check.probes.caches import allocate_pages
 from vllm_ascend.cli.check.probes.reference import EPS, normed
 
 
-def delta_rule(inputs: DeltaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
+def delta_rule(inputs: DeltaInputs | KdaInputs, state: Tensor) -> tuple[Tensor, Tensor]:
     """One request, in a plain loop."""
-    query, key, value, (log_decay, _, beta) = (tensor.float() for tensor in inputs)
+    query, key, value = (tensor.float() for tensor in inputs[:3])
+    if isinstance(inputs, KdaInputs):
+        log_decay, beta = inputs.log_decay, inputs.beta
+    else:
+        log_decay, beta = inputs.gates[0, ..., None], inputs.gates[2]
     query, key = (x.repeat_interleave(len(state) // x.shape[1], 1) for x in (query, key))
     outputs = []
     for q, k, v, g, b in zip(query, key, value, log_decay, beta, strict=True):
-        state = state * g.exp()[:, None, None]
+        state = state * g.exp()[:, None]
         change = (v - torch.einsum("hvk,hk->hv", state, k)) * b[:, None]
         state = state + change[:, :, None] * k[:, None]
         outputs.append(torch.einsum("hvk,hk->hv", state, q) * k.shape[-1] ** -0.5)

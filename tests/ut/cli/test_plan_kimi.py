@@ -1,0 +1,85 @@
+"""The manual's commands for Kimi-Linear and Kimi-K3, at their published sizes, through `plan`."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from tests.support import kimi, quantised, releases
+from tests.support.manual import serve_commands
+from tests.support.planning import run_plan
+from vllm_ascend.checkpoints.schemes import MODELSLIM, SCHEMES
+
+COMMANDS = serve_commands("Kimi-Linear and Kimi-K3")
+# Which parameters every rank holds whole.
+WHOLE = r"q_a_proj|kv_a_proj|[fg]_a_proj|norm|res_proj|\.gate\.|routed_expert_"
+BITS = {"FLOAT": 16, quantised.DYNAMIC: 8, quantised.W4A8: 4}
+
+
+def describe(folder, text, kind, recipe):
+    """Writes the configuration and any description. Returns each tensor's bytes."""
+    with torch.device("meta"):
+        weights = dict(kimi.published_weights(kimi.build(kind, text), first_expert_only=True))
+    kimi.write_config(folder, kind, text, dtype="bfloat16")
+    sizes, described = {}, {}
+    for name, weight in weights.items():
+        types = (type for pattern, type in recipe.items() if re.search(pattern, name))
+        type = next(types, "FLOAT") if weight.dim() == 2 else "FLOAT"
+        sizes[name] = weight.numel() * BITS[type] / 8
+        described[f"language_model.{name}"] = type
+        if type != "FLOAT":
+            layer = f"language_model.{name.removesuffix('.weight')}"
+            described |= {f"{layer}.{part}": type for part in SCHEMES[MODELSLIM][type].tensors}
+    if recipe:
+        (folder / quantised.DESCRIPTION).write_text(json.dumps(described | {"version": "1.0.0"}))
+    return sizes
+
+
+def share_of_a_rank(sizes, num_experts, tp, dp):
+    total = 0
+    for name, size in sizes.items():
+        if ".experts." in name:
+            total += size * num_experts / (tp * dp)
+        elif re.search(WHOLE, name):
+            total += size
+        else:  # The absorbed form keeps a second copy of kv_b_proj.
+            total += size / tp * (1 + ("kv_b_proj" in name))
+    return total / 2**30
+
+
+def test_the_manual_has_a_command_for_each():
+    assert [*COMMANDS] == ["moonshotai/Kimi-Linear-48B-A3B-Instruct", "Kimi-K3-w4a8"]
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("name", "kind", "text", "recipe"),
+    [
+        ("moonshotai/Kimi-Linear-48B-A3B-Instruct", "linear", kimi.PUBLISHED_LINEAR, {}),
+        ("Kimi-K3-w4a8", "k3", kimi.PUBLISHED_K3, kimi.RECIPE),
+    ],
+    ids=["linear", "k3"],
+)
+def test_the_command_fits_and_its_weights_add_up(tmp_path, name, kind, text, recipe):
+    sizes, flags = describe(tmp_path, text, kind, recipe), COMMANDS[name]
+    facts = run_plan(tmp_path, "--chip", "a3", *flags, "--tokenizer-mode", "hf")
+    assert isinstance(facts, dict), facts
+    tp, dp = (int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp"))
+    expected = share_of_a_rank(sizes, text["num_experts"], tp, dp)
+    print(name, facts["memory"], facts["limits"], expected)
+    # The sum leaves out the scales, and the buffer of the attention residuals.
+    assert expected <= facts["memory"]["weights_gib"] <= 1.05 * expected
+    assert not facts["limits"]
+
+
+def test_tensor_parallelism_must_divide_the_kda_heads(checkpoints):
+    refusal = run_plan(kimi.write(checkpoints, "linear"), "-tp", 4, "--max-model-len", 512)
+    assert "the model's 6 KDA heads. Use 1 or 2." in refusal
+
+
+def test_the_mxfp4_release_keeps_its_method(configure, tmp_path):
+    text = kimi.K3 | dict(quantization_config=releases.MXFP4.config)
+    kimi.write_config(tmp_path, "k3", text, dtype="bfloat16")
+    config = configure(str(tmp_path), **kimi.ENGINE_OPTIONS)
+    assert config.model_config.quantization == "compressed-tensors"
