@@ -54,13 +54,15 @@ class AscendPlatform(Platform):
         from vllm_ascend.deployment.refusals import config
         from vllm_ascend.deployment.settings import review
         from vllm_ascend.errors import refuse
-        from vllm_ascend.transfer import connectors
+        from vllm_ascend.transfer import connectors, multi
 
         if vllm_config.model_config is not None:
             review.drop_kernel_choices(vllm_config)
             quantization.detect(vllm_config)
             int8_cache.adopt_official_key(vllm_config)
             balancing.adopt_official_keys(vllm_config)
+            multi.check_children(vllm_config)
+            multi.adopt_offloading_size(vllm_config)
             connectors.adopt(vllm_config)
             additional_config = cast(dict[str, object], vllm_config.additional_config)
             refuse([*config.causes(vllm_config), *migration.causes(additional_config)])

@@ -22,7 +22,7 @@ import torch
 import vllm_ascend
 from tests.support import probe
 from tests.support.reference import Answer
-from tools.network import enter_private_network
+from vllm_ascend.cli.check.isolation import enter_private_network
 
 # Only the software NPU can attend in fp32. Elsewhere tests allow near-ties instead.
 EXACT = bool(vllm_ascend.software_chip())

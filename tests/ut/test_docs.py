@@ -118,6 +118,7 @@ NEEDS_NO_ROW = {
     "attention/lengths/__init__.py": "The builders are ours.",
     "checkpoints/deferred.py": "The tensor subclass is ours.",
     "checkpoints/flow.py": "The record is ours.",
+    "transfer/multi.py": "A platform hook calls it to set the configuration.",
     "transfer/mooncake/connector.py": "It changes a copy.",
     "transfer/mooncake/receiver.py": "The records are ours.",
     "graph/acl_graph.py": "The class is ours.",

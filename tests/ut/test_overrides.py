@@ -26,6 +26,7 @@ OUR_ATTRIBUTES = {
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
 OUR_ATTRIBUTES |= {"links", "balancer"}  # The experts'.
 OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
+OUR_ATTRIBUTES |= {"_card"}  # The store's service's.
 OUR_ATTRIBUTES |= {"long_requests", "long_starts"}
 OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}
 OUR_ATTRIBUTES |= {"_skips_race", "_has_raced_in_model_dtype"}  # The verifier's.

@@ -26,7 +26,7 @@ from tools.bench.workload import (
     watching,
 )
 from tools.contract import vendor
-from tools.network import enter_private_network
+from vllm_ascend.cli.check.isolation import enter_private_network
 
 LAUNCH = re.compile(
     r"aclnn\w+(?<!WorkspaceSize)|triton:\w+|upload|download|copy|aclrtMemsetAsync"

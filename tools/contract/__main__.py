@@ -10,7 +10,7 @@ from tools.contract import triton_host, vendor
 
 # The launcher and each engine need a process to themselves. The engines cover both chips.
 PROCESSES = [
-    ("a2", ["names", "schemas", "calls", "aten", "graph", "self-test", "profiler"]),
+    ("a2", ["names", "schemas", "calls", "aten", "graph", "self-test", "profiler", "transfer"]),
     ("a2", ["launcher"]),
     ("a2", ["dflash-engine"]),
     ("a3", ["dspark-engine"]),

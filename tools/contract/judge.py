@@ -22,6 +22,7 @@ def main(trace: Path, chosen: list[str]) -> bool:
         "graph": plugin.graph_sequence,
         "self-test": plugin.self_test,
         "profiler": plugin.profiling,
+        "transfer": plugin.connectors,
         "launcher": launcher.builds,
         "dflash-engine": lambda: plugin.engine("qwen3", "dflash-window"),
         "dspark-engine": lambda: plugin.engine("qwen3_moe", "dspark"),

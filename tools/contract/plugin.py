@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import vllm_ascend
-from tools.contract import launcher, profiler, vendor
+from tools.contract import launcher, profiler, transfer, vendor
 from tools.contract.interface import Verdicts
 from vllm_ascend.patches import launcher_cxx20
 
@@ -98,6 +98,11 @@ def graph_sequence() -> Verdicts:
 def profiling() -> Verdicts:
     _start()
     yield from profiler.records()
+
+
+def connectors() -> Verdicts:
+    _start()
+    yield from transfer.memory_and_copies()
 
 
 def self_test() -> Verdicts:

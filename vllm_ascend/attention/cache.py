@@ -9,11 +9,17 @@ from vllm.v1.core.kv_cache_planning import (
     DefaultKVCacheConfigBuilder,
     get_kv_cache_config_from_groups,
 )
+from vllm.v1.core.single_type_kv_cache_manager import (
+    DFlashSlidingWindowManager,
+    SlidingWindowManager,
+)
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from vllm_ascend.attention.dense import limits
 from vllm_ascend.attention.kind import LayerConfigs
 from vllm_ascend.attention.kinds import cache_kind_of
+
+KEEPING_CONNECTORS = ("OffloadingConnector", "MooncakeStoreConnector")
 
 
 class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
@@ -22,7 +28,11 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
         self, vllm_config: VllmConfig, layer_configs: LayerConfigs
     ) -> list[KVCacheGroup]:
         as_vllm_does = functools.partial(super().get_kv_cache_groups, vllm_config)
-        return cache_kind_of(vllm_config.model_config).group_layers(layer_configs, as_vllm_does)
+        groups = cache_kind_of(vllm_config.model_config).group_layers(layer_configs, as_vllm_does)
+        transfer = vllm_config.kv_transfer_config
+        if transfer is not None and any(map(transfer.has_connector, KEEPING_CONNECTORS)):
+            return list(map(_with_whole_window, groups))
+        return groups
 
     @override
     def get_kv_cache_config_from_groups(
@@ -42,6 +52,21 @@ class AscendCacheBuilder(DefaultKVCacheConfigBuilder):
         self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup]
     ) -> int:
         return allocated_bytes(vllm_config, kv_cache_groups, num_blocks=1)
+
+
+def _with_whole_window(group: KVCacheGroup) -> KVCacheGroup:
+    """A block draft's window has blocks only before a prompt's end, and not before a prefix's.
+
+    The connectors that keep blocks take it for a plain window. The store would report a hit on
+    blocks that nobody has saved, and then fail the request.
+    """
+    params = group.manager_config.params
+    if not isinstance(params, DFlashSlidingWindowManager.Params):
+        return group
+    plain = SlidingWindowManager.config(
+        sliding_window=params.sliding_window, extra_retained_tokens=params.extra_retained_tokens
+    )
+    return replace(group, manager_config=plain)
 
 
 def allocated_bytes(config: VllmConfig, groups: list[KVCacheGroup], num_blocks: int) -> int:

@@ -10,6 +10,7 @@ from vllm_ascend import patches
 from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
 from vllm_ascend.deployment.memory.advice import check_fit, state_limit
+from vllm_ascend.deployment.memory.host import host_memory, offloaded_tokens
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
 from vllm_ascend.deployment.plan import report, states
 from vllm_ascend.deployment.plan.config import plan_of
@@ -34,7 +35,7 @@ def facts_of(arguments: Namespace, config: VllmConfig, card_gib: float | None) -
         accounts = count_stages(config, card)
         tightest_account = tightest(accounts)
         check_fit(tightest_account, trust_estimates=True)
-        memory = _memory(tightest_account)
+        memory = _memory(tightest_account) | _host_memory(config, accounts)
         experts = _experts(accounts)
         if limit := state_limit(tightest_account):
             limits.append(limit)
@@ -133,6 +134,17 @@ def _balancer(account: Account) -> Facts | None:
         "redundant_experts_gib": memory.redundant_experts / GiB_bytes,
         "buffers_gib": memory.buffers / GiB_bytes,
     }
+
+
+def _host_memory(config: VllmConfig, stages: list[Account]) -> Facts:
+    host = host_memory(config)
+    facts: Facts = {}
+    if host.offloading:
+        facts["offloading_gib"] = host.offloading / GiB_bytes
+        facts["offloading_tokens"] = offloaded_tokens(stages)
+    if host.store:
+        facts["store_gib"] = host.store / GiB_bytes
+    return facts
 
 
 def _graphs(plan: Plan, chip: Chip) -> Facts:

@@ -22,7 +22,7 @@ def table(facts: Facts) -> str:
         head |= _experts(facts["experts"])
     lines = [f"{name:<19}{value}" for name, value in head.items()]
     if facts["memory"]:
-        lines += ["", *_memory(facts["memory"])]
+        lines += ["", *_memory(facts["memory"]), *_host_memory(facts["memory"])]
     if len(facts["stages"]) > 1:
         lines += ["", *_stages(facts["stages"])]
     lines += ["", *_batches(facts["batches"])]
@@ -131,4 +131,16 @@ def _memory(memory: Facts) -> list[str]:
             f"for {balancer['redundant_experts']} redundant experts, and "
             f"{balancer['buffers_gib']:.2f} GiB of the activations"
         )
+    return lines
+
+
+def _host_memory(memory: Facts) -> list[str]:
+    lines = []
+    if "offloading_gib" in memory:
+        lines.append(
+            f"{'Offloading takes':<19}{memory['offloading_gib']:6.2f} GiB of each host, and holds "
+            f"at least {memory['offloading_tokens']:,} tokens a replica"
+        )
+    if "store_gib" in memory:
+        lines.append(f"{'The store takes':<19}{memory['store_gib']:6.2f} GiB of each host")
     return lines

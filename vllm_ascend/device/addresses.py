@@ -1,4 +1,4 @@
-"""The card's memory by its address."""
+"""The card's memory, or the host's, by its address."""
 
 import torch
 import torch_npu
@@ -7,5 +7,6 @@ from torch import Tensor
 
 def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
     """It does not own them, and has the plain layout whatever their owner's is."""
-    storage = torch_npu._C._construct_storage_from_data_pointer(address, device, size)
+    binding = torch._C if device.type == "cpu" else torch_npu._C
+    storage = binding._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

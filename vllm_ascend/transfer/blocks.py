@@ -8,10 +8,6 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 ALIGNMENT = 2 << 20
 
 
-def tensor_over(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.int8, device=storage.device).set_(storage)
-
-
 def aligned_zeros(size: int, device: torch.device) -> Tensor:
     """Bytes whose storage starts at an aligned address, since that is what vLLM registers.
 
@@ -20,7 +16,8 @@ def aligned_zeros(size: int, device: torch.device) -> Tensor:
     """
     room = torch.zeros(size + ALIGNMENT, dtype=torch.int8, device=device).untyped_storage()
     start = -room.data_ptr() % ALIGNMENT
-    return tensor_over(room[start : start + size])  # A slice keeps its storage alive.
+    aligned = room[start : start + size]  # A slice keeps its storage alive.
+    return torch.empty(0, dtype=torch.int8, device=device).set_(aligned)
 
 
 def check_alignment(kv_caches: dict[str, Tensor]) -> None:

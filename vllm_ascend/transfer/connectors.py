@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from vllm_ascend.transfer import offload_settings, store_settings
 from vllm_ascend.transfer.mooncake import settings as mooncake
 
 MULTI = "MultiConnector"
@@ -29,6 +30,7 @@ class Connector:
     refusals: Sentences = _nothing  # Why it cannot run with these settings.
     notes: Sentences = _nothing  # Which of them do nothing.
     prepare_worker: Callable[[], None] | None = None  # Runs before the weights load.
+    adapt: Callable[[Settings], None] | None = None  # Puts the official plugin's in vLLM's words.
 
 
 CONNECTORS = (
@@ -40,6 +42,21 @@ CONNECTORS = (
         notes=mooncake.notes,
         prepare_worker=mooncake.prepare_worker,
     ),
+    Connector(
+        name=offload_settings.NAME,
+        module=f"{__package__}.offload",
+        refusals=offload_settings.refusals,
+        adapt=offload_settings.adapt,
+    ),
+    Connector(
+        name=store_settings.NAME,
+        aliases=("AscendStoreConnector", "MooncakeConnectorStoreV1"),
+        module=f"{__package__}.store",
+        refusals=store_settings.refusals,
+        notes=store_settings.notes,
+        prepare_worker=mooncake.prepare_worker,
+        adapt=store_settings.adapt,
+    ),
 )
 # What to use in place of a connector that is not served.
 REPLACEMENTS = {
@@ -47,6 +64,13 @@ REPLACEMENTS = {
     "MooncakePullConnector": "MooncakeConnector",
     "MooncakePushConnector": "MooncakeConnector",
     "NixlConnector": "MooncakeConnector",
+    "LMCacheAscendConnector": store_settings.NAME,
+    "LMCacheConnectorV1": store_settings.NAME,
+    "UCMConnector": store_settings.NAME,
+    "PreemptOffloadConnector": "--kv-offloading-size",
+    "RecomputeCPUOffloadConnector": "--kv-offloading-size",
+    "SimpleCPUOffloadConnector": "--kv-offloading-size",
+    MULTI: "one list of connectors, with none inside another",
 }
 
 
@@ -77,6 +101,8 @@ def adopt(config: VllmConfig) -> None:
         if connector := connector_of(settings):
             settings["kv_connector"] = connector.name
             settings["kv_connector_module_path"] = connector.module
+            if connector.adapt:
+                connector.adapt(settings)
 
 
 def prepare_worker(config: VllmConfig) -> None:

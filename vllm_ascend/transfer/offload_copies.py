@@ -7,14 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-import torch_npu
 from torch import Tensor
 from typing_extensions import override
 from vllm.v1.kv_offload.cpu.engines.base import CopyEngine
 from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
 from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
 
-from vllm_ascend.transfer.blocks import tensor_over
+from vllm_ascend.device.addresses import bytes_at
 
 # op-plugin builds a batch's arrays on the stack, at 72 bytes a copy (ForeachCopyKernelOpApi.cpp).
 BATCH_SIZE = 4096
@@ -74,8 +73,7 @@ def _views(addresses: np.ndarray, sizes: np.ndarray, device: torch.device) -> li
     """A view costs the host less than a storage, so one storage spans them all, gaps included."""
     start = int(addresses.min())
     length = int((addresses + sizes).max()) - start
-    binding = torch._C if device == HOST else torch_npu._C
-    span = tensor_over(binding._construct_storage_from_data_pointer(start, device, length))
+    span = bytes_at(start, length, device)
     offsets = (addresses - start).tolist()
     return [
         span.as_strided((size,), (1,), offset)

@@ -24,6 +24,7 @@ from vllm_ascend import patches
 from vllm_ascend.deployment.memory import estimates, logprobs
 from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
 from vllm_ascend.deployment.memory.advice import check_fit, state_limit
+from vllm_ascend.deployment.memory.host import check_host_fit
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
 from vllm_ascend.deployment.plan import report
 from vllm_ascend.deployment.plan.config import plan_of
@@ -103,6 +104,7 @@ class AscendWorker(Worker):
 
     def _plan_memory(self) -> None:
         """Refuses what `plan` is sure of, before any weights are downloaded."""
+        check_host_fit(self.vllm_config)
         self._account: Account | None = None
         self._planning_error: Unbuildable | None = None
         try:

@@ -1,9 +1,13 @@
 """Runs work in a child process, so that a crash or a hang becomes a line in the report."""
 
 import contextlib
+import ctypes
+import fcntl
 import multiprocessing
 import os
 import signal
+import socket
+import struct
 import tempfile
 import traceback
 from collections.abc import Callable, Generator, Iterator
@@ -25,8 +29,29 @@ def describe(error: BaseException) -> str:
     return "\n".join(lines)
 
 
+def enter_private_network() -> None:
+    """Leaves this process and its children a loopback of their own, and no other interface.
+
+    Unless it is root, the process must not have started a thread.
+    """
+    new_network, new_user = 0x40000000, 0x10000000
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.unshare(new_network | (new_user if os.geteuid() else 0)):
+        raise OSError(ctypes.get_errno(), "Cannot create a network namespace")
+    set_flags, up = 0x8914, 1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+def end_with_parent() -> None:
+    """Even if that is killed, and so cannot end this process itself."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
 def _serve(pipe: Connection, log: str, work: Work, args: tuple[Any, ...]) -> None:
     os.setsid()  # So that an engine's workers end with it.
+    end_with_parent()
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     try:

@@ -27,10 +27,11 @@ def causes(config: VllmConfig) -> Iterator[str]:
     yield from _size_causes(config, flag)
     yield from _draft_causes(config, flag)
     transfer = config.kv_transfer_config
-    if config.cache_config.kv_offloading_size is not None:
-        yield f"{flag} is not supported on Ascend with --kv-offloading-size. Remove one of them."
-    elif transfer is not None and transfer.kv_connector is not None:
-        yield f"{flag} is not supported on Ascend with --kv-transfer-config. Remove one of them."
+    if transfer is not None and transfer.kv_connector is not None:
+        yield (
+            f"{flag} is not supported on Ascend with --kv-offloading-size or with "
+            "--kv-transfer-config. Remove one of them."
+        )
     if envs.VLLM_DCP_Q_REPLICATE:
         yield "VLLM_DCP_Q_REPLICATE is not supported on Ascend: queries are gathered. Unset it."
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm.config import VllmConfig
 
+from vllm_ascend.transfer import multi
 from vllm_ascend.transfer.connectors import (
     CONNECTORS,
     REPLACEMENTS,
@@ -19,6 +20,7 @@ def causes(config: VllmConfig) -> Iterator[str]:
             yield from connector.refusals(settings, config)
         else:
             yield _unserved(settings)
+    yield from multi.causes(config)
 
 
 def notes(config: VllmConfig) -> Iterator[str]:

@@ -51,7 +51,7 @@ OTHER_MODELS = "it is for models that are not served"
 NO_COMPILER = "torch.compile is not used"
 NO_LORA = "there is no LoRA"
 NO_MICROBATCHES = "a step is not split into microbatches"
-NO_OFFLOADING = "weights and the KV cache stay on the card"
+NO_OFFLOADING = "weights stay on the card"
 NO_RECOVERY = "ranks cannot join, leave or recover"
 NO_SLEEP = "there is no sleep mode"
 NO_ENCODER_SERVER = "the vision tower runs in the server that prefills"
@@ -165,7 +165,6 @@ TABLE: dict[str, list[Rule]] = {
         ),
         Ignored("kv_sharing_fast_prefill swa_bounded_replay", OTHER_MODELS),
         Ignored("replayssm_buffer_len", WHOLE_STATES),
-        Ignored("kv_offloading_backend", NO_OFFLOADING),
         Refused(
             "cache_dtype",
             CACHE_DTYPE,
@@ -179,7 +178,8 @@ TABLE: dict[str, list[Rule]] = {
         ),
         Refused("mamba_ssm_cache_dtype", WHOLE_STATES, values=("auto", "float32", *FORMATS)),
         Refused("use_replayssm", WHOLE_STATES),
-        Refused("kv_offloading_size", NO_OFFLOADING),
+        Served("kv_offloading_size"),
+        Refused("kv_offloading_backend", "LMCache has no build for it", values=("native",)),
         Refused("enable_extensible_kv_cache", "the KV cache is allocated once"),
     ],
     "ParallelConfig": [

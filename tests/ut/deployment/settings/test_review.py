@@ -47,7 +47,7 @@ REFUSED = {
     "--kv-cache-dtype": dict(kv_cache_dtype="fp8"),
     "--mamba-ssm-cache-dtype": dict(mamba_ssm_cache_dtype="int8"),
     "--use-replayssm": dict(use_replayssm=True),
-    "--kv-offloading-size": dict(kv_offloading_size=1),
+    "--kv-offloading-backend": dict(kv_offloading_size=1, kv_offloading_backend="lmcache"),
     "--enable-extensible-kv-cache": dict(enable_extensible_kv_cache=True),
     "--all2all-backend": dict(all2all_backend="deepep_low_latency"),
     "--prefill-context-parallel-size": dict(prefill_context_parallel_size=2),
