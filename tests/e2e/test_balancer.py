@@ -11,6 +11,7 @@ from tests.support import (
     deepseek_v4,
     four_bit,
     hybrids,
+    inkling,
     kimi,
     latent,
     noise,
@@ -200,7 +201,7 @@ def test_w4a16_under_the_official_plugins_key(checkpoints):
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("family", ["v4", "qwen3_5_moe", "glm-flash", "k3", "minimax"])
+@pytest.mark.parametrize("family", ["v4", "qwen3_5_moe", "glm-flash", "k3", "inkling", "minimax"])
 def test_other_families(checkpoints, family):
     settings = TP2 | options(draft_num_redundant_experts=2)
     method = "mtp"
@@ -213,6 +214,9 @@ def test_other_families(checkpoints, family):
     elif family == "glm-flash":
         target = latent.write(checkpoints, family, num_attention_heads=4, num_key_value_heads=4)
         settings = TP2 | options()
+    elif family == "inkling":
+        target = inkling.write(checkpoints)
+        settings = TP2 | options() | dict(language_model_only=True)
     elif family == "k3":
         method = None
         target = kimi.write(checkpoints)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import deepseek_v4, hybrids, kimi, latent, lookup, media, noise, probe
+from tests.support import deepseek_v4, hybrids, inkling, kimi, latent, lookup, media, noise, probe
 from tests.support.disaggregation import (
     NO_VERIFYING,
     ONLY_CONTEXT,
@@ -37,6 +37,7 @@ TARGETS = {
     "v3.2": lambda checkpoints, draft: latent.write(checkpoints, "v3.2"),
     "glm-5-shared": lambda checkpoints, draft: latent.write(checkpoints, "glm-5-shared"),
     "hybrid": lambda checkpoints, draft: hybrids.write(checkpoints),
+    "inkling": lambda checkpoints, draft: inkling.write(checkpoints),
     "k3": lambda checkpoints, draft: kimi.write(checkpoints),
     "v4": lambda checkpoints, draft: deepseek_v4.write(checkpoints, draft),
 }
@@ -77,6 +78,7 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
         case("hybrid", "dflash-window", drafting=NO_VERIFYING),
         case("hybrid", "mtp", prefill=PP2, decode=dict(enable_prefix_caching=False)),
         case("k3", "dflash", drafting=dict(num_speculative_tokens=1), **kimi.ENGINE_OPTIONS),
+        case("inkling", "mtp", language_model_only=True),
         case("v4", "mtp", prefill=TP2, drafting=NO_VERIFYING),
         case("v4", "dspark", drafting=ONLY_CONTEXT),
     ],

@@ -6,7 +6,17 @@ import httpx
 import pytest
 import torch
 
-from tests.support import deepseek_v4, disaggregation, hybrids, kimi, latent, offload, probe, routed
+from tests.support import (
+    deepseek_v4,
+    disaggregation,
+    hybrids,
+    inkling,
+    kimi,
+    latent,
+    offload,
+    probe,
+    routed,
+)
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.offload import PROMPTS, assert_alike, forget, run, running_store
 from tests.support.planning import flags_of, run_plan
@@ -134,6 +144,11 @@ def v4(draft):
     return case
 
 
+def inkling_with_three_modules(checkpoints):
+    """Its reference does not draft within a prompt, so drafts are held only to the cold run's."""
+    return inkling.write(checkpoints), deepseek_v4.speculation("mtp"), None
+
+
 def latent_with(kind, name):
     return drafted_by(kind, lambda checkpoints: latent.write(checkpoints, name))
 
@@ -151,6 +166,7 @@ CASES = {
     "hybrid-window-tp2": (drafted_by("dflash-window", hybrids.write), TEXT_ONLY | TP2),
     "v4-mtp": (v4("mtp"), {}),
     "v4-dspark-tp2": (v4("dspark"), TP2),
+    "inkling-mtp": (inkling_with_three_modules, TEXT_ONLY),
     "kimi-dflash": (drafted_by("dflash", kimi.write), kimi.ENGINE_OPTIONS),
 }
 IN_CI = ("sparse-mtp", "hybrid-mtp")

@@ -19,12 +19,12 @@ def randomize_routing_bias(model, seed):
     return model
 
 
-def add_mtp_layer(folder, target):
+def add_mtp_layer(folder, target, index=0):
     """Adds a random layer to the checkpoint of `target`. Returns a draft for worst_draft_error."""
     shared = {name: weight.clone() for name, weight in target.state_dict().items()}
     mtp = MtpModel(target, 1).eval()
     target.load_state_dict(shared)  # MtpModel may initialise the embedding and head again.
-    layer = randomize_routing_bias(randomize(mtp.layers[0], seed=7), seed=7)
+    layer = randomize_routing_bias(randomize(mtp.layers[0], seed=7 + index), seed=7 + index)
     # GLM-5's block also returns its indexer's choice, which MtpModel does not expect.
     layer.mtp_block.register_forward_hook(lambda _, __, y: y[0] if isinstance(y, tuple) else y)
     own = {
@@ -37,7 +37,7 @@ def add_mtp_layer(folder, target):
     }
     added = {f"{name}.weight": module.weight.clone() for name, module in own.items()}
     added |= _as_saved(layer.mtp_block, type(target)(mtp.config))
-    prefix = f"model.layers.{target.config.num_hidden_layers}."
+    prefix = f"model.layers.{target.config.num_hidden_layers + index}."
     path = f"{folder}/model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     save_file(weights | {prefix + name: w for name, w in added.items()}, path, {"format": "pt"})
@@ -67,4 +67,20 @@ def _logits(mtp, target, context, drafted):
         steps.append(mtp.shared_head(last)[0, 0])
         states = torch.cat([states, last], dim=1)
         tokens = [*tokens, token]
+    return torch.stack(steps)
+
+
+def logits_of_modules(layers, target, context, drafted):
+    """`layers` come from `add_mtp_layer`. Each reads all states of the one before."""
+    num_rows = len(context) - 1
+    states = target.model(torch.tensor([context[:-1]])).last_hidden_state
+    tokens = torch.tensor([[*context, *drafted]])
+    positions = torch.arange(num_rows)[None]
+    steps = []
+    for ahead, layer in enumerate(layers, start=1):
+        (mtp,) = layer.args
+        embeddings = mtp.embed_tokens(tokens[:, ahead : ahead + num_rows])
+        embeddings[:, 0] = 0
+        states = mtp.forward_layer(0, states, positions, None, inputs_embeds=embeddings)
+        steps.append(mtp.shared_head(states[0, -1]))
     return torch.stack(steps)

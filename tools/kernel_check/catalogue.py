@@ -37,6 +37,7 @@ from tools.kernel_check import (
     deepseek_v4,
     hybrids,
     images,
+    inkling,
     kimi,
     latent,
     lookup,
@@ -79,6 +80,7 @@ def launches() -> list[Launch]:
         shards.launch_all()
         hybrids.launch_all()
         kimi.launch_all()
+        inkling.launch_all()
         deepseek_v4.launch_all()
         for drafts in (0, *DRAFT_COUNTS):
             _inputs(Step(drafts))

@@ -31,6 +31,7 @@ _BOUNDS = {
     "logits_cache_col": (PADDING, ROWS),
     "lookup_ends": (PADDING, ROWS),
     "num_accepted_tokens": (PADDING, ROWS),
+    "num_cached_tokens": (PADDING, ROWS),
     "num_rejected": (PADDING, ROWS),
     "num_sampled": (PADDING, ROWS),
     "rejected_step": (PADDING, ROWS),
@@ -43,9 +44,11 @@ _BOUNDS = {
     # One of a step's tokens.
     "chunk_offsets": (PADDING, TOKENS),
     "chunk_starts": (PADDING, TOKENS),
+    "last_token_indices": (PADDING, TOKENS),
     "query_start_loc": (PADDING, TOKENS),
     "steps": (PADDING, TOKENS),
     "target_query_start_loc": (PADDING, TOKENS),
+    "tile_offsets": (PADDING, TOKENS),
     # A position in a request, or a length.
     "bad_word_offsets": (PADDING, MODEL_LEN),
     "cached_last_end": (PADDING, MODEL_LEN),
@@ -60,6 +63,7 @@ _BOUNDS = {
     "num_computed_tokens": (PADDING, MODEL_LEN),
     "offsets": (PADDING, MODEL_LEN),
     "output_bin_counts": (PADDING, MODEL_LEN),
+    "own_keys": (PADDING, MODEL_LEN),
     "pos": (PADDING, MODEL_LEN),
     "positions": (PADDING, MODEL_LEN),
     "prefill_len": (PADDING, MODEL_LEN),

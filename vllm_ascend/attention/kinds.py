@@ -5,6 +5,7 @@ import importlib
 import torch
 from vllm.config import ModelConfig
 
+from vllm_ascend.attention.biased.kind import BiasedKind
 from vllm_ascend.attention.deepseek_v4.kind import CompressedKind
 from vllm_ascend.attention.dense.kind import DenseKind
 from vllm_ascend.attention.kind import AscendLayer, AttentionKind
@@ -14,6 +15,7 @@ from vllm_ascend.attention.recurrent.kind import GatedDeltaKind
 # A kind that arranges the KV cache in its own way comes before those that it may stand beside.
 KINDS: tuple[AttentionKind, ...] = (
     GatedDeltaKind(),
+    BiasedKind(),
     DenseKind(),
     LatentKind(),
     SparseKind(),

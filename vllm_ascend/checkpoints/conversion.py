@@ -35,15 +35,24 @@ ROLES = {
 # A converted layer has no use for these. An int8 layer beside it may have.
 CALIBRATION = (
     "activation_scale",
+    "input_amax",
     "input_global_scale",
     "input_scale",
     "input_zero_point",
+    "original_shape",
     "output_scale",
     "weight_zero_point",
 )
 CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$")
 # All of a layer's experts in one tensor, which has no ".weight", or one of its companions.
 FUSED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
+# Inkling's name for the same, and its own for ModelOpt's companions.
+STACKED_EXPERTS = re.compile(r"(.*\.experts\.w(?:13|2)_weight)(?:\.(\w+))?")
+STACKED_PARTS = {
+    None: "weight",
+    "scale": "weight_scale",
+    "scale2": "weight_scale_2",
+}
 
 Parts = dict[Role | str, tuple[str, Tensor]]  # Each tensor comes with its full name.
 
@@ -144,6 +153,8 @@ def _split(name: str) -> tuple[str, str]:
     if fused := FUSED_EXPERTS.fullmatch(name):
         part = fused[2] or "weight"
         return fused[1], f"weight_{part}" if part.startswith("scale") else part
+    if stacked := STACKED_EXPERTS.fullmatch(name):
+        return stacked[1], STACKED_PARTS.get(stacked[2], stacked[2])
     layer, _, part = name.rpartition(".")
     return layer, part
 

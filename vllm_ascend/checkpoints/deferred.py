@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from vllm_ascend.checkpoints.minifloats import ScaledMatrix
 
 aten = torch.ops.aten
-# These keep a range of each axis, and at most drop, add or reorder axes.
+# These keep a range of each axis, with or without a step, and at most drop, add or reorder axes.
 BOX_VIEWS = {
     aten.alias,
     aten.chunk,
@@ -79,7 +79,8 @@ class DeferredWeight(Tensor):
         kwargs = kwargs or {}
         first = args[0]
         is_strided = func is aten.slice.Tensor and args[4:] not in ((), (1,))
-        if func.overloadpacket in BOX_VIEWS and not is_strided:
+        skips_columns = is_strided and first.stride(args[1]) == 1
+        if func.overloadpacket in BOX_VIEWS and not skips_columns:
             views = func(first._view, *args[1:], **kwargs)
             result = tree_map_only(Tensor, lambda view: cls(first._saved, view), views)
             return return_and_correct_aliasing(func, args, kwargs, result)
@@ -105,14 +106,17 @@ class DeferredWeight(Tensor):
         shape = self._saved.shape
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         # Two axes have one stride if the later has a length of 1, and then the earlier is meant.
-        lengths = {
-            strides.index(stride): length
-            for length, stride in zip(view.shape, view.stride(), strict=True)
-            if length > 1
-        }
+        lengths = {}
+        steps = {}
+        for length, view_stride in zip(view.shape, view.stride(), strict=True):
+            if length > 1:
+                axis = next(axis for axis, stride in enumerate(strides) if stride <= view_stride)
+                lengths[axis] = length
+                steps[axis] = view_stride // strides[axis]
         box = []
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
             start = int(view.storage_offset()) // stride % size
-            box.append(slice(start, start + lengths.get(axis, 1)))
+            step = steps.get(axis, 1)
+            box.append(slice(start, start + (lengths.get(axis, 1) - 1) * step + 1, step))
         order = [*lengths, *(axis for axis in range(len(shape)) if axis not in lengths)]
         return self._saved.read(tuple(box)).permute(order).view(view.shape)

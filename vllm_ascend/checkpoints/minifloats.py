@@ -62,7 +62,7 @@ class ScaledMatrix:
 
     def _scales_of_runs(self, box: tuple[slice, ...], run: int) -> Tensor:
         *experts, rows, columns = box
-        block_rows = torch.arange(rows.start, rows.stop) // self.block[0]
+        block_rows = torch.arange(rows.start, rows.stop, rows.step or 1) // self.block[0]
         block_columns = torch.arange(columns.start, columns.stop, run) // self.block[1]
         first_row, first_column = int(block_rows[0]), int(block_columns[0])
         saved = self.scales[tuple(experts)]

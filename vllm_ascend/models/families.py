@@ -148,6 +148,12 @@ _ROWS = (
         mtp=_DEEPSEEK_V32_MTP,
     ),
     Family(
+        name="Inkling-Small",
+        architecture="InklingForConditionalGeneration",
+        model_class=".inkling.target:AscendInkling",
+        mtp=OwnDraft("InklingMTPModel", ".inkling.mtp:AscendInklingMtp"),
+    ),
+    Family(
         name="Qwen3-VL",
         architecture="Qwen3VLForConditionalGeneration",
         model_class=".qwen3_vl:AscendQwen3VL",

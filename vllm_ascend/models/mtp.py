@@ -34,7 +34,11 @@ class AscendMtp(torch.nn.Module):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         # Its tensors are under "mtp.", or follow the last layer. The others are the target's.
         num_layers = vllm_config.model_config.get_total_num_hidden_layers()
-        self._own_names = re.compile(rf"mtp\.|.*\blayers\.{num_layers}\.")
+        assert vllm_config.speculative_config is not None
+        own_layers = range(
+            num_layers, num_layers + vllm_config.speculative_config.num_mtp_modules()
+        )
+        self._own_names = re.compile(rf"mtp\.|.*\blayers\.({'|'.join(map(str, own_layers))})\.")
         self._keys_to_ignore_on_load_unexpected = [f"^(?!{self._own_names.pattern})"]
         self.has_own_embed_tokens = False
         self.has_own_lm_head = False
@@ -49,8 +53,10 @@ class AscendMtp(torch.nn.Module):
     def load_weights(self, weights: Weights) -> set[str]:
         loaded = super().load_weights(self._preferring_own(weights))
         if not hasattr(self, "lm_head"):  # vLLM compares this one with the target's.
-            first_layer, *_ = self.model.layers.values()
-            self.lm_head = first_layer.shared_head.head
+            head, *others = (layer.shared_head.head for layer in self.model.layers.values())
+            # It then replaces every module's, so modules whose heads differ show it none.
+            if all(torch.equal(head.weight, other.weight) for other in others):
+                self.lm_head = head
         return loaded
 
     def _preferring_own(self, weights: Weights) -> Weights:

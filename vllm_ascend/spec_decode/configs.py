@@ -1,5 +1,6 @@
 """Sets drafts up, and names our proposers without importing them: the API server reads these."""
 
+import copy
 from typing import ClassVar
 
 import torch
@@ -14,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.config import (
     EagleSpeculatorConfig,
 )
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import MultiModuleMTPSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from vllm_ascend.attention.kinds import max_draft_tokens
@@ -121,6 +123,13 @@ class AscendMtpConfig(AllowsLookup, AscendPassesConfig, MTPSpeculatorConfig):
     proposer_name = "MtpProposer"
     supported_options = MTPSpeculatorConfig.supported_options | OUR_OPTIONS
 
+    def __new__(cls, spec_config: SpeculativeConfig) -> "AscendMtpConfig":
+        """vLLM does not specialise a class that a model declares, so its first module would run
+        in every pass."""
+        if options.uses_several_modules(spec_config):
+            return super().__new__(AscendMultiModuleMtpConfig)
+        return super().__new__(cls)
+
     @classmethod
     @override
     def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:
@@ -130,11 +139,29 @@ class AscendMtpConfig(AllowsLookup, AscendPassesConfig, MTPSpeculatorConfig):
         if getattr(draft.hf_config, "n_predict", None) == 0:
             raise ValueError(f"The model {draft.model} has no MTP layer. Use another method.")
         if spec.num_speculative_tokens is None:
-            spec.num_speculative_tokens = options.given_draft_tokens(spec) or 1
+            default = 1 if options.uses_lookup(spec) else spec.num_mtp_modules()
+            spec.num_speculative_tokens = options.given_draft_tokens(spec) or default
+        # A draft that is made of the text's configuration alone still reads the release's files.
+        quantization = getattr(spec.target_model_config.hf_config, "quantization_config", None)
+        if quantization and not draft.model_arch_config.quantization_config:
+            draft.hf_config.quantization_config = copy.deepcopy(quantization)
+            spec.update_arch_()
         super().adapt_draft_model_config(options.as_the_model_drafts(spec))
 
     @classmethod
     @override
     def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         """K is set by now, so vLLM only checks the passes against the MTP layers."""
+        num_modules = spec.num_mtp_modules()
+        if options.uses_several_modules(spec) and options.model_draft_tokens(spec) > num_modules:
+            # vLLM would run a module twice, over the one cache that it has.
+            raise ValueError(
+                f"The model {spec.draft_model_config.model} has {num_modules} MTP modules, and "
+                f"each drafts one token. Set {options.setting_of_drafts(spec)} to at most "
+                f"{num_modules}."
+            )
         super().resolve_num_speculative_tokens(options.as_the_model_drafts(spec))
+
+
+class AscendMultiModuleMtpConfig(AscendMtpConfig, MultiModuleMTPSpeculatorConfig):
+    proposer_name = "MultiModuleMtpProposer"

@@ -44,6 +44,13 @@ def as_the_model_drafts(spec: SpeculativeConfig) -> SpeculativeConfig:
     return narrowed
 
 
+def uses_several_modules(spec: SpeculativeConfig) -> bool:
+    """Whether each of the model's passes runs an MTP module of its own."""
+    if spec.method != "mtp" or spec.num_mtp_modules() == 1:
+        return False
+    return as_the_model_drafts(spec).use_multi_module_mtp()
+
+
 def check_options(spec: SpeculativeConfig) -> None:
     """It runs before `num_speculative_tokens` gets its default, which the options decide."""
     options = spec.speculator_options or {}

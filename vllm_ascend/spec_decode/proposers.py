@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
@@ -209,3 +210,11 @@ class AscendMtpProposer(MarksPadding, AscendAutoregressiveProposer, MTPSpeculato
     def on_multi_step_decode_begin(self, num_reqs: int) -> None:
         super().on_multi_step_decode_begin(num_reqs)
         self.model.is_first_pass = False
+
+
+class AscendMultiModuleMtpProposer(MarksPadding, AscendProposer, MultiModuleMTPSpeculator):
+    """Runs each module over the rows of the target's step. All lie in one graph."""
+
+    @override
+    def _padding_rows(self, num_tokens: int) -> Tensor:
+        return self.target_input_buffers.is_padding[:num_tokens]

@@ -16,7 +16,7 @@ from vllm_ascend.attention import lengths
 from vllm_ascend.attention.backend import NeedsLogitStarts
 from vllm_ascend.attention.latent.shards import has_own_communicator
 from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of, read_lengths_from
-from vllm_ascend.attention.lengths.ledger import LengthLedger
+from vllm_ascend.attention.lengths.ledger import LengthLedger, MultiModuleLedger
 from vllm_ascend.deployment.plan import states
 from vllm_ascend.distributed.groups import connect
 from vllm_ascend.distributed.pipeline import open_communicators
@@ -24,7 +24,7 @@ from vllm_ascend.kernels.runner.draft_counts import count_drafts
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.ops.moe.exchange import connect_experts
 from vllm_ascend.spec_decode.mrope import FollowsMRope
-from vllm_ascend.spec_decode.proposers import AscendProposer
+from vllm_ascend.spec_decode.proposers import AscendMultiModuleMtpProposer, AscendProposer
 from vllm_ascend.spec_decode.verifier import AscendRejectionSampler
 from vllm_ascend.worker.balancer import AscendEplbController
 from vllm_ascend.worker.draft_tokens import DraftTokens, without_clearing_drafts
@@ -94,6 +94,8 @@ class AscendModelRunner(StepReportingRunner):
             read_lengths_from(lengths.from_host, self.attn_groups)
             return
         ledger = LengthLedger(self.max_num_reqs)
+        if isinstance(self.speculator, AscendMultiModuleMtpProposer):
+            ledger = MultiModuleLedger(self.max_num_reqs, self.speculator.num_speculative_steps)
         if self.adaptive_verification is None and self.is_last_pp_rank:
             needed = read_lengths_from(ledger.target_lengths, self.attn_groups)
         else:  # The device alone knows the query lengths, or what a later stage rejected.

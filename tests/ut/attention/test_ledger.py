@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 
-from vllm_ascend.attention.lengths.ledger import LengthLedger
+from vllm_ascend.attention.lengths.ledger import LengthLedger, MultiModuleLedger
 
 BOUND = 99  # What vLLM's upper bound says.
 
@@ -102,3 +102,22 @@ def test_a_dummy_steps_draft_has_its_context_and_fits_its_graph(ledger):
     bounds = torch.tensor([20, 21, 22])
     ledger.begin_dummy_step(replace(step.batch, seq_lens_cpu_upper_bound=bounds))
     assert ledger.draft_pass_lengths(step.common([1, 1]), 2) == ([1, 2], [22, 23])
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_modules_move_back_only_over_the_inputs_that_were_kept(is_asked):
+    """A request that resumes from a prefix hit has none, and gains some with every step."""
+    ledger = MultiModuleLedger(4, num_modules=4)
+    ledger.admit(0, 10)
+    for computed, kv_len in ((11, 15), (12, 15)):
+        step = Step(ledger, [0], [5], verifying=True)
+        step.end([computed, 0, 0, 0])
+        if is_asked:
+            assert step.draft(5) == [kv_len]
+    step = Step(ledger, [0], [5], verifying=True)
+    step.end([13, 0, 0, 0])
+    assert step.draft(5) == [15]
+    ledger.admit(0, 20)
+    step = Step(ledger, [0], [5], verifying=True)
+    step.end([21, 0, 0, 0])
+    assert step.draft(5) == [25]

@@ -14,6 +14,7 @@ def test_every_family_of_text_models_is_compared_with_transformers():
     compared = {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] for model_type in model_types}
     compared.add("KimiK25ForConditionalGeneration")  # Its text, in test_four_bit.py.
     compared.add("KimiK3ForConditionalGeneration")  # Its text, in test_kimi.py.
+    compared.add("InklingForConditionalGeneration")  # Its text, in test_inkling.py.
     assert compared == {key for key, family in FAMILIES.items() if not family.tower}
 
 

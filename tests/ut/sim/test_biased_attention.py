@@ -57,7 +57,6 @@ def test_the_output_and_its_log_sum_exp(layout):
         ("query's dtype", lambda: dict(pse_shift=npu(2, HEADS, ROWS, KEYS, dtype=torch.float16))),
         ("covers every key", lambda: dict(pse_shift=npu(2, HEADS, ROWS, KEYS - 16))),
         (r"\(B, N, S, keys\)", lambda: dict(pse_shift=npu(1, HEADS, ROWS, KEYS))),
-        ("finite", lambda: dict(pse_shift=npu(2, HEADS, ROWS, KEYS).fill_(-torch.inf))),
         ("no mask", lambda: dict(atten_mask=npu(2048, 2048) > 0)),
         ("scaled beforehand", lambda: dict(scale=0.125)),
         ("TND takes no pse_shift", lambda: dict(input_layout="TND")),
@@ -66,3 +65,10 @@ def test_the_output_and_its_log_sum_exp(layout):
 def test_each_rule_of_a_bias(rule, changes):
     with pytest.raises(RuntimeError, match=rule):
         torch_npu.npu_fused_infer_attention_score(**arguments(**changes()))[0].cpu()
+
+
+def test_an_infinite_bias_spoils_its_row():
+    given = arguments()
+    given["pse_shift"][1, 2, 0, 5:6].fill_(-torch.inf)
+    output, _ = torch_npu.npu_fused_infer_attention_score(**given)
+    assert output.cpu().isnan().all(-1).nonzero().tolist() == [[1, 0, 2]]

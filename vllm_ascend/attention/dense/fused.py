@@ -248,6 +248,15 @@ class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[Fu
         return self._extended_table[:num_needed]
 
 
+def mistiled_groups(group_size: int) -> Iterator[str]:
+    """The feature for which a layer without a window is refused, if it has it."""
+    if group_size in MISTILED_GROUPS:
+        yield (
+            f"{group_size} query heads for each key-value head of a rank, for which CANN's "
+            "attention leaves out keys"
+        )
+
+
 class FusedAttention(AscendAttention[FusedMetadata]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -255,12 +264,8 @@ class FusedAttention(AscendAttention[FusedMetadata]):
 
     def features(self) -> Iterator[str]:
         yield from super().features()
-        group = self.num_heads // self.num_kv_heads
-        if group in MISTILED_GROUPS and self.window is None:
-            yield (
-                f"{group} query heads for each key-value head of a rank, for which CANN's "
-                "attention leaves out keys"
-            )
+        if self.window is None:
+            yield from mistiled_groups(self.num_heads // self.num_kv_heads)
 
     def _options(self, causal: bool, one_row_each: bool) -> dict[str, Any]:
         options = {

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 
 import torch
+from typing_extensions import override
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
@@ -106,3 +107,57 @@ class LengthLedger:
         if max(kv_lens) > common.max_seq_len:
             kv_lens = [min(length, common.max_seq_len) for length in kv_lens]
         return list(range(rows, rows * len(kv_lens) + 1, rows)), kv_lens
+
+
+class MultiModuleLedger(LengthLedger):
+    """For MTP with several modules, whose passes all have the shape of the target's step.
+
+    The later modules have cached keys of drafts. After a rejection, vLLM moves the request's rows
+    back to replace those, as far as it has kept their inputs. This repeats that arithmetic.
+    """
+
+    def __init__(self, max_num_reqs: int, num_modules: int) -> None:
+        super().__init__(max_num_reqs)
+        self._max_kept = num_modules - 1
+        self._kept = [0] * max_num_reqs  # vLLM's `num_cached_tokens`.
+        self._draft: Lengths | None = None
+
+    def _finish_draft(self) -> None:
+        """Each step's count of kept inputs follows from the last, even if no layer asked for it."""
+        if self._draft is not None:
+            self._draft()
+
+    @override
+    def admit(self, slot: int, num_computed_tokens: int) -> None:
+        self._finish_draft()
+        super().admit(slot, num_computed_tokens)
+        self._kept[slot] = 0
+
+    @override
+    def end_step(self, computed_on_device: torch.Tensor) -> None:
+        assert self._batch is not None
+        self._finish_draft()
+        slots = self._slots
+        query_lens = self._batch.num_scheduled_tokens.tolist()
+        computed = self._settled()
+        contexts = [computed[slot] for slot in slots]
+        super().end_step(computed_on_device)
+
+        def lengths() -> tuple[list[int], list[int]]:
+            computed = self._settled()
+            kv_lens = []
+            for slot, context, query_len in zip(slots, contexts, query_lens, strict=True):
+                accepted = computed[slot] - context
+                moved_back = min(max(query_len - accepted - 1, 0), self._kept[slot])
+                self._kept[slot] = min(moved_back + accepted, self._max_kept)
+                kv_lens.append(context + query_len - moved_back)
+            return list(itertools.accumulate(query_lens)), kv_lens
+
+        self._draft = Once(lengths)
+
+    @override
+    def draft_lengths(self, common: CommonAttentionMetadata) -> Lengths:
+        if self._batch is None:
+            return from_host(common)
+        assert self._draft is not None
+        return self._draft

@@ -12,7 +12,7 @@ from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import Chip
 from vllm_ascend.distributed.groups import may_use_mc2
 from vllm_ascend.graph.streams import StreamBudget, stream_budget
-from vllm_ascend.spec_decode.options import lookup_only_tokens
+from vllm_ascend.spec_decode.options import lookup_only_tokens, uses_several_modules
 from vllm_ascend.transfer.connectors import disaggregated_role
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         adaptive=adaptive,
         draft_block=draft_block,
         eagle_layers=eagle_layers,
+        has_mtp_modules=spec is not None and uses_several_modules(spec),
         lookup_only=lookup_only_tokens(spec) if spec else 0,
         batched_tokens=scheduler.max_num_batched_tokens,
         decodes=disaggregated_role(config) != "kv_producer",

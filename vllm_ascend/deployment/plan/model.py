@@ -38,6 +38,7 @@ class Deployment:
     adaptive: bool = False
     draft_block: int = 0  # A request's rows in a DFlash or DSpark pass.
     eagle_layers: int = 0  # The layers in a pass of EAGLE3 or MTP.
+    has_mtp_modules: bool = False  # Whether each pass of MTP has a module of its own.
     lookup_only: int = 0  # The last positions of a step, for which the draft makes no pass.
     # It is above `token_budget` where --max-num-scheduled-tokens sets that.
     batched_tokens: int = 0
@@ -147,6 +148,9 @@ class Plan:
         sizes = self.sizes
         # The first pass of EAGLE3 or MTP has the shape of the target's step.
         graphs = self._verifier_graphs(deployment.eagle_layers) if deployment.eagle_layers else []
+        if deployment.has_mtp_modules:  # A whole graph holds all modules, and pieces only one.
+            in_pieces = [graph for graph in graphs if graph.pieces > 1]
+            return graphs + in_pieces * (deployment.verify_len - 2)
         if deployment.mode.decode_mode() != CUDAGraphMode.FULL:
             return graphs
         if deployment.draft_block:

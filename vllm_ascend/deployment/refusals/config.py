@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend import quantization
 from vllm_ascend.attention.kinds import cache_kind_of, kinds_of, needs_own_draft, register_layers
+from vllm_ascend.checkpoints import description
 from vllm_ascend.deployment import balancing, int8_cache, migration, support
 from vllm_ascend.deployment.memory import logprobs
 from vllm_ascend.deployment.refusals import arithmetic, drafts, loading, media, parallel, transfer
@@ -19,7 +20,7 @@ from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.graph.modes import has_row_keyed_graphs
 from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES
-from vllm_ascend.spec_decode.options import as_the_model_drafts, setting_of_drafts
+from vllm_ascend.spec_decode.options import setting_of_drafts, uses_lookup, uses_several_modules
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -98,11 +99,20 @@ def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
     draft = spec.draft_model_config
     if draft.architecture not in MTP_ARCHITECTURES:
         yield f"The model {draft.model} has no MTP layer that Ascend serves. Use another method."
-    elif as_the_model_drafts(spec).use_multi_module_mtp():
-        yield (
-            f"The model {draft.model} has {spec.num_mtp_modules()} MTP modules, and Ascend runs "
-            f"only the first. Set {setting_of_drafts(spec)} to 1."
-        )
+    elif uses_several_modules(spec):
+        target = spec.target_model_config
+        beside = {
+            '"lookup"': uses_lookup(spec),
+            "enable_adaptive_verification": spec.enable_adaptive_verification,
+            "images and video": target.supports_multimodal_inputs,
+            "a rotated checkpoint": description.of(target).get("is_rot_used"),
+        }
+        if used := [name for name, is_used in beside.items() if is_used]:
+            yield (
+                f"The model {draft.model} has {spec.num_mtp_modules()} MTP modules, and with "
+                f"{' or '.join(used)} Ascend runs only the first. "
+                f"Set {setting_of_drafts(spec)} to 1, or do without."
+            )
 
 
 def notes(config: VllmConfig) -> Iterator[str]:

@@ -281,7 +281,7 @@ class _Call:
         ) -> None:
             if bias is not None:
                 # On a card an infinite bias gave NaN (llama.cpp-omni #89).
-                require(bool(bias.isfinite().all()), "pse_shift is finite")
+                bias = bias.masked_fill(bias.isinf(), torch.nan)
                 output = output.flatten(0, 1)
             if mask is not None:
                 require(mask[1, :3].tolist() == [0, 0, 1], "the mask is 1 above the diagonal")

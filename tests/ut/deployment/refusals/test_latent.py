@@ -41,11 +41,14 @@ def test_refusals(checkpoints, tmp_path, case, changes, flags, words):
     assert words in run_plan(model, "--dtype", "bfloat16", "--skip-tokenizer-init", *flags)
 
 
-def test_several_mtp_modules_serve_the_default_k_and_no_larger(checkpoints, configure, tmp_path):
+def test_several_mtp_modules_set_the_default_k_and_the_largest(checkpoints, configure, tmp_path):
     model = edit_config(latent.write(checkpoints, "v3"), tmp_path, num_nextn_predict_layers=2)
-    assert configure(model, speculative_config=dict(method="mtp")).num_speculative_tokens == 1
+    assert configure(model, speculative_config=dict(method="mtp")).num_speculative_tokens == 2
     with pytest.raises(ValueError, match="has 2 MTP modules"):
-        configure(model, speculative_config=dict(method="mtp", num_speculative_tokens=2))
+        configure(model, speculative_config=dict(method="mtp", num_speculative_tokens=4))
+    adaptive = dict(method="mtp", enable_adaptive_verification=True)
+    with pytest.raises(ValueError, match="with enable_adaptive_verification Ascend runs only"):
+        configure(model, speculative_config=adaptive)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     attention,
     balance,
     batches,
+    biased,
     collectives,
     deepseek_v4,
     experts,
