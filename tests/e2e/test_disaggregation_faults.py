@@ -15,7 +15,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from tests.support import hybrids, latent
-from tests.support.checkpoints import EOS, VOCAB
+from tests.support.checkpoints import EOS
 from tests.support.disaggregation import (
     Pair,
     answers_in,
@@ -204,6 +204,25 @@ def test_a_lease_that_expires_and_a_transfer_that_is_claimed_twice(servers):
     servers.assert_well()
 
 
+def test_a_proxy_that_asks_the_decode_server_first(servers):
+    """The prefill server then serves one request, and aborts the other."""
+    (source,) = prefill_on(servers.prefill, [SHORT])
+    transfers = [source | {"transfer_name": name} for name in ("served", "aborted")]
+    served, aborted = ({"do_remote_decode": True, "transfer_id": n} for n in ("served", "aborted"))
+    with ThreadPoolExecutor() as pool:
+        outcomes = pool.submit(ask, servers.decode, [OTHER, SHORT], PARAMS, transfers)
+        while servers.prefill.on_workers(lambda w: len(mooncake_of(w).reqs_need_send)) < [2]:
+            assert not outcomes.done()
+        ask(servers.prefill, [OTHER], greedy(1), [served])
+        servers.prefill.call_async(
+            lambda llm: llm.notify_kv_transfer_request_rejected("x", aborted)
+        )
+        output, sentence = outcomes.result()
+    assert_greedy(servers.model, [OTHER], answers_in([output]), EXACT)
+    assert sentence.startswith(NOT_HELD)
+    servers.assert_well()
+
+
 def test_another_prompts_cache_is_not_taken(servers):
     transfers = prefill_on(servers.prefill, [OTHER, SHORT])
     for outcome in ask(servers.decode, [OTHER[::-1], OTHER], PARAMS, transfers):
@@ -231,7 +250,7 @@ def test_no_sampling_setting_spoils_a_transfer(servers):
     servers.decode.on_workers(watch_prompt_tokens)
     cases = [
         (SHORT + [EOS], SamplingParams(temperature=0, max_tokens=4, min_tokens=1)),
-        (SHORT, SamplingParams(max_tokens=4, stop_token_ids=list(range(VOCAB)))),
+        (SHORT, SamplingParams(max_tokens=4, stop_token_ids=[SHORT[-1], *range(127)], top_k=1)),
         (SHORT, SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"]))),
     ]
     ends, stops, chooses = (servers.outputs([prompt], params)[0] for prompt, params in cases)

@@ -89,12 +89,14 @@ def prefill_on(engine, prompts, params=None, ranks=None):
     params = (params or greedy()).clone()
     params.max_tokens = 1
     outputs = ask(engine, prompts, params, [{"do_remote_decode": True}] * len(prompts), ranks)
-    assert not [output for output in outputs if isinstance(output, str)]
+    errors = [output for output in outputs if isinstance(output, str)]
+    assert not errors, errors
     return [output.kv_transfer_params for output in outputs]
 
 
 def answers_in(outputs):
-    assert not [output for output in outputs if isinstance(output, str)]
+    errors = [output for output in outputs if isinstance(output, str)]
+    assert not errors, errors
     return list(map(Answer.of_output, outputs))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.planning import run_plan
 from vllm_ascend.deployment.refusals.config import notes
-from vllm_ascend.transfer.mooncake import handshake, params, settings
+from vllm_ascend.transfer.mooncake import bootstrap, handshake, params, settings
 
 SIZES = {"prefill": {"dp_size": 2, "tp_size": 8}, "decode": {"dp_size": 32, "tp_size": 1}}
 OFFICIAL_MODULE = "vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector"
@@ -113,3 +113,13 @@ def test_a_fact_that_only_one_server_has_is_a_mismatch():
     assert handshake.mismatch({"draft": "mtp"}, {"draft": "mtp"}) is None
     sentence = handshake.mismatch({}, {"model's rope_theta": "1"})
     assert "rope_theta is unset on the prefill server and 1 on the decode server" in sentence
+
+
+def test_an_engine_counts_only_once_all_its_workers_are_listed(configure, target):
+    from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_utils import EngineEntry
+
+    config = configure(target, pipeline_parallel_size=2, kv_transfer_config=transfer())
+    engine = EngineEntry(bootstrap.full_engine_id(config), {0: {0: "first"}})
+    assert not bootstrap.is_complete(engine)
+    engine.worker_addr[0][1] = "second"
+    assert bootstrap.is_complete(engine)

@@ -28,11 +28,19 @@ class Source(KVConnectorHandshakeMetadata):
     bootstrap_address: str
 
 
-def ranked_engine_id(config: VllmConfig) -> str:
-    """It ends in the data-parallel rank, even where vLLM has not added that."""
+def full_engine_id(config: VllmConfig) -> str:
+    """It ends in the engine's number of workers and its data-parallel rank."""
     assert config.kv_transfer_config is not None
-    suffix = f"_dp{config.parallel_config.data_parallel_index}"
-    return str(config.kv_transfer_config.engine_id).removesuffix(suffix) + suffix
+    parallel = config.parallel_config
+    num_workers = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    given = config.kv_transfer_config.engine_id
+    return f"{given}_of{num_workers}_dp{parallel.data_parallel_index}"
+
+
+def is_complete(engine: EngineEntry) -> bool:
+    """While a server starts, only some of its stages may be listed, and so only some layers."""
+    num_listed = sum(map(len, engine.worker_addr.values()))
+    return engine.engine_id.rpartition("_dp")[0].endswith(f"_of{num_listed}")
 
 
 def engine_key(bootstrap_url: str, engine_id: str) -> str:
@@ -85,7 +93,7 @@ async def list_engines(url: str) -> list[EngineEntry]:
     async with httpx.AsyncClient(transport=transport) as client:
         response = await client.get(f"{url}/query", timeout=envs.VLLM_MOONCAKE_CONNECTOR_TIMEOUT)
     by_rank = msgspec.json.decode(response.raise_for_status().content, type=dict[int, EngineEntry])
-    return list(by_rank.values())
+    return list(filter(is_complete, by_rank.values()))
 
 
 class Peer(enum.Enum):

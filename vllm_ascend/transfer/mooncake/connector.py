@@ -41,7 +41,7 @@ class Worker(Sender, Receiver):
 
     def __init__(self, config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
         assert config.kv_transfer_config is not None
-        self.source = Source(bootstrap.ranked_engine_id(config), bootstrap.address_of(config))
+        self.source = Source(bootstrap.full_engine_id(config), bootstrap.address_of(config))
         address = self.source.bootstrap_address
         if config.kv_transfer_config.is_kv_producer and should_launch_bootstrap_server(config):
             self.bootstrap_server = bootstrap.start_server(*split_host_port(address))

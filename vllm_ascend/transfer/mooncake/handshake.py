@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector im
     MooncakeXferMetadata,
     TransferRegion,
 )
+from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MambaSpec
 
 from vllm_ascend.transfer import identity
@@ -59,8 +60,10 @@ def describe(config: VllmConfig, cache: KVCacheConfig) -> dict[str, str]:
     spec = config.speculative_config
     if spec is not None and facts["draft"] != "none":
         facts[DRAFT_HEADS] = str(spec.draft_model_config.get_num_kv_heads(parallel))
-    facts[BLOCK_SIZE] = str(config.cache_config.block_size)
-    layout = [sorted(_layout_of(group)) for group in cache.global_kv_cache_groups]
+    groups = cache.global_kv_cache_groups
+    # Not the configuration's, which the engine's core rewrites for a worker in its own process.
+    facts[BLOCK_SIZE] = str(max(group.block_size for group in groups if not is_mamba_group(group)))
+    layout = [sorted(_layout_of(group)) for group in groups]
     facts[LAYOUT] = hashlib.sha256(repr((cache.kv_cache_layout, layout)).encode()).hexdigest()[:8]
     return facts
 
