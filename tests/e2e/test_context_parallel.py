@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e import test_endurance, test_hybrids, test_planned_memory
+from tests.e2e import test_endurance, test_hybrids, test_memory, test_planned_memory
 from tests.support import kimi, latent, latent_drafts, probe, routed, shards
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.latent import few_graphs
@@ -20,6 +20,7 @@ LONG, *SHORT = random_prompts([740, 5, 1, 125, 251], seed=3)
 PROMPTS = [*SHORT, LONG, LONG[:520] + random_prompts([200])[0], LONG[:530]]
 ARRIVALS = list(zip([0, 1, 2, 3, 4, 10, 12], PROMPTS, strict=True))
 FOUR_HEADS = dict(num_attention_heads=4, num_key_value_heads=4)
+MANY_HEADS = dict(num_attention_heads=32, num_key_value_heads=32)
 
 
 def kimi_k3_steps(checkpoints, target, speculation, reference, cached, joining, **options):
@@ -31,7 +32,7 @@ def kimi_k3_steps(checkpoints, target, speculation, reference, cached, joining, 
     running = random_prompts([9, 120], seed=7)
     arrivals = [(0, prompt) for prompt in running]
     arrivals += [(4 + 4 * index, prompt) for index, prompt in enumerate(joining)]
-    params = [greedy(16 * len(joining) + 16)] * len(running) + [greedy(3)] * len(joining)
+    params = [greedy(12 * len(joining))] * len(running) + [greedy(3)] * len(joining)
     with test_hybrids.start(target, speculation, **kimi.ENGINE_OPTIONS, **options) as engine:
         for prompt in cached:
             engine.tokens([prompt], greedy(1))
@@ -76,8 +77,9 @@ def test_kimi_k3s_last_prompt_tokens_and_short_prefills_join_verifications(check
     assert {count for step in steps for count in step.accepted.values()} >= {0, 1, 2}
     print(len(steps), costs)
     if EXACT:
-        assert costs["wait"] > 0 and costs["update"] > 0
-        assert (steps, costs, hits) == kimi_k3_steps(*scene, tensor_parallel_size=2)
+        whole_steps, whole_costs, _ = kimi_k3_steps(*scene)
+        assert steps == whole_steps
+        assert 0 < costs["wait"] <= len(steps) and 0 < costs["update"] == whole_costs["update"]
 
 
 @nightly
@@ -198,9 +200,10 @@ def test_preemption_and_aborts(checkpoints):
 
 
 @nightly
-def test_the_plan_counts_what_an_engine_takes(checkpoints):
+def test_the_plan_counts_what_an_engine_takes(checkpoints, monkeypatch):
     """With many heads and rows, so that attention decides the activations."""
-    target = latent.write(checkpoints, "v3", num_attention_heads=32, num_key_value_heads=32)
+    monkeypatch.setenv("HCCL_BUFFSIZE", "1")  # The software NPU has no such buffers.
+    target = latent.write(checkpoints, "v3", **MANY_HEADS)
     deployment = Deployment(
         target,
         gib=2.5,
@@ -213,3 +216,16 @@ def test_the_plan_counts_what_an_engine_takes(checkpoints):
         **sharded(),
     )
     test_planned_memory.assert_as_the_manual_says(test_planned_memory.compare(deployment))
+
+
+@nightly
+def test_a_full_step_of_either_form_takes_no_more_than_was_set_aside(checkpoints):
+    target = latent.write(checkpoints, "v3", **MANY_HEADS)
+    options = sharded(max_model_len=2560, max_num_batched_tokens=1024, enforce_eager=True)
+    deployment = Deployment(target, gib=0.75, cp_kv_cache_interleave_size=128, **options)
+    with deployment.start() as engine:
+        engine.tokens(random_prompts([128] * 8), greedy(1))
+        engine.tokens(random_prompts([2500], seed=1), greedy(1))
+        peak, allowance = engine.on_workers(test_memory.peak_and_allowance)[0]
+    print(peak, allowance)
+    assert peak <= allowance + test_memory.BLOCK_TABLES

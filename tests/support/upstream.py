@@ -49,7 +49,6 @@ SOFTWARE_EDITS = {
 # Patterns of test ids, by the reason why they do not apply.
 NOT_APPLICABLE = {
     "the plugin refuses watermarking": r"watermark|test_repeated_\w*context",
-    "the plugin refuses context parallelism": r"test_dcp_slot_mapping|with_dcp",
     "it calls vLLM's CUDA router": r"controls_moe_routing",
     "the NPU has no fp64": (
         r"uniform64|target_distribution\[True|first_nan_and_maximum\[dtype1|bitwise_identical\[True"

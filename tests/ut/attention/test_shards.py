@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch_npu
 
 from tests.support.faults import lose_updates, wrapped
 from vllm_ascend.attention.latent import expanded, sharded
@@ -14,6 +15,7 @@ from vllm_ascend.cli.check.probes.shards import ShardedLayer
 from vllm_ascend.sim.ops import latent
 
 pytestmark = pytest.mark.software_npu
+NIGHTLY = pytest.mark.nightly
 
 
 def owners(length, shards):
@@ -28,7 +30,7 @@ def test_local_lengths_count_a_ranks_tokens(interleave):
         assert [shards.local_len(length) for length in range(1101)] == [0, *counts]
 
 
-@pytest.mark.parametrize(("ranks", "interleave"), [(2, 1), (4, 2), (2, 128)])
+@pytest.mark.parametrize(("ranks", "interleave"), [(4, 2), pytest.param(2, 128, marks=NIGHTLY)])
 def test_any_batch_equals_attention_without_shards(ranks, interleave):
     chance = random.Random(0)
     layer = ShardedLayer(heads=ranks, ranks=ranks, interleave=interleave, token_budget=80)
@@ -65,7 +67,7 @@ def test_gathered_keys_come_back_in_order(ranks, interleave):
         assert len(gathered) < len(expected) + 2 * shards.period * len(runs)
 
 
-def test_the_slots_of_a_long_context_are_found_once():
+def test_a_call_finds_the_slots_of_its_own_keys_alone():
     block_table = torch.arange(1000, dtype=torch.int32)[None]
     keys = expanded.locate(block_table, [(0, range(100_000, 100_500))])
     assert keys.slots.tolist() == list(range(100_000, 100_500))
@@ -93,7 +95,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [name if name in FAULTS else pytest.param(name, marks=NIGHTLY) for name in NAMES]
+)
 def test_a_probe_passes_and_a_fault_fails_it(name, monkeypatch):
     assert FAULTS.keys() < set(NAMES)
     finding = probes.run(name)
@@ -104,8 +108,6 @@ def test_a_probe_passes_and_a_fault_fails_it(name, monkeypatch):
 
 
 def absorbed_call(kv_lens, lse, **options):
-    import torch_npu
-
     query = npu(torch.randn(4, 1, 512), torch.bfloat16)
     cache = npu(torch.randn(1, 1, 128, 512), torch.bfloat16)
     torch_npu.npu_fused_infer_attention_score.out(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import latent
+from tests.support import kimi, latent, latent_drafts
 from tests.support.checkpoints import edit_config
 from tests.support.planning import run_plan
 from tests.ut.cli import test_plan_latent
@@ -45,11 +45,15 @@ def test_refusals(checkpoints, configure, tmp_path, case, heads, options, words)
         configure(model, **SHARDED | options)
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
-def test_a_draft_with_ordinary_attention_is_refused(checkpoints, configure, kind):
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "latent with windows"])
+def test_a_draft_whose_cache_cannot_be_sharded_is_refused(checkpoints, configure, kind):
     target = latent.write(checkpoints, "v3")
+    if kind == "latent with windows":
+        speculation, _ = latent_drafts.speculation(checkpoints, "dflash", target)
+    else:
+        speculation = checkpoints.speculation(kind, target)
     with pytest.raises(ValueError, match="size 2 is not supported on Ascend with the draft"):
-        configure(target, speculative_config=checkpoints.speculation(kind, target), **SHARDED)
+        configure(target, speculative_config=speculation, **SHARDED)
 
 
 def test_replicated_queries_are_ignored_as_a_flag_and_refused_as_a_variable(
@@ -77,3 +81,18 @@ def test_plan_gives_a_rank_its_share_of_each_token(tmp_path, size):
     share = memory["kv_cache_gib"] * 2**30 / memory["kv_cache_tokens"] / whole_token
     print(size, share * size, memory)
     assert share == pytest.approx(1 / size, rel=0.01)
+
+
+@pytest.mark.nightly
+def test_plan_shards_a_hybrids_keys_and_not_its_states(checkpoints):
+    target = kimi.write(checkpoints, "k3-text")
+
+    def token_bytes(size, length):
+        facts = run_plan(
+            target, "--dtype", "bfloat16", "-tp", 2, "-dcp", size, "--max-model-len", length
+        )
+        assert isinstance(facts, dict), facts
+        return facts["memory"]["kv_cache_gib"] * 2**30 / facts["memory"]["kv_cache_tokens"]
+
+    assert token_bytes(2, 32768) / token_bytes(1, 32768) == pytest.approx(0.5, rel=0.05)
+    assert token_bytes(2, 256) / token_bytes(1, 256) > 0.9

@@ -27,10 +27,13 @@ def exchange(rank: int, size: int) -> Pairs:
         dist.all_reduce(total)
         dist.all_gather_single(gathered, mine)
         dist.reduce_scatter_single(part, mine)
-        return [total, gathered, part]
+        parcels = torch.empty_like(mine)
+        dist.all_to_all_single(parcels, mine)
+        return [total, gathered, part, parcels]
 
     def expected() -> list[torch.Tensor]:
-        return [shares.sum(0), shares.flatten(), shares.sum(0).chunk(size)[rank]]
+        parcels = shares.chunk(size, dim=1)[rank].flatten()
+        return [shares.sum(0), shares.flatten(), shares.sum(0).chunk(size)[rank], parcels]
 
     yield from zip(collectives(), expected(), strict=True)
     graph = AclGraph()
