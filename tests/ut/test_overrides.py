@@ -28,7 +28,8 @@ OUR_ATTRIBUTES |= {"links", "balancer"}  # The experts'.
 OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
 OUR_ATTRIBUTES |= {"_card"}  # The store's service's.
 OUR_ATTRIBUTES |= {"long_requests", "long_starts"}
-OUR_ATTRIBUTES |= {"one_row_each", "schedules", "token_budget"}
+OUR_ATTRIBUTES |= {"supports_non_causal_multi_token_dcp"}  # vLLM reads it with getattr.
+OUR_ATTRIBUTES |= {"shards", "one_row_each", "schedules", "token_budget"}
 OUR_ATTRIBUTES |= {"_skips_race", "_has_raced_in_model_dtype"}  # The verifier's.
 OUR_ATTRIBUTES |= {field.name for field in dataclasses.fields(StepStat)}
 

@@ -6,6 +6,7 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.distributed import GroupCoordinator, get_dcp_group, get_tp_group
 from vllm.utils.math_utils import cdiv, next_power_of_2
+from vllm.utils.torch_utils import get_dtype_size
 
 from vllm_ascend.attention.latent.limits import LATENT_SIZE, ROPE_SIZE
 
@@ -60,7 +61,7 @@ def graph_bytes(model: ModelConfig, config: VllmConfig) -> int:
         return 0
     rows = decode_cudagraph_capture_max_tokens(config.compilation_config)
     width = shards.gathered_row_width(model.get_num_attention_heads(config.parallel_config))
-    return rows * width * model.dtype.itemsize
+    return rows * width * get_dtype_size(model.dtype)
 
 
 def has_own_communicator(parallel: ParallelConfig) -> bool:

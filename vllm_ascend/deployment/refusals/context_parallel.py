@@ -1,6 +1,7 @@
 """What --decode-context-parallel-size cannot be combined with."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
@@ -9,6 +10,9 @@ from vllm.utils.math_utils import next_power_of_2
 from vllm_ascend.attention.kinds import kinds_of
 from vllm_ascend.attention.latent.limits import MAX_HEADS
 from vllm_ascend.device.chips import BLOCK_SIZE
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
@@ -67,7 +71,8 @@ def _draft_causes(config: VllmConfig, flag: str) -> Iterator[str]:
     draft = spec.draft_model_config
     size = config.parallel_config.decode_context_parallel_size
     # vLLM would keep a block draft's cache whole if any of its layers has a window.
-    vllm_shards_it = spec.speculator_config.default_draft_decode_context_parallel_size(spec) == size
+    speculator = cast("DraftModelSpeculatorConfig", spec.speculator_config)
+    vllm_shards_it = speculator.default_draft_decode_context_parallel_size(spec) == size
     if not (_shards_keys(draft) and vllm_shards_it) or draft.get_sliding_window() is not None:
         yield (
             f"{flag} is not supported on Ascend with the draft {draft.model}. Use mtp, ngram, or a "

@@ -173,7 +173,7 @@ def test_every_ignored_setting_gets_a_line_and_nothing_reads_it(configure, seein
         ["--attention_config.indexer_kv_dtype", "int8"],
         ["--compilation-config.mode", "3"],
         ["--moe-backend", "triton"],
-        ["--cp-kv-cache-interleave-size", "128"],
+        ["--dcp-comm-backend", "ag_rs"],
         ["--attention-config.backend_per_kind", '{"full_attention": "CUSTOM"}'],
     ],
     ids=lambda flags: flags[0],

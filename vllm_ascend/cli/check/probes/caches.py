@@ -18,6 +18,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from vllm_ascend.attention.cache import place_layers
 from vllm_ascend.attention.latent.layer import Plane
+from vllm_ascend.device.chips import BLOCK_SIZE
 
 NUM_LAYERS = 3  # A probe gets the last one's caches.
 
@@ -26,6 +27,7 @@ NUM_LAYERS = 3  # A probe gets the last one's caches.
 def _config(layout: KVCacheLayout) -> VllmConfig:
     config = VllmConfig()
     config.cache_config.kv_cache_layout = layout.name
+    config.cache_config.block_size = BLOCK_SIZE
     return config
 
 

@@ -85,7 +85,7 @@ class ShardedLayer(LatentLayer):
     def _parcels(self, rank: Any, ql_nope: Tensor, q_pe: Tensor) -> Tensor:
         metadata = rank.latest
         spans = metadata.later_keys(len(ql_nope))
-        calls = [(slice(None), {})]
+        calls: list[tuple[slice, dict[str, Any]]] = [(slice(None), {})]
         if not AclGraph.capturing:
             calls = metadata.calls(metadata.parts(expands=False)[0])
         parcels = [
@@ -112,7 +112,7 @@ class ShardedLayer(LatentLayer):
     def reference(self, query: Tensor, requests: Requests, chosen: Tensor | None = None) -> Tensor:
         if self.causal:
             return super().reference(query, requests)
-        outputs = []
+        outputs: list[Tensor] = []
         for request, (rows, length) in enumerate(requests):
             # Each row is alone at the end of its request, and the earlier requests have no rows.
             alone = [(0, 1)] * request + [(1, length)]
