@@ -117,16 +117,43 @@ def test_real_rows_count_once_by_either_dispatcher_and_padding_does_not(skewed):
 
 @pytest.mark.software_npu
 def test_the_busiest_rank_ends_near_the_mean(skewed):
-    """The rows are those that the grouped products got, for prompts that the balancer never saw."""
+    """The rows are those that the grouped products got, for prompts that the balancer never saw.
+
+    It has so far counted mostly the three tokens that a tiny model writes, which route otherwise.
+    """
     engine, target, _ = skewed
+
+    def ratio_for_new_prompts(seed):
+        engine.on_workers(lambda worker: worker.expert_rows.clear())
+        prompts = random_prompts([40] * 8, seed)
+        assert_greedy(target, prompts, engine.tokens(prompts, greedy(2)), EXACT)
+        return balancing.busiest_over_mean(engine.on_workers(lambda w: sum(w.expert_rows)))
+
+    def num_rearrangements():
+        return engine.on_workers(lambda worker: len(worker.rearrangements))[0]
+
     before = engine.on_workers(lambda worker: worker.rearrangements[0]["expert_rows"])
-    engine.on_workers(lambda worker: worker.expert_rows.clear())
-    prompts = random_prompts([40, 7, 21, 12], seed=6)
-    assert_greedy(target, prompts, engine.tokens(prompts, greedy(8)), EXACT)
-    after = engine.on_workers(lambda worker: sum(worker.expert_rows))
-    ratios = [balancing.busiest_over_mean(rows) for rows in (before, after)]
-    print(f"The busiest rank over the mean, before and after: {ratios}")
-    assert ratios[0] > 1.25 > ratios[1]
+    ratios = [balancing.busiest_over_mean(before)]
+    enough = num_rearrangements() + 2  # The second has counted only such prompts.
+    while num_rearrangements() < enough:
+        ratios.append(ratio_for_new_prompts(seed=10 + len(ratios)))
+    ratios.append(ratio_for_new_prompts(seed=6))
+    print(f"The busiest rank over the mean, at first and for each batch: {ratios}")
+    assert ratios[0] > 1.25 > ratios[-1]
+
+
+def buffers_held_and_planned(worker):
+    held = 0
+    for state in worker.model_runner.eplb_state.model_states.values():
+        tensors = [*state.expert_buffer, state.expert_load_window, state.logical_to_physical_map]
+        tensors += [balancer._table for balancer in state.model.balancers]
+        held += sum(tensor.nbytes for tensor in tensors)
+    return held, worker._account.skeleton.balancer.buffers
+
+
+def test_the_plan_has_the_buffers(skewed):
+    for held, planned in skewed[0].on_workers(buffers_held_and_planned):
+        assert planned == pytest.approx(held, rel=0.01)
 
 
 def try_to_reload(worker):
@@ -209,7 +236,7 @@ def test_other_families(checkpoints, family):
         method = "dspark"
         target = deepseek_v4.write(checkpoints, method)
     elif family == "qwen3_5_moe":
-        target = hybrids.write(checkpoints, family)
+        target = hybrids.write(checkpoints, family, num_experts=12)
         settings.update(language_model_only=True)
     elif family == "glm-flash":
         target = latent.write(checkpoints, family, num_attention_heads=4, num_key_value_heads=4)

@@ -72,7 +72,8 @@ def contents(worker):
             experts = layer.routed_experts
             count = experts.local_num_experts
             held = [*experts.parameters(), *vars(experts).values()]
-            tensors = [t.cpu() for t in held if torch.is_tensor(t) and t.ndim > 1]
+            matrices = [t for t in held if torch.is_tensor(t) and t.ndim > 1]
+            tensors = [t.cpu() for t in matrices if len(t) == count]  # Not V4's table of tokens.
             for slot in range(count):
                 digest = hashlib.sha256()
                 for tensor in tensors:
