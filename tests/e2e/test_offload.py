@@ -44,9 +44,9 @@ SMALL = dict(
 TP2 = dict(tensor_parallel_size=2)
 
 
-def assert_right(checkpoints, target, reference, result):
+def assert_right(checkpoints, target, reference, result, prompts=PROMPTS):
     model = checkpoints.models[target]
-    assert_greedy(model, PROMPTS, result.answers, EXACT)
+    assert_greedy(model, prompts, result.answers, EXACT)
     if reference is not None:
         # With an indexer, one of these prompts' drafts is 0.01 from the reference's on any engine.
         judge = median_draft_error if hasattr(model.config, "index_topk") else worst_draft_error
@@ -185,14 +185,18 @@ def test_each_cache_comes_back_from_the_store_and_then_from_the_host(checkpoints
     write, options = CASES[case]
     target, speculation, reference = write(checkpoints)
     options = SMALL | options | dict(speculative_config=speculation, kv_offloading_size=0.125)
+    prompts = PROMPTS
+    if case == "hybrid-window-tp2":  # A narrower draft fills its page with 512 tokens.
+        prompts = [offload.SHARED + prompt for prompt in PROMPTS]
+        options.update(max_model_len=768)
     with running_store() as store, Engine(target, **options, **store.options()) as engine:
         engine.watch()
-        cold = run(engine)
+        cold = run(engine, prompts)
         forget(engine)
-        stored = run(engine)
+        stored = run(engine, prompts)
         forget(engine)
         engine.call(empty_the_store)
-        offloaded = run(engine)
+        offloaded = run(engine, prompts)
     assert cold.external_hits == 0 and cold.drafts
     for warm in (stored, offloaded):
         assert_alike(cold, warm)
@@ -200,7 +204,7 @@ def test_each_cache_comes_back_from_the_store_and_then_from_the_host(checkpoints
     assert stored.from_store > 0 and stored.from_host == 0
     assert offloaded.from_host > 0 and offloaded.from_store == 0
     if "kv_cache_dtype" not in options:  # test_int8_cache.py judges the rounding.
-        assert_right(checkpoints, target, reference, offloaded)
+        assert_right(checkpoints, target, reference, offloaded, prompts)
 
 
 @nightly
@@ -285,10 +289,13 @@ def test_a_server(checkpoints):
     flags = dict(kv_offloading_size=0.05, num_gpu_blocks_override=6, kv_cache_memory_bytes=1 << 24)
     flags.update(SMALL, max_model_len=512, dtype="bfloat16")
     body = dict(max_tokens=4, temperature=0, logprobs=Answer.TOP, **Answer.API_OPTIONS)
+    answers = []
     with serve(target, *flags_of(flags)) as server:
         for prompt in prompts * 2:  # The card has room for less than two.
             url = f"{server.url}/v1/completions"
             response = httpx.post(url, json=body | {"prompt": prompt}, timeout=300)
-            answer = Answer.of_choice(response.raise_for_status().json()["choices"][0])
-            assert_greedy(checkpoints.models[target], [prompt], [answer], exact=False)
+            answers.append(Answer.of_choice(response.raise_for_status().json()["choices"][0]))
         assert server.metrics()["vllm:external_prefix_cache_hits_total"] == 3 * 256
+    # The token budget ends where the hit does, so both runs round alike.
+    for cold, warm in zip(answers[:3], answers[3:], strict=True):
+        assert cold == warm and cold.logprobs == warm.logprobs

@@ -26,7 +26,6 @@ OUR_ATTRIBUTES = {
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
 OUR_ATTRIBUTES |= {"links", "balancer"}  # The experts'.
 OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
-OUR_ATTRIBUTES |= {"_card"}  # The store's service's.
 OUR_ATTRIBUTES |= {"long_requests", "long_starts"}
 OUR_ATTRIBUTES |= {"supports_non_causal_multi_token_dcp"}  # vLLM reads it with getattr.
 OUR_ATTRIBUTES |= {"shards", "one_row_each", "schedules", "token_budget"}

@@ -8,7 +8,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.utils.mem_constants import GiB_bytes
 
 from vllm_ascend.transfer import offload_settings
-from vllm_ascend.transfer.connectors import MULTI, settings_of
+from vllm_ascend.transfer.connectors import MULTI, Settings, settings_of
 
 EXAMPLE = '"connectors": [{"kv_connector": ..., "kv_role": ...}, ...]'
 
@@ -46,7 +46,7 @@ def adopt_offloading_size(config: VllmConfig) -> None:
             settings.setdefault("kv_connector_extra_config", {}).update(extra)
             return
 
-    offloading = dict(
+    offloading: Settings = dict(
         kv_connector=offload_settings.NAME, kv_role="kv_both", kv_connector_extra_config=extra
     )
     given = config.kv_transfer_config
