@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import latent, probe, routed
+from tests.support import latent, probe, quantised, routed
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 
@@ -145,3 +145,41 @@ def test_only_real_rows_reach_the_experts(served, lengths):
     rows = layers * sum(real for _, real, _, _ in steps[0]) + after - before
     reached = sum(real for rank in products for _, _, real in rank)
     assert reached == rows * target.config.num_experts_per_tok
+
+
+def watch_quant_modes(worker):
+    from vllm_ascend.sim import hccl
+
+    meet = hccl.ProcessGroupHCCL.meet
+    worker.quant_modes = []
+
+    def meeting(group, operator, arguments):
+        if operator == "dispatch":
+            worker.quant_modes.append(arguments.quant_mode)
+        meet(group, operator, arguments)
+
+    hccl.ProcessGroupHCCL.meet = meeting
+
+
+@pytest.mark.nightly
+def test_int8_experts_rows_travel_as_int8(checkpoints):
+    """The first layer's experts are W8A8, the second's W4A8, and the third's floats."""
+    types = {r"0\.mlp\.experts": quantised.DYNAMIC, r"1\.mlp\.experts": quantised.W4A8}
+    target = quantised.modelslim(checkpoints, checkpoints.target("qwen3_moe"), types)
+    prompts = random_prompts(range(5, 45, 8))
+    with Engine(
+        target,
+        dtype="float16",
+        data_parallel_size=2,
+        enable_expert_parallel=True,
+        max_num_seqs=4,
+        compilation_config={
+            "decode_cudagraph_capture_request_sizes": [4],
+            "prefill_cudagraph_capture_token_sizes": [16],
+        },
+    ) as engine:
+        engine.on_workers(watch_quant_modes)
+        answers = engine.tokens(prompts, greedy(16))
+        modes, _ = engine.on_workers(lambda worker: worker.quant_modes)
+    assert len(modes) >= 3 * 16 and modes == [2, 2, 0] * (len(modes) // 3)
+    quantised.assert_within_fp16_noise(checkpoints.models[target], prompts, answers)

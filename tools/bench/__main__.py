@@ -12,6 +12,7 @@ from tools.bench import (
     connector,
     context,
     counts,
+    experts,
     models,
     official,
     workload,
@@ -35,6 +36,7 @@ READS = {
     "lookup": {"lookup"},
     "cache": {"cache"},
     "conversion": {"conversion"},
+    "experts": {"experts", "models", "plugins"},
 }
 
 
@@ -51,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--connector", action="store_true", help="time a step beside Mooncake")
     mode.add_argument("--demo", action="store_true", help="measure the demo's drafts instead")
     mode.add_argument("--conversion", action="store_true", help="load FP8 and FP4 on one rank")
+    mode.add_argument("--experts", action="store_true", help="count both plugins' MC2 layers")
     mode.add_argument(
         "--lookup",
         nargs="?",
@@ -114,9 +117,13 @@ def main() -> int:
     if mode == "context":
         context.run(options)
         return 0
-    benchmark = {"official": comparison, "cache": cache_tokens, "connector": connector}.get(
-        mode, counts
-    )
+    judged = {
+        "official": comparison,
+        "cache": cache_tokens,
+        "connector": connector,
+        "experts": experts,
+    }
+    benchmark = judged.get(mode, counts)
     excesses = benchmark.run(options)
     for excess in excesses:
         print(f"FAIL {excess}")

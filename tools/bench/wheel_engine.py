@@ -117,6 +117,9 @@ class WheelEngine:
         deepest = max(graphs, key=lambda calls: sum(call.startswith(ATTENTION) for call in calls))
         self._captured_layer = usual_layer(deepest, ATTENTION)  # The target's, not the draft's.
 
+    def captured_layer(self) -> list[str]:
+        return self._captured_layer
+
     def _steps(self, step: str, sampling: str, requests: int, n: int) -> Iterator[Callable]:
         """Yields `n` steps to run, and does between them whatever is not to be measured."""
         if step == "decode":

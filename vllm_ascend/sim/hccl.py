@@ -101,7 +101,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
             raise RuntimeError("MC2's communicator may be used for nothing else.")
         self._use = use
 
-    def meet(self, operator: str, arguments: list[int]) -> None:
+    def meet(self, operator: str, arguments: tuple[int, ...]) -> None:
         """MC2's operators run on their caller's stream, and wait there for every rank."""
         if operator == self._last_mc2_operator:
             raise RuntimeError("MC2's dispatch and combine must alternate.")

@@ -21,6 +21,7 @@ PACKAGES = ("vllm-ascend-spec", *NEEDED, "triton-ascend", "triton", "flash-attn-
 SETTINGS = (
     "ASCEND_RT_VISIBLE_DEVICES",
     "ASCEND_LAUNCH_BLOCKING",
+    "HCCL_BUFFSIZE",
     "HCCL_OP_EXPANSION_MODE",
     "PYTORCH_NPU_ALLOC_CONF",
     "TASK_QUEUE_ENABLE",

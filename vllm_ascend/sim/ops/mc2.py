@@ -4,6 +4,8 @@ The limits are from the tiling and the kernels of moe_distribute_dispatch_v2 and
 moe_distribute_combine_v2 in ops-transformer, and from op-plugin's pages.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,17 @@ from vllm_ascend.sim.ops.registry import launch, require, vendor_op
 MIB = 1 << 20
 WORKSPACE_BYTES = 17 * MIB
 A2_RANKS = (*range(2, 9), 16, 32, 64, 128, 192, 256, 384)
+
+
+class Call(NamedTuple):
+    """What must be the same on every rank. A mask needs equal rows, by op-plugin's page."""
+
+    rows: int
+    top_k: int
+    hidden: int
+    experts: int
+    buffer_mib: int
+    quant_mode: int = 0
 
 
 def _aligned(size: int, unit: int) -> int:
@@ -117,7 +130,7 @@ def dispatch(
     num_rows, top_k = expert_ids.shape
     num_local = moe_expert_num // ep_world_size
     capacity = num_rows * ep_world_size * min(num_local, top_k)
-    call = [num_rows, top_k, x.shape[1], moe_expert_num, quant_mode, group.buffer_mib]
+    call = Call(num_rows, top_k, x.shape[1], moe_expert_num, group.buffer_mib, quant_mode)
 
     def shapes(x: Tensor, ids: Tensor, *_: Tensor | None) -> tuple[Tensor, ...]:
         return (
@@ -203,7 +216,7 @@ def combine(
     require(len(expand_x) >= capacity, "expand_x has as many rows as dispatch gave")
     require(expert_scales.dtype == torch.float32, "expert_scales is fp32")
     require(expert_scales.shape == expert_ids.shape, "each id has its weight")
-    call = [num_rows, top_k, expand_x.shape[1], moe_expert_num, 0, group.buffer_mib]
+    call = Call(num_rows, top_k, expand_x.shape[1], moe_expert_num, group.buffer_mib)
 
     def shapes(expand_x: Tensor, *_: Tensor | None) -> Tensor:
         return expand_x.new_empty(num_rows, expand_x.shape[1])

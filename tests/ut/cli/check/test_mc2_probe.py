@@ -20,6 +20,6 @@ def test_rows_that_reach_the_wrong_expert_show(swaps_experts):
         return [base.difference(*pair) is None for pair in pairs]
 
     for rank, is_right in enumerate(on_two_ranks(rank_main)):
-        # Each of three formats runs eagerly and in three replays. An idle rank's zeros stay right.
-        is_idle = [False, rank == 0, rank == 1, False] * 3
-        assert is_right == (is_idle if swaps_experts else [True] * 12)
+        # Each of four formats runs eagerly and in three replays. An idle rank's zeros stay right.
+        is_idle = [False, rank == 0, rank == 1, False] * 4
+        assert is_right == (is_idle if swaps_experts else [True] * 16)

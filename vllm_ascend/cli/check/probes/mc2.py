@@ -5,7 +5,13 @@ from torch import Tensor
 
 from vllm_ascend.cli.check.probes.base import Pairs, captured, npu, probe
 from vllm_ascend.cli.check.probes.collectives import on_two_devices
-from vllm_ascend.cli.check.probes.experts import NUM_EXPERTS, Experts, Int8Experts, W4A8Experts
+from vllm_ascend.cli.check.probes.experts import (
+    NUM_EXPERTS,
+    Experts,
+    Int8Experts,
+    W4A8Experts,
+    W4A16Experts,
+)
 from vllm_ascend.distributed.mc2 import Mc2Group, new_group
 from vllm_ascend.ops.moe.dispatch import Mc2Dispatcher
 
@@ -57,10 +63,10 @@ def through_experts(kind: type[Experts], group: Mc2Group) -> Pairs:
 def exchange(rank: int, size: int) -> Pairs:
     device_group = new_group([list(range(size))], BUFFER_MIB)
     group = Mc2Group.of(device_group)
-    for kind in (Experts, Int8Experts, W4A8Experts):
+    for kind in (Experts, Int8Experts, W4A8Experts, W4A16Experts):
         yield from through_experts(kind, group)
 
 
-@probe("MC2: bf16, W8A8 and W4A8 experts on two devices, eager and in a graph")
+@probe("MC2: experts of each format on two devices, eager and in a graph")
 def two_devices() -> Pairs:
     yield from on_two_devices(exchange)
