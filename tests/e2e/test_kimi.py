@@ -123,6 +123,27 @@ def test_kimi_linear_with_ngram_and_hits_inside_a_block(checkpoints):
 
 
 @NIGHTLY
+def test_kimi_linear_as_transformers_and_others_save_it(checkpoints, tmp_path):
+    source = kimi.write(checkpoints, "linear")
+    model, saved = checkpoints.models[source], tmp_path / "saved"
+    model.save_pretrained(saved)
+    flat = releases.edited(
+        source,
+        tmp_path / "flat",
+        lambda _, tensor: tensor.squeeze(1) if tensor.dim() == 3 else tensor,
+    )
+    lacking = releases.edited(
+        source, tmp_path / "lacking", lambda name, tensor: None if "dt_bias" in name else tensor
+    )
+    with start(str(saved), mode="NONE", skip_tokenizer_init=True) as engine:
+        assert_greedy(model, TAILS, engine.tokens(TAILS, greedy(4)), EXACT)
+        engine.on_workers(lambda worker: worker.reload_weights(weights_path=flat))
+        assert_greedy(model, TAILS, engine.tokens(TAILS, greedy(4)), EXACT)
+    with pytest.raises(RuntimeError, match="It lacks .*dt_bias"), start(lacking, mode="NONE"):
+        pass
+
+
+@NIGHTLY
 @pytest.mark.parametrize(
     ("kind", "draft", "options"),
     [

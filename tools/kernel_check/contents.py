@@ -49,6 +49,8 @@ _BOUNDS = {
     "steps": (PADDING, TOKENS),
     "target_query_start_loc": (PADDING, TOKENS),
     "tile_offsets": (PADDING, TOKENS),
+    # A count of tokens, each once for each of its experts.
+    "num_used_rows": (0, TOKENS * 16),
     # A position in a request, or a length.
     "bad_word_offsets": (PADDING, MODEL_LEN),
     "cached_last_end": (PADDING, MODEL_LEN),

@@ -26,7 +26,8 @@ def launch_all() -> None:
     for num_blocks in (1, 4, K3_BLOCKS):
         _residuals(num_blocks, delta=tensor(bfloat16, TOKENS, K3_WIDTH))
     _residuals(K3_BLOCKS, delta=None)
-    situ(tensor(bfloat16, TOKENS * K3_TOP_K, 2 * 3072), beta=4.0, linear_beta=25.0)
+    routed_rows = tensor(bfloat16, TOKENS * K3_TOP_K, 2 * 3072)
+    situ(routed_rows, beta=4.0, linear_beta=25.0, num_used_rows=tensor(int64))
     situ(tensor(bfloat16, TOKENS, 2 * 384), beta=4.0, linear_beta=None)
     store_and_rotate(
         positions=tensor(int64, TOKENS),

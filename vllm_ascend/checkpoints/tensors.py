@@ -15,6 +15,7 @@ from vllm.config import ModelConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader.ep_weight_filter import parse_expert_id
 from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 
@@ -200,8 +201,12 @@ class _Account:
         return self._model.get_submodule(name.rpartition(".")[0])
 
     def _is_optional(self, name: str) -> bool:
-        if not self._whole or isinstance(self._layer_of(name), AttentionLayerBase):
-            return True  # An attention layer's own parameters are cache scales, with defaults.
+        layer = self._layer_of(name)
+        # An attention layer's own parameters are cache scales, with defaults. A recurrent layer's
+        # are its decay.
+        is_scale = isinstance(layer, AttentionLayerBase) and not isinstance(layer, MambaBase)
+        if not self._whole or is_scale:
+            return True
         # A draft takes these from its target, the head only if their vocabularies are the same.
         shared = ["embed_tokens", "mask_embedding"]
         has_reduced_vocab = getattr(self._model, "draft_id_to_target_id", None) is not None

@@ -165,6 +165,10 @@ class AscendKimiLinear(upstream.KimiLinearForCausalLM):
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
+        # transformers saves the dense layers' MLPs under the experts' name too.
+        dense_layers = range(self.config.first_k_dense_replace)
+        names = {f"layers.{i}.block_sparse_moe.": f"layers.{i}.mlp." for i in dense_layers}
+        weights = WeightsMapper(orig_to_new_substr=names).apply(weights)
         loaded: set[str] = set()
         return super().load_weights(load_merged(self, weights, loaded)) | loaded
 

@@ -21,10 +21,15 @@ def has_plain_swiglu(experts: RoutedExperts) -> bool:
     return experts.activation is MoEActivation.SILU and experts.swiglu_limit is None
 
 
-def activate(experts: RoutedExperts, gate_up: Tensor) -> Tensor:
+def activate(experts: RoutedExperts, gate_up: Tensor, group_list: Tensor) -> Tensor:
     if experts.activation is MoEActivation.SITU:
         config = experts.moe_config
-        return situ(gate_up, config.activation_situ_beta or 1.0, config.activation_situ_linear_beta)
+        return situ(
+            gate_up,
+            beta=config.activation_situ_beta or 1.0,
+            linear_beta=config.activation_situ_linear_beta,
+            num_used_rows=group_list.sum(),  # On N ranks, only about 1/N of them.
+        )
     return swiglu(gate_up, experts.swiglu_limit)
 
 

@@ -9,6 +9,7 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from vllm_ascend.checkpoints import description, mindie, tensors
+from vllm_ascend.checkpoints.releases import of as release_of
 from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, DEEPSEEK_V4, FP8, MODELSLIM, SCHEMES
 
 METHODS = tuple(SCHEMES)
@@ -21,14 +22,14 @@ def register() -> None:
 
 
 def detect(config: VllmConfig) -> None:
-    """ModelSlim leaves no mark in config.json, and some savers keep the FP8 original's."""
+    """ModelSlim leaves no mark in config.json, and some savers keep an FP8 or FP4 original's."""
     target = config.model_config
     models = [target]
     if config.speculative_config and config.speculative_config.draft_model_config:
         models.append(config.speculative_config.draft_model_config)
     for model in models:
         is_unmarked = not model.quantization or model.quantization in (FP8, DEEPSEEK_V4)
-        if is_unmarked and description.file_of(model.model, model.revision):
+        if (is_unmarked or release_of(model)) and description.file_of(model.model, model.revision):
             model.quantization = MODELSLIM
             if model is target:
                 config.quant_config = config.get_quantization_config(model, config.load_config)

@@ -61,8 +61,12 @@ class QuantisedMoEMethod(AscendMoEMethodBase):
             )
 
 
-def activate_and_quantise(layer: RoutedExperts, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+def activate_and_quantise(
+    layer: RoutedExperts, gate_up: Tensor, group_list: Tensor
+) -> tuple[Tensor, Tensor]:
     """The int8 input of the experts' second product, and the scale of each of its rows."""
-    is_fused = has_plain_swiglu(layer)
-    activated = _BY_ROW.swiglu(gate_up) if is_fused else _BY_ROW(activate(layer, gate_up))
+    if has_plain_swiglu(layer):
+        activated = _BY_ROW.swiglu(gate_up)
+    else:
+        activated = _BY_ROW(activate(layer, gate_up, group_list))
     return activated.data, activated.scale

@@ -60,7 +60,7 @@ class W4A16MoEMethod(QuantisedMoEMethod):
         layer: RoutedExperts, rows: Tensor, scales: Tensor, group_list: Tensor, dtype: torch.dtype
     ) -> Tensor:
         rows = _grouped_matmul(rows, layer.w13_weight_packed, layer.w13_weight_scale, group_list)
-        rows = activate(layer, rows)
+        rows = activate(layer, rows, group_list)
         return _grouped_matmul(rows, layer.w2_weight_packed, layer.w2_weight_scale, group_list)
 
     @override

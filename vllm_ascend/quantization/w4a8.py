@@ -69,7 +69,7 @@ class W4A8MoEMethod(QuantisedMoEMethod):
         # Rows are a step's largest tensors, so each goes as soon as it is spent. The caller still
         # holds the first ones, which the operator has overwritten.
         rows.data = rows.new_empty(0)
-        rows, scales = activate_and_quantise(layer, gate_up)
+        rows, scales = activate_and_quantise(layer, gate_up, group_list)
         del gate_up
         return _grouped_matmul(layer, "w2", rows, scales, group_list, dtype)
 

@@ -250,7 +250,7 @@ class Int8MoEMethod(QuantisedMoEMethod):
             )
         else:
             gate_up = _grouped_matmul(rows, scales, w13, layer.w13_scales, group_list, dtype)
-            rows, scales = activate_and_quantise(layer, gate_up)
+            rows, scales = activate_and_quantise(layer, gate_up, group_list)
         return _grouped_matmul(rows, scales, layer.w2_weight, layer.w2_scales, group_list, dtype)
 
     @override

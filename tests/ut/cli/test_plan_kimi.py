@@ -83,3 +83,17 @@ def test_the_mxfp4_release_keeps_its_method(configure, tmp_path):
     kimi.write_config(tmp_path, "k3", text, dtype="bfloat16")
     config = configure(str(tmp_path), **kimi.ENGINE_OPTIONS)
     assert config.model_config.quantization == "compressed-tensors"
+
+
+def test_a_conversion_that_kept_the_releases_config_is_modelslims(configure, tmp_path):
+    text = kimi.K3 | dict(quantization_config=releases.MXFP4.config)
+    describe(tmp_path, text, "k3", kimi.RECIPE)
+    config = configure(str(tmp_path), **kimi.ENGINE_OPTIONS)
+    assert config.quant_config.get_name() == MODELSLIM
+
+
+def test_the_indexer_of_k3_1_is_refused(configure, tmp_path):
+    text = kimi.K3 | dict(dsa_config=dict(dsa_layers=kimi.KDA["full_attn_layers"]))
+    kimi.write_config(tmp_path, "k3-text", text, dtype="bfloat16")
+    with pytest.raises(ValueError, match="an indexer beside recurrent layers"):
+        configure(str(tmp_path))

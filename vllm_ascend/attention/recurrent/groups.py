@@ -27,7 +27,8 @@ def group_hybrid(layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGr
     groups = regroup(as_vllm_does(pooled))
     for group in groups:
         modules = tuple(f"{name.rpartition('.')[0]}." for name in _latents(group))
-        group.kv_cache_specs |= {name: planes[name] for name in planes if name.startswith(modules)}
+        own_planes = {name: planes[name] for name in planes if name.startswith(modules)}
+        group.kv_cache_specs.update(own_planes)
     return groups
 
 

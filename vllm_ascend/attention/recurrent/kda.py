@@ -163,7 +163,6 @@ class KdaLayer(RecurrentLayer):
             self.cache_config.mamba_ssm_cache_dtype,
         )
 
-    @override
     def forward(self, hidden_states: Tensor, positions: Tensor | None = None) -> Tensor:
         qkv = self.in_proj_qkv(hidden_states)[0]
         gates = self.in_proj_gates(hidden_states)[0]
@@ -225,5 +224,7 @@ def load_merged(model: nn.Module, weights: Weights, loaded: set[str]) -> Weights
         if part.endswith(REPLICATED) and weight.shape[:1] == (layer.shape.head_dim,):
             weight = torch.cat([weight] * layer.tp_size)  # Each rank then cuts out one copy.
         parameter = model.get_parameter(f"{merged}.{last}")
+        if weight.ndim == 2 and parameter.ndim == 3:  # Some savers drop a convolution's unit axis.
+            weight = weight[:, None]
         parameter.weight_loader(parameter, weight, shard_id)
         loaded.add(f"{merged}.{last}")

@@ -7,6 +7,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayout
 
 from vllm_ascend.attention.dense.kind import flash_flag
 from vllm_ascend.attention.kind import AttentionKind, Grouping, LayerConfigs
+from vllm_ascend.attention.latent.kind import has_indexer
 from vllm_ascend.attention.recurrent.groups import group_hybrid
 
 
@@ -20,6 +21,10 @@ class GatedDeltaKind(AttentionKind):
     def is_used_by(self, model: ModelConfig) -> bool:
         """A hybrid with other recurrent layers is refused once they are built."""
         return model.is_hybrid
+
+    def unsupported_sizes(self, model: ModelConfig) -> Iterator[str]:
+        if model.use_mla and has_indexer(model):
+            yield "an indexer beside recurrent layers, which is not supported on Ascend"
 
     def refusals(self, config: VllmConfig) -> Iterator[str]:
         if flag := flash_flag(config):

@@ -20,6 +20,7 @@ def _soft_clip(x, BOUND: tl.constexpr):
 def situ_kernel(
     gate_up_ptr,
     output_ptr,
+    num_used_rows_ptr,
     num_rows,
     WIDTH: tl.constexpr,
     BETA: tl.constexpr,
@@ -28,6 +29,8 @@ def situ_kernel(
     TILE_COLUMNS: tl.constexpr,
 ):
     TILES: tl.constexpr = (WIDTH + TILE_COLUMNS - 1) // TILE_COLUMNS
+    if num_used_rows_ptr is not None:
+        num_rows = tl.minimum(tl.load(num_used_rows_ptr).to(tl.int32), num_rows)
     rows = tl.arange(0, TILE_ROWS)[:, None]
     for item in range(tl.program_id(0), tl.cdiv(num_rows, TILE_ROWS) * TILES, tl.num_programs(0)):
         first_row = item // TILES * TILE_ROWS
@@ -43,8 +46,13 @@ def situ_kernel(
         tl.store(output_ptr + start + rows * WIDTH + columns, output, mask=mask)
 
 
-def situ(gate_up: Tensor, beta: float, linear_beta: float | None) -> Tensor:
-    """A row holds the gates, and then the values that they scale."""
+def situ(
+    gate_up: Tensor, beta: float, linear_beta: float | None, num_used_rows: Tensor | None = None
+) -> Tensor:
+    """A row holds the gates, and then the values that they scale.
+
+    Any rows after the first `num_used_rows` are neither read nor written.
+    """
     width = gate_up.shape[-1] // 2
     output = gate_up.new_empty(*gate_up.shape[:-1], width)
     num_rows = output.numel() // width
@@ -54,6 +62,7 @@ def situ(gate_up: Tensor, beta: float, linear_beta: float | None) -> Tensor:
     situ_kernel[token_grid(num_tiles)](
         gate_up_ptr=gate_up.contiguous(),
         output_ptr=output,
+        num_used_rows_ptr=num_used_rows,
         num_rows=num_rows,
         WIDTH=width,
         BETA=beta,

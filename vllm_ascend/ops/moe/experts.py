@@ -181,6 +181,6 @@ class AscendMoEMethod(AscendMoEMethodBase, UnquantizedFusedMoEMethod):
         # The operator takes weights of (E, K, N), and reads a transposed view in place.
         w13, w2 = layer.w13_weight.mT, layer.w2_weight.mT
         (rows,) = torch_npu.npu_grouped_matmul([rows], [w13], group_list=group_list, **GROUPING)
-        rows = activate(layer, rows)
+        rows = activate(layer, rows, group_list)
         (rows,) = torch_npu.npu_grouped_matmul([rows], [w2], group_list=group_list, **GROUPING)
         return rows

@@ -122,3 +122,5 @@ def situ_activation() -> Pairs:
         gate, up = gate_up.float().chunk(2, dim=1)
         expected = 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
         yield situ(npu(gate_up), beta=4.0, linear_beta=25.0), expected
+        first_rows = situ(npu(gate_up), beta=4.0, linear_beta=25.0, num_used_rows=npu(9))[:9]
+        yield first_rows, expected[:9]
