@@ -17,9 +17,8 @@ from vllm_ascend.models.families import FAMILIES
 GIB = 2**30
 MANUAL = (Path(__file__).parents[2] / "docs/testing.md").read_text()
 NIGHTLY = pytest.mark.nightly
-WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM", "KimiK25ForConditionalGeneration")
-WITH_OWN_TESTS += ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
-WITH_OWN_TESTS += ("InklingForConditionalGeneration",)
+WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
+WITH_OWN_TESTS += ("KimiLinearForCausalLM", "InklingForConditionalGeneration")
 TEXT_FAMILIES = [
     architecture
     for architecture, family in FAMILIES.items()

@@ -61,7 +61,7 @@ def block_draft(layer_ids, head, normed=True, **settings):
     return draft, model.state_dict()
 
 
-def _qwen3(architecture, **settings):
+def qwen3(architecture, **settings):
     return DRAFT_SHAPE | dict(architectures=[architecture], model_type="qwen3") | settings
 
 
@@ -94,7 +94,7 @@ def specforge_dspark(folder, target, head="vanilla", prefix="", overflow=False):
         prefix + name if "_head." in name else name: tensor
         for name, tensor in draft.backbone.state_dict().items()
     }
-    config = _qwen3("DSparkDraftModel", block_size=3, dflash_config=options)
+    config = qwen3("DSparkDraftModel", block_size=3, dflash_config=options)
     save(folder, config, tensors, "bfloat16" if overflow else "float32")
     return draft
 
@@ -118,7 +118,7 @@ def nvidia_dspark(folder, target, head="vanilla"):
         name.removeprefix("markov_head.").replace("confidence_head.", "confidence_"): tensor
         for name, tensor in tensors.items()
     }
-    config = _qwen3("DFlashDraftModel", block_size=3, dflash_config=options, sliding_window=WINDOW)
+    config = qwen3("DFlashDraftModel", block_size=3, dflash_config=options, sliding_window=WINDOW)
     save(folder, config, tensors)
     return draft
 
@@ -129,7 +129,7 @@ def deepspec_block(folder, target, head=None):
     draft, tensors = block_draft(layer_ids, head, normed=False)
     tensors["embed_tokens.weight"] = target.model.embed_tokens.weight
     tensors["lm_head.weight"] = target.lm_head.weight
-    config = _qwen3("Qwen3DSparkModel", block_size=3, num_anchors=8, markov_rank=0)
+    config = qwen3("Qwen3DSparkModel", block_size=3, num_anchors=8, markov_rank=0)
     config.update(mask_token_id=MASK, target_layer_ids=layer_ids, enable_confidence_head=bool(head))
     if head:
         config.update(markov_rank=RANK, markov_head_type=head, confidence_head_with_markov=True)

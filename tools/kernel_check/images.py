@@ -1,4 +1,4 @@
-"""The launches of M-RoPE, gated attention and the tower, at the sizes of Qwen3-VL and Qwen3.5."""
+"""The launches of M-RoPE, gated attention and the towers, at Qwen's and Kimi's sizes."""
 
 import torch
 from torch import bfloat16, float16, float32, int32, int64
@@ -9,6 +9,7 @@ from tools.kernel_check.step import EPS, MODEL_LEN, REQUESTS, TOKENS, Step, tens
 from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
+from vllm_ascend.ops.vision import GridAngles
 
 POSITIONS = tensor(int64, 3, TOKENS + 1)
 QWEN3_VL_8B = Heads(32, 8, 128)
@@ -35,6 +36,23 @@ def launch_all() -> None:
     for dtype in (bfloat16, float16, float32):
         _learned_positions(hidden_size=1152, dtype=dtype)
     _learned_positions(hidden_size=1024, dtype=bfloat16)
+
+    for dtype in (bfloat16, float16, float32):
+        _grid_rotary(num_heads=16, head_size=72, dtype=dtype)  # Kimi-K2.5
+    _grid_rotary(num_heads=2, head_size=72, dtype=bfloat16)  # The same, split eight ways
+    _grid_rotary(num_heads=12, head_size=128, dtype=bfloat16)  # Kimi-K3
+
+
+def _grid_rotary(num_heads: int, head_size: int, dtype: torch.dtype) -> None:
+    """MoonViT's, for K3's largest picture."""
+    num_patches = 66_564
+    angles = GridAngles(
+        positions=tensor(int64, 2, num_patches),
+        cos_sin_cache=tensor(float32, 512, head_size),
+        axes=tensor(float32, head_size // 2),
+    )
+    query, key, _ = tensor(dtype, num_patches, 3 * num_heads * head_size).chunk(3, dim=-1)
+    angles.rotate(query, key)
 
 
 def _fused(heads: Heads, dtype: torch.dtype, rotary_dim: int, gated: bool) -> None:

@@ -73,8 +73,10 @@ RENAMED = {
 }
 
 
-def convert_config(config: PreTrainedConfig, method: str | None, target_layers: int) -> None:
-    """Leaves alone what no trainer that we know has saved."""
+def convert_config(
+    config: PreTrainedConfig, method: str | None, target_layers: int, has_attention_residuals: bool
+) -> None:
+    """Leaves alone what no trainer that we know has saved. The last two describe the target."""
     architecture = config.architectures[0]
     saved = _settings(config)
     if architecture == "DeepSeekV4MTPModel" and method == "dspark":
@@ -90,6 +92,8 @@ def convert_config(config: PreTrainedConfig, method: str | None, target_layers: 
         return
 
     settings["aux_hidden_stream"] = _stream(architecture, saved)
+    if has_attention_residuals:
+        settings["reads_final_norm"] = False  # Neither stream has been through it.
     settings["is_latent"] = _is_latent(architecture, saved)
     if settings["is_latent"]:
         _as_latent(config, settings)

@@ -71,5 +71,8 @@ class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
             scale = self.model.layers[-1].routed_scaling_factor
             aux_hidden_states = [state * scale for state in aux_hidden_states]
         if self._gives_embedding:
-            aux_hidden_states.insert(0, self.embed_input_ids(input_ids))
+            embeddings = kwargs.get("inputs_embeds")  # With images, there are no ids.
+            if embeddings is None:
+                embeddings = self.embed_input_ids(input_ids)
+            aux_hidden_states.insert(0, embeddings)
         return (hidden_states, aux_hidden_states) if aux_hidden_states else hidden_states

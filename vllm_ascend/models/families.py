@@ -108,7 +108,12 @@ _ROWS = (
         model_class=".deepseek:AscendDeepSeek",
         mtp=OwnDraft("DeepSeekMTPModel", ".latent_mtp:AscendDeepSeekMtp"),
     ),
-    Family(name="Kimi-K2.5 and K2.6", architecture="KimiK25ForConditionalGeneration"),
+    Family(
+        name="Kimi-K2.5 and K2.6",
+        architecture="KimiK25ForConditionalGeneration",
+        model_class=".moonvit:AscendKimiK25",
+        tower=".moonvit_tower:MoonVitTower",
+    ),
     Family(
         name="Kimi-Linear",
         architecture="KimiLinearForCausalLM",
@@ -119,6 +124,7 @@ _ROWS = (
         name="Kimi-K3",
         architecture="KimiK3ForConditionalGeneration",
         model_class=".kimi:AscendKimiK3",
+        tower=".moonvit_tower:MoonVitTower",
         activations=("silu", "situ"),
     ),
     Family(

@@ -24,6 +24,8 @@ from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.kda import KdaLayer, KdaShape, load_merged
 from vllm_ascend.checkpoints import Weights, set_defaults
 from vllm_ascend.kernels.layers.attention_residuals import mix_residuals
+from vllm_ascend.models.kimi_states import KimiDecoder
+from vllm_ascend.models.moonvit import WithMoonVit
 from vllm_ascend.ops.moe.balance_weights import balanced_moe
 
 # Moonshot's model and transformers' give the latents' norms this, whatever rms_norm_eps is.
@@ -139,6 +141,7 @@ vars(upstream).update(
     KimiLinearGatedDeltaNetAttention=KimiKda,
     KimiMLAAttention=KimiLatentAttention,
     KimiMoE=KimiExperts,
+    KimiLinearModel=KimiDecoder,
     _apply_attn_res=apply_attention_residuals,
 )
 
@@ -173,7 +176,7 @@ class AscendKimiLinear(upstream.KimiLinearForCausalLM):
         return super().load_weights(load_merged(self, weights, loaded)) | loaded
 
 
-class AscendKimiK3(KimiK3ForConditionalGeneration):
+class AscendKimiK3(WithMoonVit, KimiK3ForConditionalGeneration):
     """It finds its language model, which is ours, in vLLM's registry."""
 
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:

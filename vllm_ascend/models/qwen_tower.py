@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from typing_extensions import override
-from vllm.utils.math_utils import round_up
 from vllm.utils.torch_utils import get_dtype_size
 
 from vllm_ascend.attention.dense.limits import WORKSPACE_BYTES
 from vllm_ascend.models.towers import Tower
-from vllm_ascend.ops.vision import HEAD_MULTIPLE, heads_per_call
+from vllm_ascend.ops.vision import padded_values
 
 
 class QwenTower(Tower):
@@ -31,15 +30,14 @@ class QwenTower(Tower):
     def peak_bytes(self, num_tokens: int, tp_size: int) -> int:
         vision = self.model.hf_config.vision_config
         num_patches = num_tokens * vision.spatial_merge_size**2
-        num_heads = vision.num_heads // tp_size
+        num_shards = 1 if self.splits_pictures else tp_size
+        num_heads = vision.num_heads // num_shards
         head_size = vision.hidden_size // vision.num_heads
 
         # These count the values for each patch. Attention holds QKV, Q and K before and after their
-        # rotation, and its output. Each call also holds its own four, padded.
-        heads_in_call = min(num_heads, heads_per_call(num_patches))
-        padded = 4 * heads_in_call * round_up(head_size, HEAD_MULTIPLE)
-        attention = 8 * num_heads * head_size + padded
-        mlp = vision.hidden_size + 2 * vision.intermediate_size // tp_size
+        # rotation, and its output.
+        attention = 8 * num_heads * head_size + padded_values(num_patches, num_heads, head_size)
+        mlp = vision.hidden_size + 2 * vision.intermediate_size // num_shards
         # A block also holds its input, the norm of that, and the positions.
         block = 3 * vision.hidden_size + head_size + max(attention, mlp)
 

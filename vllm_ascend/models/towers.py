@@ -12,6 +12,8 @@ from vllm_ascend.models.families import FAMILIES
 class Tower(ABC):
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
+        # Whether each tensor-parallel rank has the whole tower, and takes some of the pictures.
+        self.splits_pictures = model.get_multimodal_config().mm_encoder_tp_mode == "data"
 
     @abstractmethod
     def causes(self) -> Iterator[str]:

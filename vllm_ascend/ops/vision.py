@@ -1,6 +1,6 @@
-"""A vision tower's attention and rotary embedding. The rest of it is PyTorch's operators."""
+"""A vision tower's attention and positions. The rest of it is PyTorch's operators."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from typing_extensions import override
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
+from vllm.utils.math_utils import round_up
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_ascend.device.chips import MAX_REQUESTS
+from vllm_ascend.kernels.layers.rotary import rotate
 
 # Without pages, fused attention is documented for heads of 128 and 192. The official plugin also
 # gives it heads of 64, and pads those between.
@@ -24,6 +27,11 @@ CALL_SIZE = 65_536
 
 def heads_per_call(patches: int) -> int:
     return max(CALL_SIZE // patches, 1)
+
+
+def padded_values(num_patches: int, num_heads: int, head_size: int) -> int:
+    """What one call holds for each patch: its own query, key, value and output."""
+    return 4 * min(num_heads, heads_per_call(num_patches)) * round_up(head_size, HEAD_MULTIPLE)
 
 
 def attend_within_frames(
@@ -65,6 +73,58 @@ def rotate_patches(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     cos = torch.cat([cos, cos], dim=-1)[None, :, None]
     sin = torch.cat([sin, sin], dim=-1)[None, :, None]
     return torch_npu.npu_rotary_mul(x, cos, sin)
+
+
+class GridAngles(NamedTuple):
+    """MoonViT's rotary embedding: a head's pairs turn by the patch's column and row in turn."""
+
+    positions: Tensor  # (2, patches)
+    cos_sin_cache: Tensor
+    axes: Tensor
+
+    @classmethod
+    def of(
+        cls, grids: list[list[int]], head_size: int, base: float, device: torch.device
+    ) -> "GridAngles":
+        """Each grid is a picture's frames, rows and columns. The host does the arithmetic."""
+        places = [np.indices(grid).reshape(3, -1) for grid in grids]
+        _, rows, columns = np.concatenate(places, axis=1)
+        frequencies = base ** -(np.arange(0, head_size, 4) / head_size)
+        angles = np.outer(np.arange(max(rows.max(), columns.max()) + 1), frequencies.repeat(2))
+        cos_sin_cache = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        return cls(
+            positions=async_tensor_h2d(np.stack([columns, rows]), device, torch.int64),
+            cos_sin_cache=async_tensor_h2d(cos_sin_cache.astype(np.float32), device),
+            axes=async_tensor_h2d([0, 1] * len(frequencies), device, torch.float32),
+        )
+
+    def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is (patches, heads * head size)."""
+        head_size = self.cos_sin_cache.shape[1]
+        query, turned_key = rotate(
+            self.positions, query, key, self.cos_sin_cache, head_size, is_neox=False, axes=self.axes
+        )
+        assert turned_key is not None
+        return query, turned_key
+
+
+def resample_grid(table: Tensor, interpolation_mode: str, shape: tuple[int, int]) -> Tensor:
+    """`F.interpolate` of a (rows, columns, width) table, as (patches, width).
+
+    Each axis is one product, since CANN does not say which shapes its resampling keeps on the
+    AI cores.
+    """
+    by_row, by_column = (
+        async_tensor_h2d(_resampling_matrix(old, new, interpolation_mode), table.device)
+        for old, new in zip(table.shape[:2], shape, strict=True)
+    )
+    rows = (by_row @ table.float().flatten(1)).unflatten(1, table.shape[1:])
+    return torch.bmm(by_column.expand(len(rows), -1, -1), rows).flatten(0, 1).to(table.dtype)
+
+
+def _resampling_matrix(old_size: int, new_size: int, mode: str) -> np.ndarray:
+    identity = torch.eye(old_size, dtype=torch.float32, device="cpu")
+    return F.interpolate(identity[None, None], size=(new_size, old_size), mode=mode)[0, 0].numpy()
 
 
 @MMEncoderAttention.register_oot

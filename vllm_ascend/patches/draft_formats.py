@@ -35,21 +35,24 @@ def _keep_settings(
     pre_trained_config["speculators"] = settings
 
 
-def _convert(
-    upstream: HfOverrides, config: PreTrainedConfig, method: str | None, target_layers: int
-) -> PreTrainedConfig:
+def _convert(upstream: HfOverrides, config: PreTrainedConfig, **context: Any) -> PreTrainedConfig:
     architectures = config.architectures
     config = upstream(config)
     if architectures[0] in trainers.EAGLE3_DRAFTS:
         config.architectures = architectures  # vLLM takes any draft of DeepSeek's type for MTP.
-    trainers.convert_config(config, method=method, target_layers=target_layers)
+    trainers.convert_config(config, **context)
     return config
 
 
 def _draft_hf_overrides(cls: ConfigClass, spec: SpeculativeConfig) -> HfOverrides:
-    layers = spec.target_model_config.get_total_num_hidden_layers()
-    upstream = draft_hf_overrides(cls, spec)
-    return functools.partial(_convert, upstream, method=spec.method, target_layers=layers)
+    target = spec.target_model_config
+    return functools.partial(
+        _convert,
+        draft_hf_overrides(cls, spec),
+        method=spec.method,
+        target_layers=target.get_total_num_hidden_layers(),
+        has_attention_residuals=bool(getattr(target.hf_text_config, "attn_res_block_size", None)),
+    )
 
 
 def _resolve_class(spec_config: SpeculativeConfig, configured_cls: ConfigClass) -> ConfigClass:

@@ -34,10 +34,10 @@ def _file_of(spec: SpeculativeConfig) -> str | None:
     config = spec.draft_model_config.hf_config
     if not hasattr(config, "saved") or config.saved.get("trained_on_rotated_target"):
         return None
-    return _rotation_file(spec.target_model_config)
+    return rotation_file(spec.target_model_config)
 
 
-def _rotation_file(target: ModelConfig) -> str | None:
+def rotation_file(target: ModelConfig) -> str | None:
     quarot = (description.of(target).get("optional") or {}).get("quarot", {})
     return quarot.get("rotation_map", {}).get("global_rotation")
 
@@ -126,7 +126,7 @@ def adapt_mtp(draft: torch.nn.Module, target: torch.nn.Module, config: ModelConf
     # vLLM calls this after a reload.
     draft.refresh_derived_weights = functools.partial(adapt_mtp, draft, target, config)
     draft.own_rot.copy_(torch.eye(len(draft.own_rot)))  # Unless the weight can be found.
-    if file := _rotation_file(config):
+    if file := rotation_file(config):
         rotation = _read(config, file).to(draft.own_rot.device)
         layer, *_ = draft.model.layers.values()
         ratio = _column_ratio(target.lm_head.weight, layer.shared_head.head.weight, rotation)

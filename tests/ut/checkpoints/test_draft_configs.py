@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 from vllm.model_executor.models.qwen3_dflash import _dflash_layer_causal
 
-from tests.support import trainers
+from tests.support import latent, latent_drafts, trainers
 from tests.support.checkpoints import DRAFT_SHAPE, MASK, SHAPE, WINDOWED
 from vllm_ascend.deployment.plan.config import plan_of
 from vllm_ascend.device.runtime import current_chip
@@ -20,6 +20,8 @@ DSPARK = DFLASH | {"architectures": ["DSparkDraftModel"], "dflash_config": OPTIO
 DEEPSPEC = dict(architectures=["Qwen3DSparkModel"], block_size=7, num_anchors=8, markov_rank=0)
 EAGLE3 = dict(architectures=["LlamaForCausalLMEagle3"], model_type="llama", num_hidden_layers=1)
 DEEPSPEC_EAGLE3 = dict(architectures=["Qwen3Eagle3Model"], target_layer_ids=[1, 9], ttt_length=7)
+LATENT = latent_drafts.SHAPE | dict(architectures=["K3DSparkModel"], model_type="k3_dspark")
+LATENT |= dict(mask_token_id=MASK, target_layer_ids=[0, 1], num_target_layers=2, markov_rank=4)
 TWO = {"num_speculative_tokens": 2}
 
 
@@ -91,6 +93,14 @@ def with_options(**options):
         (with_options(target_layer_ids="1,9"), "target layers are '1,9'"),
         (with_options(projector_type="domino"), "has a domino head"),
         (with_options(**HEAD, markov_head_type="lstm"), "the Markov head 'lstm'"),
+        (with_options(aux_hidden_stream="sum"), "the .aux_hidden_stream. 'sum'"),
+        (LATENT, "only beside a model that has it too"),
+        (LATENT | {"target_num_hidden_layers": 93}, "trained on 93 layers"),
+        (
+            with_options(attention_mode="mla", mla_use_output_gate=True) | latent_drafts.SHAPE,
+            "gated latent attention",
+        ),
+        (LATENT | {"rope_interleave": False}, "without interleaved rotary pairs"),
         (DEEPSPEC_EAGLE3, "2 layers that each read the embedding"),
         (with_options(mask_token_id=999) | {"hidden_size": 256}, "size of 256.* mask token 999"),
     ],
@@ -98,6 +108,29 @@ def with_options(**options):
 def test_refusals(read, saved, named):
     with pytest.raises(ValueError, match=named):
         read(saved, TWO)
+
+
+def test_a_latent_block_has_at_most_16_rows(read, checkpoints):
+    with pytest.raises(ValueError, match="Set .* to at most 16"):
+        read(LATENT, {"num_speculative_tokens": 17}, latent.write(checkpoints, "kimi"))
+
+
+@pytest.mark.parametrize(
+    ("saved", "variable", "stream"),
+    [
+        (DFLASH, None, "prefix"),
+        (DFLASH, "1", "attn_res"),
+        (DSPARK, None, "attn_res"),
+        (DSPARK, "0", "prefix"),
+        (DSPARK | {"_torchspec_version": "0.1.0"}, None, "prefix"),
+        (with_options(aux_hidden_stream="prefix"), "1", "prefix"),
+    ],
+)
+def test_the_stream_that_a_draft_reads(read, monkeypatch, saved, variable, stream):
+    if variable:
+        monkeypatch.setenv("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM", variable)
+    draft = read(saved).speculative_config.draft_model_config
+    assert draft.hf_config.aux_hidden_stream == stream
 
 
 def test_a_method_that_is_not_the_checkpoints(read):

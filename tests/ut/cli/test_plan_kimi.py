@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.support import kimi, quantised, releases
+from tests.support import kimi, moonvit, quantised, releases
 from tests.support.manual import serve_commands
 from tests.support.planning import run_plan
 from vllm_ascend.checkpoints.schemes import MODELSLIM, SCHEMES
@@ -63,10 +63,11 @@ def test_the_manual_has_a_command_for_each():
 )
 def test_the_command_fits_and_its_weights_add_up(tmp_path, name, kind, text, recipe):
     sizes, flags = describe(tmp_path, text, kind, recipe), COMMANDS[name]
+    tower_bytes = moonvit.describe_published(tmp_path) if kind == "k3" else 0
     facts = run_plan(tmp_path, "--chip", "a3", *flags, "--tokenizer-mode", "hf")
     assert isinstance(facts, dict), facts
     tp, dp = (int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp"))
-    expected = share_of_a_rank(sizes, text["num_experts"], tp, dp)
+    expected = share_of_a_rank(sizes, text["num_experts"], tp, dp) + tower_bytes / 2**30
     print(name, facts["memory"], facts["limits"], expected)
     # The sum leaves out the scales, and the buffer of the attention residuals.
     assert expected <= facts["memory"]["weights_gib"] <= 1.05 * expected

@@ -12,8 +12,6 @@ def test_every_family_of_text_models_is_compared_with_transformers():
     model_types = {model_type for table in tables for model_type, _ in table.values()}
     model_types |= {"qwen3_next", "deepseek_v4", "kimi_linear"}  # These have their own files.
     compared = {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] for model_type in model_types}
-    compared.add("KimiK25ForConditionalGeneration")  # Its text, in test_four_bit.py.
-    compared.add("KimiK3ForConditionalGeneration")  # Its text, in test_kimi.py.
     compared.add("InklingForConditionalGeneration")  # Its text, in test_inkling.py.
     assert compared == {key for key, family in FAMILIES.items() if not family.tower}
 

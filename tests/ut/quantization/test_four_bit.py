@@ -9,8 +9,8 @@ import torch_npu
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
 
-from tests.support import four_bit, latent
-from tests.support.checkpoints import byte_tokenizer, edit_config
+from tests.support import four_bit, moonvit
+from tests.support.checkpoints import edit_config
 from tests.support.faults import wrapped
 from tests.support.manual import serve_commands
 from tests.support.planning import run_plan, write_config
@@ -85,12 +85,6 @@ def test_a_width_that_no_rank_can_hold(tmp_path, width, cause):
 def test_other_four_bit_weights(checkpoints, tmp_path, config, cause):
     folder = edit_config(checkpoints.target("qwen3_moe"), tmp_path, quantization_config=config)
     assert cause in plan(folder)
-
-
-def test_kimi_k25s_pictures(checkpoints):
-    source = latent.write(checkpoints, "kimi")
-    target = four_bit.as_kimi_k25(four_bit.packed(checkpoints, source))
-    assert "Add --language-model-only" in run_plan(target, "--card-gib", 61)
 
 
 def test_the_correction_is_modelslims_scale_bias():
@@ -204,7 +198,7 @@ def test_the_manuals_kimi_k25_fits_and_its_weights_add_up(tmp_path, chip):
     model = write_config(tmp_path / "text", kind, **options)
     edit_config(tmp_path / "text", tmp_path, quantization_config=four_bit.w4a16_config())
     four_bit.write_kimi_k25_config(tmp_path)
-    byte_tokenizer().save_pretrained(tmp_path)
+    tower_bytes = moonvit.describe_published(tmp_path)
     shape = dict(hidden_size=7168, intermediate_size=12288, num_attention_heads=64, head_dim=128)
     draft = LlamaConfig(**shape, vocab_size=163840, num_hidden_layers=1, dtype="bfloat16")
     draft.architectures = ["LlamaForCausalLMEagle3"]
@@ -219,6 +213,6 @@ def test_the_manuals_kimi_k25_fits_and_its_weights_add_up(tmp_path, chip):
         name: weight.numel() * (0.5 + 2 / 32 if ".experts." in name else 2)
         for name, weight in model.named_parameters()
     }
-    by_hand = test_plan_latent.share_of_a_rank(sizes, tp=8, dp=2)
+    by_hand = test_plan_latent.share_of_a_rank(sizes, tp=8, dp=2) + tower_bytes / 2**30
     assert facts["memory"]["weights_gib"] == pytest.approx(by_hand, rel=0.01)
     assert not facts["limits"]

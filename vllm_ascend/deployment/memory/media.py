@@ -24,8 +24,7 @@ def bytes_of(config: VllmConfig) -> Media:
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)
     token_bytes = tower.features_per_token() * model.get_hidden_size() * get_dtype_size(model.dtype)
     num_tokens = budget.get_encoder_budget() if budget.mm_max_toks_per_item else 0
-    is_replicated = model.get_multimodal_config().mm_encoder_tp_mode == "data"
-    tp_size = 1 if is_replicated else config.parallel_config.tensor_parallel_size
+    tp_size = config.parallel_config.tensor_parallel_size
     return Media(
         kept=config.scheduler_config.max_num_batched_tokens * token_bytes,
         cache=budget.encoder_cache_size * token_bytes,

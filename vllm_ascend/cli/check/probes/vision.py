@@ -1,4 +1,4 @@
-"""A vision tower's operators, at the sizes of Qwen's, and M-RoPE's positions."""
+"""A vision tower's operators, at the sizes of Qwen's and Kimi's, and M-RoPE's positions."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from vllm_ascend.cli.check.probes.reference import rotated
 from vllm_ascend.device.chips import MAX_REQUESTS
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
 from vllm_ascend.kernels.runner.torch_ops import merge_embeddings
-from vllm_ascend.ops.vision import attend_within_frames, rotate_patches
+from vllm_ascend.ops.vision import GridAngles, attend_within_frames, resample_grid, rotate_patches
 
 WIDTH = 1152
 HEAD = 72
@@ -22,6 +22,7 @@ HEAD = 72
 )
 @probe("Tower: attention over a large picture", frames=[4100], heads=2)
 @probe("Tower: attention, head size 64, fp16", size=64, dtype=torch.float16)
+@probe("Tower: attention, head size 128", heads=12, size=128)
 @probe("Tower: attention, head size 72")
 def attention(
     frames: tuple[int, ...] = (4, 300, 132),
@@ -53,6 +54,30 @@ def learned_positions() -> Pairs:
     grid = (2, 6, 50, 48, 2)
     result = qwen3_vl.triton_pos_embed_interpolate(npu(pos_embed), *grid, pos_embed.dtype)
     yield result, qwen3_vl.pos_embed_interpolate_native(pos_embed.float(), *grid, torch.float32)
+
+
+@probe("Tower: Kimi-K3's rotary embedding", heads=12, size=128)
+@probe("Tower: Kimi-K2.5's rotary embedding")
+def grid_rotary(heads: int = 16, size: int = HEAD) -> Pairs:
+    grids = [[1, 6, 50], [2, 30, 2]]
+    places = torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids])
+    frequencies = 1e4 ** -(torch.arange(0, size, 4) / size)
+    angles = (places[:, None, [2, 1]] * frequencies[:, None]).flatten(1)
+    turns = torch.polar(torch.ones_like(angles), angles)
+    qkv = noise(len(turns), 3 * heads * size)
+    on_device = npu(qkv).chunk(3, dim=-1)
+    results = GridAngles.of(grids, size, 1e4, on_device[0].device).rotate(*on_device[:2])
+    for result, x in zip(results, qkv.chunk(3, dim=-1), strict=False):
+        pairs = torch.view_as_complex(x.float().unflatten(1, (heads, -1, 2)))
+        yield result, torch.view_as_real(pairs * turns[:, None]).flatten(1)
+
+
+@probe("Tower: Kimi's resampled positions")
+def resampled_positions() -> Pairs:
+    table = noise(64, 64, WIDTH)
+    for mode, shape in (("bicubic", (6, 90)), ("bilinear", (70, 2))):
+        expected = F.interpolate(table.float().permute(2, 0, 1)[None], size=shape, mode=mode)
+        yield resample_grid(npu(table), mode, shape), expected[0].flatten(1).T
 
 
 @probe("Tower: pixels, layer norm, GELU, and the merge into a prompt")
