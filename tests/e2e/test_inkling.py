@@ -2,6 +2,7 @@
 
 import functools
 
+import httpx
 import pytest
 
 from tests.e2e import test_planned_memory
@@ -9,7 +10,7 @@ from tests.support import inkling, probe, releases
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.marks import nightly
 from tests.support.noise import MOST_EXCESS
-from tests.support.planning import Deployment
+from tests.support.planning import Deployment, flags_of
 from tests.support.reference import (
     assert_greedy,
     assert_same_drafts,
@@ -18,6 +19,7 @@ from tests.support.reference import (
     worst_draft_error,
 )
 from tools.bench.steps import measure
+from tools.server import serve
 
 MTP = dict(method="mtp", draft_sample_method="probabilistic")
 OPTIONS = dict(
@@ -191,3 +193,22 @@ def test_plan_foresees_the_engines_memory(folder):
     speculation = dict(method="mtp", num_speculative_tokens=3)
     deployment = Deployment(folder, gib=2, speculative_config=speculation, **OPTIONS)
     test_planned_memory.assert_as_the_manual_says(test_planned_memory.compare(deployment))
+
+
+@pytest.mark.nightly
+def test_a_server_chats_and_refuses_a_picture(folder):
+    options = OPTIONS | dict(
+        speculative_config={"method": "mtp"},
+        reasoning_parser="inkling",
+        kv_cache_memory_bytes=64 << 20,
+    )
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    with serve(folder, *flags_of(options)) as server:
+
+        def chat(content):
+            request = {"messages": [{"role": "user", "content": content}], "max_tokens": 20}
+            return httpx.post(f"{server.url}/v1/chat/completions", json=request, timeout=120)
+
+        assert chat("Hello").json()["usage"]["completion_tokens"] == 20
+        refusal = chat(picture)
+        assert refusal.status_code == 400 and "image" in refusal.text

@@ -237,7 +237,7 @@ class Judge(noise.Judge):
     def __init__(self, reference):
         twin = copy.deepcopy(reference)
         for experts in twin.modules():
-            if torch.is_tensor(getattr(experts, "down_proj", None)):
+            if torch.is_tensor(getattr(experts, "gate_up_proj", None)):
                 for weight in (experts.gate_up_proj, experts.down_proj):
                     weight.copy_(quantised.fake_rows(weight))
                 experts.forward = functools.partial(quantised._fake_experts, experts)

@@ -86,6 +86,7 @@ _BOUNDS = {
     "write_cu_lens": (PADDING, REQUESTS * MODEL_LEN),
     # A token id. A sharded sampler's `gathered` also holds counts of them.
     "all_token_ids": (PADDING, VOCAB),
+    "cached_draft_input_ids": (PADDING, VOCAB),
     "draft_sampled": (PADDING, VOCAB),
     "draft_tokens": (PADDING, VOCAB),
     "drafts": (PADDING, VOCAB),
@@ -102,6 +103,7 @@ _BOUNDS = {
     "index_block_table": (PADDING, BLOCKS),
     "state_block_table": (PADDING, BLOCKS),
     "swa_block_table": (PADDING, BLOCKS),
+    "slot_mapping": (PADDING, BLOCKS * BLOCK_SIZE),  # A token's place in one.
     # DeepSeek-V4's entries have larger blocks, but are found by block table and never by slot.
     "block_sizes": (1, BLOCK_SIZE),
 }

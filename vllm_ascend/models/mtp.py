@@ -40,6 +40,9 @@ class AscendMtp(torch.nn.Module):
         )
         self._own_names = re.compile(rf"mtp\.|.*\blayers\.({'|'.join(map(str, own_layers))})\.")
         self._keys_to_ignore_on_load_unexpected = [f"^(?!{self._own_names.pattern})"]
+        # The modules share one embedding, and vLLM reads only the first's copy.
+        for layer in own_layers[1:]:
+            self._keys_to_ignore_on_load_unexpected.append(rf"\.{layer}\.embed_tokens\.")
         self.has_own_embed_tokens = False
         self.has_own_lm_head = False
         if not hasattr(self, "lm_head"):

@@ -57,7 +57,6 @@ class BiasedKind(AttentionKind):
     def refusals(self, config: VllmConfig) -> Iterator[str]:
         cache, spec = config.cache_config, config.speculative_config
         flags = {
-            "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
             "--disable-hybrid-kv-cache-manager": (
                 config.scheduler_config.disable_hybrid_kv_cache_manager
             ),

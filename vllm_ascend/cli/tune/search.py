@@ -77,6 +77,8 @@ class Search:
 def usual_tokens(spec: SpeculativeConfig, given: int | None) -> list[int]:
     draft = getattr(spec.draft_model_config, "hf_config", None)
     most = getattr(draft, "trained_tokens", None) or given or UNTRAINED_TOKENS
+    if spec.method == "mtp" and spec.num_mtp_modules() > 1:
+        most = spec.num_mtp_modules()
     return [most >> halvings for halvings in range(most.bit_length())]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import inkling
+from vllm_ascend.cli.tune.search import usual_tokens
 from vllm_ascend.spec_decode.configs import AscendMtpConfig, AscendMultiModuleMtpConfig
 
 TEXT_ONLY = dict(language_model_only=True, skip_tokenizer_init=True)
@@ -18,7 +19,6 @@ MTP = dict(method="mtp")
         (dict(q_bias=True), {}, "q_bias True"),
         (dict(sconv_kernel_size=3), {}, "conv_kernel_size 3"),
         ({}, dict(tensor_parallel_size=4), "cannot share out the model's 2 key-value heads"),
-        ({}, dict(pipeline_parallel_size=2), "--pipeline-parallel-size is not supported for Ink"),
         ({}, dict(prefix_match_unit=64), "--prefix-match-unit is not supported"),
         ({}, dict(disable_hybrid_kv_cache_manager=True), "--disable-hybrid-kv-cache-manager"),
         ({}, dict(compilation_config={"cudagraph_mode": "FULL"}), "cudagraph_mode FULL"),
@@ -36,6 +36,11 @@ def test_refusals(configure, tmp_path, text, options, words):
         configure(inkling.write_config(tmp_path, **text), **TEXT_ONLY | options)
 
 
+def test_vllm_itself_refuses_a_pipeline(configure, tmp_path):
+    with pytest.raises(NotImplementedError, match="Pipeline parallelism is not supported"):
+        configure(inkling.write_config(tmp_path), pipeline_parallel_size=2, **TEXT_ONLY)
+
+
 def test_a_draft_that_reads_layers_states_is_refused(configure, checkpoints, target, tmp_path):
     speculation = checkpoints.speculation("dflash", target)
     with pytest.raises(ValueError, match="does not give its layers' states.*mtp or ngram"):
@@ -50,3 +55,4 @@ def test_k_is_the_number_of_modules(configure, tmp_path, given, num_tokens, conf
     config = configure(inkling.write_config(tmp_path), speculative_config=MTP | given, **TEXT_ONLY)
     assert type(config.speculative_config.speculator_config) is config_class
     assert config.num_speculative_tokens == config.num_prefill_lookahead_tokens == num_tokens
+    assert usual_tokens(config.speculative_config, given=None) == [8, 4, 2, 1]
