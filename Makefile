@@ -13,7 +13,7 @@ export GLOO_SOCKET_IFNAME := lo
 # uv installs no bytecode, so under this setting every process would compile vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install mooncake serve lint lint-delivery test nightly kernels contract bench constraints seams
+.PHONY: install mooncake serve lint lint-delivery model-cache test nightly kernels contract bench constraints seams
 
 ifeq ($(wildcard /dev/davinci_manager),)
 install: $(INSTALLED)
@@ -80,10 +80,13 @@ $(LWS_CRD):
 $(LINTERS):
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge actionlint shellcheck
 
-# The trace records what the engines launch, for `make kernels` and `make contract`.
-test: lint mooncake
-	rm -rf $(TRACE)
+model-cache: install
 	$(BIN)/python -m tests.support.model_cache
+
+# The trace records what the engines launch, for `make kernels` and `make contract`.
+test: mooncake
+	$(MAKE) --jobs 2 lint model-cache
+	rm -rf $(TRACE)
 	$(BIN)/pytest tests/ut $(PARALLEL) --durations 10
 	VLLM_ASCEND_SIM_TRACE=$(abspath $(TRACE)) $(BIN)/pytest tests/e2e $(PARALLEL) --durations 20
 

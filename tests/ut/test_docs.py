@@ -122,6 +122,8 @@ NEEDS_NO_ROW = {
     "transfer/mooncake/connector.py": "It changes a copy.",
     "transfer/mooncake/receiver.py": "The records are ours.",
     "graph/acl_graph.py": "The class is ours.",
+    "distributed/mc2.py": "The options are a new group's.",
+    "ops/moe/exchange.py": "The experts' method is ours.",
     "startup.py": "The module is ours.",
 }
 # These have a row for a change that `changes_another_object` cannot see.

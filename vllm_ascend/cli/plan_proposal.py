@@ -66,7 +66,7 @@ class _Search:
         """In the order of what they cost the user."""
         base = self._given
         if base.account.fixed_cache:
-            unsized = {"--kv-cache-memory-bytes": None, "--num-gpu-blocks-override": None}
+            unsized: Changes = {"--kv-cache-memory-bytes": None, "--num-gpu-blocks-override": None}
             base = self._try(base, self._only_given(unsized)) or base
             if base.account.fixed_cache:
                 return

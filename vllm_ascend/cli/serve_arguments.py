@@ -83,7 +83,7 @@ def edited(argv: list[str], arguments: argparse.Namespace, changes: Changes) -> 
         words.remove(model)
         words.insert(0, model)
     for flag, value in changes.items():
-        _, words = take(words, {flag, SHORT_FLAGS.get(flag), flag.replace("--", "--no-")})
+        _, words = take(words, {flag, SHORT_FLAGS.get(flag, flag), flag.replace("--", "--no-")})
         if value is True:
             words.append(flag)
         elif value is not None or "--config" in words:

@@ -21,7 +21,7 @@ class Mc2Group:
     def of(cls, group: dist.ProcessGroup) -> "Mc2Group":
         """Asking for the name connects the ranks, so they must all call it at about one time."""
         backend = group._get_backend(torch.device("npu"))
-        name = backend.get_hccl_comm_name(group.rank())  # type: ignore[attr-defined]
+        name = backend.get_hccl_comm_name(group.rank())
         return cls(name, group.size(), group.rank(), limits_of(current_chip()).comm_alg)
 
 

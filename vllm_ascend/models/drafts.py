@@ -122,19 +122,17 @@ class _BlockDraft(AscendDraft):
     latent_model_cls: type[DFlashQwen3Model]
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        spec = vllm_config.speculative_config
+        assert spec is not None
+        config = spec.draft_model_config.hf_config
+        self.model_cls = self.latent_model_cls if config.is_latent else self.dense_model_cls
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        config = self.config
         self.model.fc_norm = None
         if config.saved.get("fc_norm"):
             self.model.fc_norm = torch.nn.ModuleList(
                 RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
                 for _ in config.eagle_aux_hidden_state_layer_ids
             )
-
-    @property
-    @override
-    def model_cls(self) -> type[DFlashQwen3Model]:
-        return self.latent_model_cls if self.config.is_latent else self.dense_model_cls
 
     @override
     def combine_hidden_states(self, hidden_states: Tensor) -> Tensor:

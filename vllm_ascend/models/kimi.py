@@ -105,6 +105,7 @@ class KimiExperts(upstream.KimiMoE):
                 prefix=built.prefix,
             )
             setattr(self, name, quantised)
+        assert self.routed_expert_up_proj is not None
         self.experts.routed_input_transform = self.routed_expert_down_proj
         self.routed_output_transform.up_proj = self.routed_expert_up_proj
 

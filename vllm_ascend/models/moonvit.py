@@ -21,7 +21,7 @@ make_upstream_norm = upstream._make_vision_norm
 
 class GridRotary(upstream.Rope2DPosEmbRepeated):
     @override
-    def get_freqs_cis(self, grid_thws: list[list[int]], device: torch.device) -> GridAngles:  # type: ignore[override]
+    def get_freqs_cis(self, grid_thws: list[list[int]], device: torch.device) -> GridAngles:
         """The encoder only hands the result on to its layers."""
         return GridAngles.of(grid_thws, self.dim, self.theta_base, device)
 

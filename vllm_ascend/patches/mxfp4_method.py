@@ -10,4 +10,4 @@ upstream = Hooks.verify_and_update_model_config
 
 
 def apply() -> None:
-    Hooks.verify_and_update_model_config = staticmethod(lambda model_config: None)  # type: ignore[method-assign]
+    Hooks.verify_and_update_model_config = staticmethod(lambda model_config: None)

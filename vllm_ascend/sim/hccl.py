@@ -84,7 +84,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def group_name(self) -> str:
         return self._name
 
-    def _get_backend(self, device: torch.device) -> "ProcessGroupHCCL":  # type: ignore[override]
+    def _get_backend(self, device: torch.device) -> "ProcessGroupHCCL":
         if device.type != "npu":
             raise RuntimeError(f"No backend type associated with device type {device.type}")
         return self
