@@ -6,8 +6,9 @@ import importlib
 
 import torch
 
-# As in the CPU build that a card uses. The CUDA build's own answer would forbid forking.
+# As in the CPU build that a card uses. The CUDA build's own answers would forbid forking.
 torch.cuda.is_available = lambda: False
+torch.cuda._is_in_bad_fork = lambda: False
 
 for name in ("vllm.entrypoints.llm", "vllm.v1.engine.async_llm", "vllm.v1.engine.core"):
     importlib.import_module(name)
