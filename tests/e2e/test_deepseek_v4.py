@@ -110,6 +110,27 @@ def test_ranks_of_which_one_may_idle(checkpoints, draft, options):
 
 
 @nightly
+@pytest.mark.parametrize(("draft", "partition"), [("mtp", "1,1,1"), ("dspark", "1,2")])
+def test_pipeline_stages(checkpoints, draft, partition):
+    """No stage has every kind of cache, and the second routes a layer by its tokens' ids."""
+    target = deepseek_v4.write(checkpoints, draft, num_hash_layers=2)
+    with Engine(
+        target,
+        env={"VLLM_PP_LAYER_PARTITION": partition},
+        pipeline_parallel_size=len(partition.split(",")),
+        speculative_config=deepseek_v4.speculation(draft),
+        block_size=32,  # As the official plugin's commands have it.
+        **few_graphs("FULL_AND_PIECEWISE"),
+    ) as engine:
+        engine.watch()
+        answers, cached = answers_joining(engine, PROMPTS, greedy(8), every=4)
+        assert_exact(checkpoints, target, draft, PROMPTS, answers, engine.drafts())
+        for captured, planned in engine.on_workers(probe.captured_and_planned):
+            assert captured == planned
+    assert cached == 256
+
+
+@nightly
 def test_adaptive_verification(checkpoints):
     target, prompts = deepseek_v4.write(checkpoints, "dspark"), random_prompts([5, 40, 1, 60, 17])
     with Engine(

@@ -8,7 +8,7 @@ import pytest
 
 from tests.e2e.test_mtp_checkpoints import start
 from tests.support import latent, routed
-from tests.support.engine import EXACT, greedy
+from tests.support.engine import EXACT, Engine, greedy
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 
 PROMPTS = random_prompts([latent.TOP_K - 3, 70], seed=5)
@@ -79,3 +79,15 @@ def test_indexer_types_alone_say_which_layers_share(checkpoints, tmp_path):
     path.write_text(json.dumps(config))
     with start(str(path.parent), None) as engine:
         assert_greedy(checkpoints.models[source], PROMPTS, engine.tokens(PROMPTS, greedy(4)), EXACT)
+
+
+@pytest.mark.nightly
+def test_a_choice_goes_from_stage_to_stage(checkpoints):
+    """Of three stages, the second only passes it on. A dummy step must not use an old one."""
+    target = latent.write(checkpoints, "glm-5", index_topk_pattern="FSS")
+    options = latent.few_graphs("FULL_AND_PIECEWISE") | dict(pipeline_parallel_size=3)
+    speculation = dict(method="mtp", num_speculative_tokens=2)
+    with Engine(target, speculative_config=speculation, **options) as engine:
+        routed.assert_serves(checkpoints, engine, target, draft=None)
+        engine.on_workers(lambda worker: worker.execute_dummy_batch())
+        assert engine.counter("vllm:spec_decode_num_accepted_tokens") > 0

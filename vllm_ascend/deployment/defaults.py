@@ -11,6 +11,7 @@ from vllm_ascend.attention.kinds import cache_kind_of
 from vllm_ascend.deployment.plan import report
 from vllm_ascend.deployment.plan.config import deployment_of, plan_of
 from vllm_ascend.deployment.plan.model import default_sizes
+from vllm_ascend.deployment.settings import review
 from vllm_ascend.device.chips import BLOCK_SIZE, Chip
 from vllm_ascend.graph.sizes import graph_sizes
 from vllm_ascend.graph.streams import driver_has_limit
@@ -33,13 +34,8 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     mode_is_unset = is_runtime_default(compilation.cudagraph_mode)
     if mode_is_unset:
         compilation.cudagraph_mode = _default_mode(config)
-    cache = config.cache_config
-    kind = cache_kind_of(config.model_config)
-    if kind.holds_states:  # vLLM enlarges the blocks until one holds a state.
-        cache.block_size = max(cache.block_size, BLOCK_SIZE)
-    else:
-        cache.block_size = BLOCK_SIZE
-    cache.kv_cache_layout = kind.kv_cache_layout.name
+    _choose_block_size(config)
+    config.cache_config.kv_cache_layout = cache_kind_of(config.model_config).kv_cache_layout.name
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = WORKER
     spec = config.speculative_config
@@ -50,6 +46,19 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     if mode_is_unset and compilation.cudagraph_mode == DEFAULT_MODE and not _fits(config, chip):
         logger.warning_once("Prompts run eagerly: in pieces, your sizes take too many streams.")
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+
+def _choose_block_size(config: VllmConfig) -> None:
+    cache = config.cache_config
+    # vLLM enlarges a hybrid's blocks until one holds a state.
+    may_be_larger = cache_kind_of(config.model_config).holds_states
+    if cache.block_size == BLOCK_SIZE or (may_be_larger and cache.block_size % BLOCK_SIZE == 0):
+        return
+    if cache.user_specified_block_size:
+        because = f"its attention reads blocks of {BLOCK_SIZE}"
+        review.note_ignored(config, f"--block-size {cache.block_size}", because)
+        cache.user_specified_block_size = False
+    cache.block_size = BLOCK_SIZE
 
 
 def _default_mode(config: VllmConfig) -> CUDAGraphMode:

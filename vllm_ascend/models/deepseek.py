@@ -1,12 +1,11 @@
 """DeepSeek-V2 to V3.2, and what shares their layers: Kimi-K2 and GLM-5."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
+from vllm.model_executor.models.utils import make_empty_intermediate_tensors_factory
 from vllm.sequence import IntermediateTensors
 
 from vllm_ascend.attention.latent.layer import AscendLatentLayer
@@ -21,6 +20,7 @@ IMPLIED_SETTINGS: dict[str, dict[str, object]] = {
     "deepseek_v32": V3_ROUTING,
     "glm_moe_dsa": V3_ROUTING | {"indexer_rope_interleave": True},
 }
+TOPK_INDICES = "topk_indices"  # Their key among the tensors that go from stage to stage.
 
 
 class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
@@ -41,12 +41,27 @@ class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
         for module in self.modules():
             if isinstance(module, AscendLatentLayer):
                 module.shares_topk_indices = bool(sharing_layers)
+        # A stage that starts with a sharing layer gets the last choice from the stage before.
+        self._receives_topk_indices = self.model.start_layer in sharing_layers
+        self._sends_topk_indices = self.model.end_layer in sharing_layers
+        if self._receives_topk_indices:
+            self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory(
+                ["hidden_states", "residual"],
+                config.hidden_size,
+                buffers={TOPK_INDICES: self._topk_indices_buffer},
+                sequence_parallel=self.model.use_sequence_parallel_moe,
+            )
 
         self._gives_embedding = False
         self._keys_to_ignore_on_load_unexpected = [f"^{ROTATED_NORM}$"]
         # Under an override, the checkpoint still has the indexers of these layers.
         for layer in sharing_layers:
             self._keys_to_ignore_on_load_unexpected.append(rf"\.{layer}\.self_attn\.indexer\.")
+
+    @property
+    def _topk_indices_buffer(self) -> Tensor:
+        """The one that all of this stage's layers hold."""
+        return self.model.layers[self.model.start_layer].self_attn.mla_attn.topk_indices_buffer
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
@@ -62,17 +77,31 @@ class AscendDeepSeek(DeepseekV2ForCausalLM, ShardedLogits):
 
     @override
     def forward(
-        self, input_ids: Tensor | None, *args: Any, **kwargs: Any
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor | IntermediateTensors | tuple[Tensor, list[Tensor]]:
-        output = super().forward(input_ids, *args, **kwargs)
+        if self._receives_topk_indices:
+            assert intermediate_tensors is not None
+            # A dummy step receives nothing, and an earlier step's keys lie beyond its requests.
+            torch.minimum(
+                intermediate_tensors[TOPK_INDICES],
+                positions[:, None].int(),
+                out=self._topk_indices_buffer[: len(positions)],
+            )
+        output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
+        if self._sends_topk_indices:
+            assert isinstance(output, IntermediateTensors)
+            output[TOPK_INDICES] = self._topk_indices_buffer[: len(positions)]
         hidden_states, aux_hidden_states = output if isinstance(output, tuple) else (output, [])
         if aux_hidden_states and hidden_states.dtype == torch.float16:
             # vLLM has divided the states by this factor, so that they do not overflow.
             scale = self.model.layers[-1].routed_scaling_factor
             aux_hidden_states = [state * scale for state in aux_hidden_states]
         if self._gives_embedding:
-            embeddings = kwargs.get("inputs_embeds")  # With images, there are no ids.
-            if embeddings is None:
-                embeddings = self.embed_input_ids(input_ids)
-            aux_hidden_states.insert(0, embeddings)
+            if inputs_embeds is None:  # With images, there are no ids.
+                inputs_embeds = self.embed_input_ids(input_ids)
+            aux_hidden_states.insert(0, inputs_embeds)
         return (hidden_states, aux_hidden_states) if aux_hidden_states else hidden_states

@@ -9,10 +9,10 @@ from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import SpeculativeDraftModel
-from vllm.model_executor.models.utils import WeightsMapper
+from vllm.model_executor.models.utils import WeightsMapper, is_pp_missing_parameter
 from vllm.models.deepseek_v4.xpu import model as portable_model
 from vllm.models.deepseek_v4.xpu.dspark import DSparkDeepseekV4ForCausalLM
-from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4MoE
+from vllm.models.deepseek_v4.xpu.model import DeepseekV4ForCausalLM, DeepseekV4Model, DeepseekV4MoE
 from vllm.models.deepseek_v4.xpu.mtp import DeepSeekV4MTP
 
 from vllm_ascend.attention.deepseek_v4.layer import CompressedAttention
@@ -69,13 +69,21 @@ class _AscendV4(torch.nn.Module):
                 layer.gate.out_dtype = None  # The routing kernel widens the logits itself.
 
 
+class _Decoder(DeepseekV4Model):
+    # It has nothing to pass on: `CompressedKind` keeps the layers that DSpark reads in one stage.
+    supports_aux_hidden_states_over_pp = True
+
+
 class AscendDeepSeekV4(_AscendV4, DeepseekV4ForCausalLM, ShardedLogits):
+    model_cls = _Decoder
+    requires_raw_input_tokens = True  # Any stage may have layers that route by the token's id.
+
     @override
     def load_weights(self, weights: Weights) -> set[str]:
         def other_weights() -> Weights:
             for name, weight in weights:
                 attn_name, _, part = name.removeprefix("model.").partition(".indexer.")
-                if part in INDEXER_PARTS:
+                if part in INDEXER_PARTS and not is_pp_missing_parameter(attn_name, self.model):
                     param = self.model.get_submodule(attn_name).compressor.fused_wkv_wgate.weight
                     shard_id = 2 + INDEXER_PARTS.index(part)
                     param.weight_loader(param, weight, shard_id)

@@ -189,6 +189,14 @@ _ROWS = (
 FAMILIES = {family.architecture: family for family in _ROWS}
 MTP_ARCHITECTURES = {family.mtp.architecture for family in _ROWS if family.mtp}
 
+# No setting makes these work. Each reason completes "... is not supported on Ascend: ".
+REFUSED = {
+    "DeepseekV41ForCausalLM": (
+        "its later indexers choose among an earlier one's candidates, and torch_npu's indexer "
+        "neither takes candidates nor returns scores"
+    ),
+}
+
 # These drafts are trained apart from their targets, and so belong to no family. Each class names
 # its proposer, which is how the stock "method" selects ours.
 DRAFTS = {

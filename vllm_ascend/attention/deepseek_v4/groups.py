@@ -19,5 +19,6 @@ def groups_of(layers: dict[str, KVCacheLayerConfig]) -> list[KVCacheGroup]:
 
 def sink_key_bytes(groups: list[KVCacheGroup]) -> int:
     """For each block. All layers share the sink keys, so they add an eighth of one page."""
-    spec = next(iter(groups[0].kv_cache_specs.values()))
+    # A pipeline stage may have no layer of some groups.
+    spec = next(spec for group in groups for spec in group.kv_cache_specs.values())
     return spec.page_size_bytes * ROPE_SIZE // LATENT_SIZE

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed.utils import get_pp_indices
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from vllm_ascend.attention.deepseek_v4.groups import groups_of, sink_key_bytes
@@ -29,7 +30,6 @@ class CompressedKind(LatentOperatorsKind):
         if sizes := ", ".join(_unsupported_settings(model)):
             yield f"The model {model.model} has {sizes}, which is not supported on Ascend."
         flags = {
-            "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
             "--disable-hybrid-kv-cache-manager": scheduler.disable_hybrid_kv_cache_manager,
             "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
             "--model-impl transformers": model.using_transformers_backend(),
@@ -67,6 +67,20 @@ def _draft_refusals(config: VllmConfig) -> Iterator[str]:
         yield f"{draft.model} holds a DSpark draft in place of MTP. Use the method dspark."
     elif spec.draft_tensor_parallel_size != config.parallel_config.tensor_parallel_size:
         yield "DeepSeek-V4's draft is split as its target is. Remove draft_tensor_parallel_size."
+    elif spec.method != "mtp":
+        yield from _dspark_stage_refusals(config, min(draft.hf_config.dspark_target_layer_ids))
+
+
+def _dspark_stage_refusals(config: VllmConfig, first_read: int) -> Iterator[str]:
+    """vLLM's model passes no layer's states on to a later stage."""
+    num_layers = config.model_config.get_total_num_hidden_layers()
+    pp_size = config.parallel_config.pipeline_parallel_size
+    last_start, _ = get_pp_indices(num_layers, pp_size - 1, pp_size)
+    if first_read < last_start:
+        yield (
+            f"DeepSeek-V4's DSpark draft reads its last {num_layers - first_read} layers, so the "
+            "last pipeline stage must hold them. Use fewer stages, or set VLLM_PP_LAYER_PARTITION."
+        )
 
 
 def _unsupported_settings(model: ModelConfig) -> Iterator[str]:

@@ -85,12 +85,10 @@ class SparseKind(LatentOperatorsKind):
 
     def refusals(self, config: VllmConfig) -> Iterator[str]:
         yield from super().refusals(config)
-        model = config.model_config
-        if sharing_layers(model) and config.parallel_config.pipeline_parallel_size > 1:
-            yield (
-                f"The layers of {model.model} share their indexers' choices, and vLLM does not "
-                "pass those between stages. Remove --pipeline-parallel-size."
-            )
+        try:
+            sharing_layers(config.model_config)
+        except ValueError as error:
+            yield str(error)
 
     def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
         if config.cache_config.cache_dtype == INT8:

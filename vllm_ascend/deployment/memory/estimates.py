@@ -43,7 +43,7 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
         skeleton.balancer.rearranging,
         current_platform.kv_cache_transient_reserve_bytes(config),
     )
-    buffers = skeleton.draft_buffers + _between_stages(skeleton, outputs)
+    buffers = skeleton.draft_buffers + _between_stages(skeleton, num_tokens)
     buffers += skeleton.balancer.buffers
     buffers += 2 * skeleton.exchange.buffer_mib * MiB_bytes
     return _kept(skeleton.config) + images.kept + buffers + peak
@@ -101,12 +101,16 @@ def _kept(config: VllmConfig) -> int:
     return histories + bitmasks + communicators(config) * _hccl_buffers() + ATTENTION_MASK_BYTES
 
 
-def _between_stages(skeleton: Skeleton, outputs: int) -> int:
+def _between_stages(skeleton: Skeleton, num_tokens: int) -> int:
     """A stage's inputs have buffers of their own. torch_npu gives a pair of ranks 20 MB."""
     stage = skeleton.stage
     if not stage.neighbours:
         return 0
-    inputs = outputs if stage.number > 0 else 0
+    inputs = num_tokens * skeleton.received
+    if stage.number > 0:
+        model = skeleton.config.model_config
+        draft_states = skeleton.output_width - model.get_hidden_size()
+        inputs += num_tokens * draft_states * get_dtype_size(model.dtype)
     pair_buffers = 2 * int(os.environ.get("P2P_HCCL_BUFFSIZE") or 20) * MiB_bytes
     # One more communicator returns the samples to the earlier stages.
     return inputs + stage.neighbours * pair_buffers + _hccl_buffers()

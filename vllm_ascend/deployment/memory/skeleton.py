@@ -53,6 +53,7 @@ class Skeleton:
     workspace: int  # What a layer's operator takes on top of those, however few the tokens.
     expert_workspace: int  # The same for routed experts alone, which graphs capture too.
     output_width: int  # Values that the target returns for each token.
+    received: int  # What a pipeline stage gets for each token, besides the states for a draft.
 
 
 def build(config: VllmConfig, stage: Stage, tensor_parallel_size: int | None = None) -> Skeleton:
@@ -111,7 +112,13 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         workspace=max(map(_workspace, layers)),
         expert_workspace=max(map(_expert_workspace, layers)),
         output_width=num_outputs * config.model_config.get_hidden_size(),
+        received=_received_bytes(target, config) if stage.number > 0 else 0,
     )
+
+
+def _received_bytes(target: torch.nn.Module, config: VllmConfig) -> int:
+    one_token = target.make_empty_intermediate_tensors(1, config.model_config.dtype, META)
+    return sum(tensor.nbytes for tensor in one_token.tensors.values())
 
 
 def _own_vocabularies(draft: torch.nn.Module, target: torch.nn.Module) -> Iterator[torch.nn.Module]:

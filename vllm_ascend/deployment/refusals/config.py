@@ -19,13 +19,16 @@ from vllm_ascend.deployment.settings import review
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.graph.modes import has_row_keyed_graphs
-from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES
+from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES, REFUSED
 from vllm_ascend.spec_decode.options import setting_of_drafts, uses_lookup, uses_several_modules
 
 
 def causes(config: VllmConfig) -> Iterator[str]:
     """A sentence for each. A deployment refused here builds no layers, so their causes join in."""
-    if found := list(_causes(config)):
+    model = config.model_config
+    if reason := REFUSED.get(model.architecture):
+        yield f"{model.architecture} is not supported on Ascend: {reason}."
+    elif found := list(_causes(config)):
         yield from found
         yield from _layer_causes(config)
 
@@ -68,7 +71,6 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield from media.causes(model)
     yield from int8_cache.causes(config)
     yield from balancing.causes(config)
-    yield from _block_size_causes(config)
     yield from _size_causes(config)
     yield from _budget_causes(config)
     yield from parallel.causes(config)
@@ -163,14 +165,6 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
     for kind in kinds_of(model):
         for sizes in kind.unsupported_sizes(model):
             yield f"{subject} {model.model} has {sizes}."
-
-
-def _block_size_causes(config: VllmConfig) -> Iterator[str]:
-    cache = config.cache_config
-    holds_states = cache_kind_of(config.model_config).holds_states
-    is_enlarged = holds_states and cache.block_size % BLOCK_SIZE == 0
-    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE and not is_enlarged:
-        yield _unsupported(f"--block-size {cache.block_size}", (BLOCK_SIZE,))
 
 
 def _size_causes(config: VllmConfig) -> Iterator[str]:

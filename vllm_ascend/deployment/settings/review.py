@@ -117,6 +117,12 @@ def review_of(config: VllmConfig) -> Review | None:
     return vars(config).get("ascend_review")
 
 
+def note_ignored(config: VllmConfig, given: str, because: str) -> None:
+    """For a setting that is served with other values, or for other models."""
+    if review := review_of(config):
+        review.notes.append(_ignored(given, because))
+
+
 def drop_kernel_choices(config: VllmConfig) -> None:
     """Whether such a model is served depends on its layers, and not on vLLM's choice."""
     for setting, _ in _chosen_by_vllm(config):
@@ -163,8 +169,12 @@ def _is_unserved(setting: Setting, rule: Refused, config: VllmConfig) -> bool:
 
 def _ignore(setting: Setting, because: str, review: Review) -> None:
     if getattr(setting.owner, setting.name) != setting.default:
-        review.notes.append(f"{setting.flag} is ignored on Ascend: {because}.")
+        review.notes.append(_ignored(setting.flag, because))
         setting.reset()
+
+
+def _ignored(given: str, because: str) -> str:
+    return f"{given} is ignored on Ascend: {because}."
 
 
 def _refusal(setting: Setting, rule: Refused) -> str:

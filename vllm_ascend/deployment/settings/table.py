@@ -164,7 +164,7 @@ TABLE: dict[str, list[Rule]] = {
             cache_hit_alignment_tokens _block_size_resolved _extensible_kv_cache_resolved"""
         ),
         Ignored("kv_sharing_fast_prefill swa_bounded_replay", OTHER_MODELS),
-        Ignored("replayssm_buffer_len", WHOLE_STATES),
+        Ignored("use_replayssm replayssm_buffer_len", WHOLE_STATES),
         Refused(
             "cache_dtype",
             CACHE_DTYPE,
@@ -177,7 +177,6 @@ TABLE: dict[str, list[Rule]] = {
             matters=int8_cache.is_wanted,
         ),
         Refused("mamba_ssm_cache_dtype", WHOLE_STATES, values=("auto", "float32", *FORMATS)),
-        Refused("use_replayssm", WHOLE_STATES),
         Served("kv_offloading_size"),
         Refused("kv_offloading_backend", "LMCache has no build for it", values=("native",)),
         Refused("enable_extensible_kv_cache", "the KV cache is allocated once"),

@@ -119,5 +119,5 @@ def test_the_layers_causes_join_those_of_the_configuration(tmp_path):
     AutoConfig.for_model("gemma2", **shape).save_pretrained(tmp_path)
     layers = run_plan(tmp_path)
     assert layers == "The model's layers use what is not supported on Ascend: a soft cap."
-    both = run_plan(tmp_path, "--block-size", 16)
-    assert both == f"--block-size 16 is not supported on Ascend. Use 128. {layers}"
+    both = run_plan(tmp_path, "--dtype", "float32")
+    assert both.startswith("--dtype float32 is not supported") and both.endswith(layers)

@@ -78,7 +78,6 @@ def test_every_pass_of_mtp_has_graphs_for_what_is_admitted(plan):
         (dict(linear_conv_kernel_dim=3), [], "a convolution of width 3"),
         (dict(linear_value_head_dim=64), [], "delta heads of 32 by 64"),
         (dict(linear_num_key_heads=1), ["-tp", 2], "1 delta key heads"),
-        ({}, ["--use-replayssm"], "--use-replayssm is not supported"),
         ({}, ["--attention-backend", "FLASH_ATTN"], "FLASH_ATTN"),
         (
             dict(num_nextn_predict_layers=0),

@@ -15,7 +15,6 @@ from tests.support.checkpoints import edit_config
         ({"quantization": "fp8"}, "quantization fp8"),
         ({"dtype": "float32"}, "--dtype float32"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
-        ({"block_size": 16}, "--block-size 16"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"attention_backend": "FLASHINFER"}, "--attention-backend FLASHINFER"),
         ({"runner": "pooling"}, "pooling"),

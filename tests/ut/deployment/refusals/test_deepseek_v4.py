@@ -20,7 +20,7 @@ def refusal(model, *flags):
 @pytest.mark.parametrize(
     ("changes", "flags", "words"),
     [
-        ({}, ["-pp", 3], "--pipeline-parallel-size is not supported for DeepSeek-V4"),
+        (deepseek_v4.DSPARK, ["-pp", 3, *drafting("dspark")], "reads its last 2 layers"),
         ({}, ["--disable-hybrid-kv-cache-manager"], "manager is not supported for DeepSeek-V4"),
         ({}, ["--kv-cache-dtype", "bfloat16"], "--kv-cache-dtype is not supported for"),
         (dict(head_dim=256, hc_mult=2), [], "hc_mult 2"),
@@ -46,3 +46,9 @@ def test_int8_where_only_floats_are_served(checkpoints, layer):
     recipe = {f"attn.{layer}": quantised.DYNAMIC} | deepseek_v4.RECIPE
     words = refusal(quantised.modelslim(checkpoints, deepseek_v4.write(checkpoints), recipe))
     assert isinstance(words, str) and layer in words
+
+
+def test_v4_1_is_refused_with_its_reason_alone(tmp_path):
+    config = dict(model_type="deepseek_v41", architectures=["DeepseekV41ForCausalLM"])
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert refusal(tmp_path).endswith("neither takes candidates nor returns scores.")

@@ -27,7 +27,7 @@ FULL = ["--compilation-config", '{"cudagraph_mode": "FULL"}']
             [],
             "head of 64, an index_topk of 4096",
         ),
-        ("glm-5-shared", {}, ["-pp", 2], "share their indexers' choices"),
+        ("v3.2", {"indexer_types": ["shared"] * 3}, [], "none precedes it"),
         (
             "kimi",
             {},

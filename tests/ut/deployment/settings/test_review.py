@@ -46,7 +46,6 @@ REFUSED = {
     "--mm-encoder-attn-dtype": dict(mm_encoder_attn_dtype="fp8"),
     "--kv-cache-dtype": dict(kv_cache_dtype="fp8"),
     "--mamba-ssm-cache-dtype": dict(mamba_ssm_cache_dtype="int8"),
-    "--use-replayssm": dict(use_replayssm=True),
     "--kv-offloading-backend": dict(kv_offloading_size=1, kv_offloading_backend="lmcache"),
     "--enable-extensible-kv-cache": dict(enable_extensible_kv_cache=True),
     "--all2all-backend": dict(all2all_backend="deepep_low_latency"),
@@ -183,6 +182,22 @@ def test_the_plan_notes_an_ignored_flag(checkpoints, flags):
     assert not isinstance(facts, str), facts
     (note,) = facts["notes"]
     assert note.startswith(f"{flags[0].replace('n_c', 'n-c')} is ignored on Ascend: ")
+
+
+@pytest.mark.parametrize(("is_hybrid", "given"), [(False, 32), (False, 256), (True, 200)])
+def test_a_block_size_that_attention_cannot_read(configure, checkpoints, is_hybrid, given):
+    model = hybrids.write(checkpoints) if is_hybrid else checkpoints.target("qwen3")
+    config = configure(model, block_size=given, use_replayssm=True)
+    assert (config.cache_config.block_size, config.cache_config.use_replayssm) == (128, False)
+    assert [line.partition(" is ignored on Ascend: ")[0] for line in notes(config)] == [
+        "--use-replayssm",
+        f"--block-size {given}",
+    ]
+
+
+def test_a_hybrid_keeps_a_larger_block_size(configure, checkpoints):
+    config = configure(hybrids.write(checkpoints), block_size=512)
+    assert config.cache_config.block_size == 512 and not [*notes(config)]
 
 
 def test_a_setting_for_images_is_ignored_without_them(configure, seeing):
