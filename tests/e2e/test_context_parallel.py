@@ -55,9 +55,16 @@ def joining_steps(steps, count):
     ]
 
 
-def test_kimi_k3s_last_prompt_tokens_and_short_prefills_join_verifications(checkpoints):
-    target = kimi.write(checkpoints)
-    speculation, reference = latent_drafts.speculation(checkpoints, "eagle3", target)
+@pytest.mark.parametrize(
+    ("draft", "size", "shape"),
+    [("eagle3", 2, {}), pytest.param("dspark", 4, dict(kda=(("num_heads", 4),)), marks=nightly)],
+    ids=["eagle3", "dspark-on-four"],
+)
+def test_kimi_k3s_last_prompt_tokens_and_short_prefills_join_verifications(
+    checkpoints, draft, size, shape
+):
+    target = kimi.write(checkpoints, **shape)
+    speculation, reference = latent_drafts.speculation(checkpoints, draft, target)
     # A block of states ends at 128, halfway through a block of two ranks' keys. Both end at 256.
     # The target follows these prompts with the token that placeholders hold.
     tails = [block_and_one(checkpoints.models[target], block) for block in (128, 256)]
@@ -66,7 +73,8 @@ def test_kimi_k3s_last_prompt_tokens_and_short_prefills_join_verifications(check
     joining = [*tails, short, tails[0] + more]
     scene = checkpoints, target, speculation, reference, tails, joining
 
-    steps, costs, hits = kimi_k3_steps(*scene, **sharded())
+    ranks = dict(tensor_parallel_size=size, decode_context_parallel_size=size)
+    steps, costs, hits = kimi_k3_steps(*scene, **ranks)
     assert hits == [128, 256, 0, 128]
     assert joining_steps(steps, len(joining)) == [
         ("FULL", 4, 0),
@@ -75,9 +83,9 @@ def test_kimi_k3s_last_prompt_tokens_and_short_prefills_join_verifications(check
         ("PIECEWISE", 4, 0),
     ]
     assert {count for step in steps for count in step.accepted.values()} >= {0, 1, 2}
-    print(len(steps), costs)
     if EXACT:
         whole_steps, whole_costs, _ = kimi_k3_steps(*scene)
+        print("FIGURES", len(steps), costs, whole_costs)
         assert steps == whole_steps
         assert 0 < costs["wait"] <= len(steps) and 0 < costs["update"] == whole_costs["update"]
 

@@ -10,7 +10,6 @@ from tests.e2e.test_quantisation import reload
 from tests.e2e.test_releases import judge_of
 from tests.support import kimi, probe, quantiles, quantised, releases, routed
 from tests.support.engine import EXACT, greedy
-from tests.support.marks import nightly
 from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts
@@ -62,6 +61,7 @@ def test_k3_with_requests_joining_and_crossing_blocks(k3):
     assert sum(chunked_rows) == long_rows * len(kimi.KDA["kda_layers"]) > 0
 
 
+@NIGHTLY
 def test_preemption_and_prefix_hits(k3):
     model, reference, engine = k3
     shared, *others = random_prompts([256, 110, 112, 114, 116, 9], seed=2)
@@ -110,6 +110,7 @@ def test_a_promise_of_states_in_mid_prefill_would_spoil_prefix_hits(checkpoints)
     assert not prefix_hit_is_right(checkpoints, worker_cls=worker)
 
 
+@NIGHTLY
 def test_kimi_linear_with_ngram_and_hits_inside_a_block(checkpoints):
     """Such a hit copies the block, and so must copy its narrow plane too."""
     target = kimi.write(checkpoints, "linear")
@@ -199,7 +200,8 @@ def int8_layers(worker):
     return {name.split(".")[-2] for name, weight in parameters if weight.dtype == torch.int8}
 
 
-@pytest.mark.parametrize("options", [{}, nightly(TP2 | EXPERT_PARALLEL)], ids=["one", "two"])
+@NIGHTLY
+@pytest.mark.parametrize("options", [{}, TP2 | EXPERT_PARALLEL], ids=["one", "two"])
 def test_k3_in_w4a8_with_float_gates_beside_int8_projections(checkpoints, options):
     source = kimi.write(checkpoints)
     target = quantised.modelslim(checkpoints, source, kimi.RECIPE, dtype=torch.bfloat16)

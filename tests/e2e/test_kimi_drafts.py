@@ -25,10 +25,10 @@ PROMPTS = [SHORT[0], LONG, SHORT[1], LONG[:170]]
 LAYER_IDS = [0, 3, 4]
 
 
-def specforge_dspark(folder, target):
+def specforge_dspark(folder, target, layer_ids=LAYER_IDS):
     """As RadixArk's, which says nothing of its stream."""
-    draft, tensors = trainers.block_draft(LAYER_IDS, "vanilla", normed=False)
-    options = dict(mask_token_id=MASK, target_layer_ids=LAYER_IDS, projector_type="dspark")
+    draft, tensors = trainers.block_draft(layer_ids, "vanilla", normed=False)
+    options = dict(mask_token_id=MASK, target_layer_ids=layer_ids, projector_type="dspark")
     config = trainers.qwen3("DSparkDraftModel", block_size=3, dflash_config=options)
     trainers.save(folder, config | dict(markov_rank=trainers.RANK), tensors)
     return draft
@@ -55,6 +55,8 @@ DRAFTS = {
     "latent-eagle3": (lambda *given: latent_drafts.eagle3(*given, LAYER_IDS), False),
     "latent-dflash": (lambda *given: latent_drafts.dflash(*given, [0, 3]), False),
     "specforge-dspark": (specforge_dspark, True),
+    # The first of two pipeline stages ends with layer 2.
+    "specforge-dspark-between-stages": (lambda *given: specforge_dspark(*given, [0, 2, 4]), True),
     "dflash-attn-res": (lambda *given: dflash(*given, aux_hidden_stream="attn_res"), True),
     "dflash": (dflash, False),
     "speculators-dspark": (
@@ -84,12 +86,11 @@ def assert_reads_its_stream(checkpoints, folder, target, kind, is_rotated=False,
     assert right < tolerance(EXACT) and wrong > tolerance(False)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [kind if kind == "latent-dspark" else pytest.param(kind, marks=NIGHTLY) for kind in DRAFTS],
-)
+@NIGHTLY
+@pytest.mark.parametrize("kind", DRAFTS)
 def test_a_draft_gets_the_stream_that_it_was_trained_on(checkpoints, tmp_path, kind):
-    assert_reads_its_stream(checkpoints, tmp_path / "draft", kimi.write(checkpoints), kind)
+    stages = dict(pipeline_parallel_size=2 if kind.endswith("stages") else 1)
+    assert_reads_its_stream(checkpoints, tmp_path / "d", kimi.write(checkpoints), kind, **stages)
 
 
 @NIGHTLY

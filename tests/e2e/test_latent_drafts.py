@@ -17,7 +17,7 @@ from tests.support.reference import (
 from tests.support.routed import answers_joining
 from tools.bench.steps import measure
 
-nightly = pytest.mark.nightly
+pytestmark = pytest.mark.nightly
 LONG, *SHORT = random_prompts([300, 5, 40, 1], seed=3)
 # The first long one passes the token budget and is expanded, and the second shares two blocks.
 PROMPTS = [SHORT[0], LONG, *SHORT[1:], LONG[:280]]
@@ -39,10 +39,10 @@ def drop_windows(worker):
     ("kind", "options"),
     [
         ("eagle3", {}),
-        pytest.param("dspark", {}, marks=nightly),
-        pytest.param("dflash", {}, marks=nightly),
-        pytest.param("eagle3-normed", dict(tensor_parallel_size=2), marks=nightly),
-        pytest.param("dspark-causal", dict(tensor_parallel_size=2), marks=nightly),
+        ("dspark", {}),
+        ("dflash", {}),
+        ("eagle3-normed", dict(tensor_parallel_size=2)),
+        ("dspark-causal", dict(tensor_parallel_size=2)),
     ],
     ids=["eagle3", "dspark", "dflash", "eagle3-normed-tp2", "dspark-causal-tp2"],
 )
@@ -63,7 +63,6 @@ def test_draft_logits_in_graphs(checkpoints, kind, options):
     assert error < tolerance(EXACT)
 
 
-@nightly
 def test_a_wrong_mask_shows_in_an_eager_drafts_logits(checkpoints):
     target = latent.write(checkpoints, "kimi")
     config, reference = latent_drafts.speculation(checkpoints, "dflash", target)
@@ -82,7 +81,6 @@ def test_a_wrong_mask_shows_in_an_eager_drafts_logits(checkpoints):
         assert error() > tolerance(False)
 
 
-@nightly
 @torch.no_grad()
 def test_dflash2_drafts_what_its_selector_does(checkpoints):
     target = latent.write(checkpoints, "kimi")
@@ -102,7 +100,6 @@ def test_dflash2_drafts_what_its_selector_does(checkpoints):
     assert same and sum(same) >= len(same) * (1 if EXACT else 0.8)
 
 
-@nightly
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_the_plan_counts_what_an_engine_takes(checkpoints, kind):
     target = latent.write(checkpoints, "kimi", num_attention_heads=16, num_key_value_heads=16)

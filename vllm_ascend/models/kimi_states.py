@@ -1,15 +1,25 @@
 """The states that Kimi-K3 gives a draft: running sums, or the mixtures that its layers read."""
 
+from bisect import bisect_left
+from typing import Any
+
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.models.kimi_k3.xpu import linear as upstream
+from vllm.sequence import IntermediateTensors
 
 from vllm_ascend.checkpoints.trainers import MIXTURE
 
 
 class KimiDecoder(upstream.KimiLinearModel):
-    """vLLM's model for XPUs has only the sums."""
+    """vLLM's model for XPUs has only the sums, and passes none on to the next pipeline stage.
+
+    A mixture needs the weights of the layer that reads it. So the state between two stages is
+    taken by the later one, and not by the earlier as in vLLM's other models.
+    """
+
+    supports_aux_hidden_states_over_pp = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -19,6 +29,29 @@ class KimiDecoder(upstream.KimiLinearModel):
             self.config.attn_res_block_size is not None
             and getattr(draft_config, "aux_hidden_stream", None) == MIXTURE
         )
+        self._taken_states: list[Tensor] = []  # In the current forward pass.
+
+    def _is_for_next_stage(self, layer_idx: int) -> bool:
+        return layer_idx == self.end_layer < len(self.layers)
+
+    @override
+    def _cache_aux_pp_layout(self) -> None:
+        self._aux_slot_base_cached = bisect_left(self.aux_hidden_state_layers, self.start_layer)
+
+    @override
+    def aux_hidden_state_slot_keys(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        received, sent = super().aux_hidden_state_slot_keys()
+        if any(map(self._is_for_next_stage, self.aux_hidden_state_layers)):
+            sent = sent[:-1]
+        return received, sent
+
+    @override
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(*args, **kwargs)
+        taken_states, self._taken_states = self._taken_states, []
+        if isinstance(output, IntermediateTensors):
+            output.tensors.update(self.pack_local_aux_hidden_states(taken_states))
+        return output
 
     @override
     def _maybe_add_hidden_state(
@@ -29,8 +62,10 @@ class KimiDecoder(upstream.KimiLinearModel):
         residual: Tensor | None,
     ) -> list[Tensor]:
         """`residual` holds the finished blocks' sums. Before the first layer there are none."""
-        is_read = layer_idx in self.aux_hidden_state_layers
-        if not (self._gives_mixtures and is_read and residual is not None):
+        self._taken_states = aux_hidden_states
+        if layer_idx not in self.aux_hidden_state_layers or self._is_for_next_stage(layer_idx):
+            return aux_hidden_states
+        if not self._gives_mixtures or residual is None:
             return super()._maybe_add_hidden_state(
                 aux_hidden_states, layer_idx, hidden_states, residual
             )

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from tests.support import kimi, moonvit, quantised, releases
-from tests.support.manual import serve_commands
+from tests.support.manual import commands
 from tests.support.planning import run_plan
 from vllm_ascend.checkpoints.schemes import MODELSLIM, SCHEMES
 
-COMMANDS = serve_commands("Kimi-Linear and Kimi-K3")
+LINEAR_FLAGS, K3_FLAGS, SHARDED_K3_FLAGS = (
+    words[3:] for words in commands("models.md", "Kimi-Linear and Kimi-K3")
+)
 # Which parameters every rank holds whole.
 WHOLE = r"q_a_proj|kv_a_proj|[fg]_a_proj|norm|res_proj|\.gate\.|routed_expert_"
 BITS = {"FLOAT": 16, quantised.DYNAMIC: 8, quantised.W4A8: 4}
@@ -48,27 +50,23 @@ def share_of_a_rank(sizes, num_experts, tp, dp):
     return total / 2**30
 
 
-def test_the_manual_has_a_command_for_each():
-    assert [*COMMANDS] == ["moonshotai/Kimi-Linear-48B-A3B-Instruct", "Kimi-K3-w4a8"]
-
-
 @pytest.mark.nightly
 @pytest.mark.parametrize(
-    ("name", "kind", "text", "recipe"),
+    ("flags", "kind", "text", "recipe"),
     [
-        ("moonshotai/Kimi-Linear-48B-A3B-Instruct", "linear", kimi.PUBLISHED_LINEAR, {}),
-        ("Kimi-K3-w4a8", "k3", kimi.PUBLISHED_K3, kimi.RECIPE),
+        (LINEAR_FLAGS, "linear", kimi.PUBLISHED_LINEAR, {}),
+        (K3_FLAGS, "k3", kimi.PUBLISHED_K3, kimi.RECIPE),
     ],
     ids=["linear", "k3"],
 )
-def test_the_command_fits_and_its_weights_add_up(tmp_path, name, kind, text, recipe):
-    sizes, flags = describe(tmp_path, text, kind, recipe), COMMANDS[name]
+def test_the_command_fits_and_its_weights_add_up(tmp_path, flags, kind, text, recipe):
+    sizes = describe(tmp_path, text, kind, recipe)
     tower_bytes = moonvit.describe_published(tmp_path) if kind == "k3" else 0
     facts = run_plan(tmp_path, "--chip", "a3", *flags, "--tokenizer-mode", "hf")
     assert isinstance(facts, dict), facts
     tp, dp = (int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp"))
     expected = share_of_a_rank(sizes, text["num_experts"], tp, dp) + tower_bytes / 2**30
-    print(name, facts["memory"], facts["limits"], expected)
+    print(kind, facts["memory"], facts["limits"], expected)
     # The sum leaves out the scales, and the buffer of the attention residuals.
     assert expected <= facts["memory"]["weights_gib"] <= 1.05 * expected
     assert not facts["limits"]

@@ -81,11 +81,15 @@ FLAGS = ["--chip", "a3", "--enable-expert-parallel", "--mm-encoder-tp-mode", "da
 FLAGS += ["--tokenizer-mode", "hf", "--compilation-config", '{"cudagraph_mode":"FULL_DECODE_ONLY"}']
 
 
+def write_draft(folder, config):
+    (folder / "draft").mkdir(exist_ok=True)
+    (folder / "draft/config.json").write_text(json.dumps(config))
+    return str(folder / "draft")
+
+
 def plan(folder, draft, tokens, *flags):
     if draft:
-        (folder / "draft").mkdir(exist_ok=True)
-        (folder / "draft/config.json").write_text(json.dumps(draft))
-        speculation = dict(model=str(folder / "draft"), num_speculative_tokens=tokens)
+        speculation = dict(model=write_draft(folder, draft), num_speculative_tokens=tokens)
         flags = (*flags, "--speculative-config", json.dumps(speculation))
     facts = run_plan(folder, *FLAGS, *flags)
     assert isinstance(facts, dict), facts
@@ -101,6 +105,18 @@ def test_k3_with_its_tower_and_each_draft(tmp_path):
     for name, draft in K3_DRAFTS.items():
         mlps = draft["num_hidden_layers"] * 3 * WIDTH * draft["intermediate_size"] * 2 / 16
         assert mlps / 2**30 < plan(tmp_path, draft, 7, *flags) - alone < 2, name
+
+
+def test_the_manuals_command_for_k3_under_context_parallelism(tmp_path):
+    test_plan_kimi.describe(tmp_path, kimi.PUBLISHED_K3, "k3", kimi.RECIPE)
+    moonvit.describe_published(tmp_path)
+    name = "Inferact/Kimi-K3-DSpark"
+    draft = write_draft(tmp_path, K3_DRAFTS[name])
+    flags = [word.replace(name, draft) for word in test_plan_kimi.SHARDED_K3_FLAGS]
+    facts = run_plan(tmp_path, "--chip", "a3", *flags, "--tokenizer-mode", "hf")
+    assert isinstance(facts, dict), facts
+    print("FIGURES", facts["memory"], facts["limits"])
+    assert not facts["limits"]
 
 
 def test_k25_with_its_tower_and_the_latent_eagle3(tmp_path):
