@@ -67,6 +67,14 @@ DRAFTS = {
 }
 
 
+def watch_compiles(worker):
+    """vLLM only logs an earlier stage's error, so jit_monitor_mode cannot fail a test there."""
+    from vllm.utils import jit_monitor
+
+    worker.late_kernels = []
+    jit_monitor._handle_jit_event = lambda fn_name, **_: worker.late_kernels.append(fn_name)
+
+
 def assert_reads_its_stream(checkpoints, folder, target, kind, is_rotated=False, **options):
     model = checkpoints.models[target]
     write, reads_mixtures = DRAFTS[kind]
@@ -77,7 +85,9 @@ def assert_reads_its_stream(checkpoints, folder, target, kind, is_rotated=False,
         model=str(folder), num_speculative_tokens=3, draft_sample_method="probabilistic"
     )
     with start(target, speculation, **kimi.ENGINE_OPTIONS, **options) as engine:
+        engine.on_workers(watch_compiles)
         steps, _ = assert_joining(model, engine, PROMPTS, tokens=8)
+        assert not any(engine.on_workers(lambda worker: worker.late_kernels))
         drafts = dict([*engine.drafts().items()][::2])
     assert {"FULL", "PIECEWISE"} <= {mode for mode, *_ in steps}
     right = worst_draft_error(reference, View(model, reads_mixtures), drafts)

@@ -72,6 +72,9 @@ def warm_up_updates(runner: "GPUModelRunner") -> None:
             num_rejected=num_rejected,
             draft_tokens=draft_tokens,
         )
+    # After a chunk that does not end its prompt, a hybrid is given a count and not a tensor.
+    no_request = torch.full((1,), -1, dtype=torch.int64, device=runner.device)
+    runner.model_state.postprocess_state(no_request, 0)  # type: ignore[arg-type]
 
 
 def in_every_stage(names: set[str]) -> set[str]:
