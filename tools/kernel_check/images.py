@@ -9,7 +9,6 @@ from tools.kernel_check.step import EPS, MODEL_LEN, REQUESTS, TOKENS, Step, tens
 from vllm_ascend.kernels.layers.norm_rotary import split_norm_rotate
 from vllm_ascend.kernels.layers.rotary import rotate
 from vllm_ascend.kernels.runner.mrope_positions import offset_positions
-from vllm_ascend.ops.vision import GridAngles
 
 POSITIONS = tensor(int64, 3, TOKENS + 1)
 QWEN3_VL_8B = Heads(32, 8, 128)
@@ -46,13 +45,16 @@ def launch_all() -> None:
 def _grid_rotary(num_heads: int, head_size: int, dtype: torch.dtype) -> None:
     """MoonViT's, for K3's largest picture."""
     num_patches = 66_564
-    angles = GridAngles(
+    query, key, _ = tensor(dtype, num_patches, 3 * num_heads * head_size).chunk(3, dim=-1)
+    rotate(
         positions=tensor(int64, 2, num_patches),
+        query=query,
+        key=key,
         cos_sin_cache=tensor(float32, 512, head_size),
+        head_size=head_size,
+        is_neox=False,
         axes=tensor(float32, head_size // 2),
     )
-    query, key, _ = tensor(dtype, num_patches, 3 * num_heads * head_size).chunk(3, dim=-1)
-    angles.rotate(query, key)
 
 
 def _fused(heads: Heads, dtype: torch.dtype, rotary_dim: int, gated: bool) -> None:
