@@ -42,6 +42,7 @@ from tools.kernel_check import (
     latent,
     lookup,
     parallel,
+    pooled,
     rotary,
     shards,
 )
@@ -82,6 +83,7 @@ def launches() -> list[Launch]:
         kimi.launch_all()
         inkling.launch_all()
         deepseek_v4.launch_all()
+        pooled.launch_all()
         for drafts in (0, *DRAFT_COUNTS):
             _inputs(Step(drafts))
         _staged_writes(Step(DRAFTS))

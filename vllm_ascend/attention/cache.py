@@ -17,7 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from vllm_ascend.attention.dense import limits
 from vllm_ascend.attention.kind import LayerConfigs
-from vllm_ascend.attention.kinds import cache_kind_of
+from vllm_ascend.attention.kinds import cache_kind_of, kinds_of
 
 KEEPING_CONNECTORS = ("OffloadingConnector", "MooncakeStoreConnector")
 
@@ -72,7 +72,8 @@ def _with_whole_window(group: KVCacheGroup) -> KVCacheGroup:
 def allocated_bytes(config: VllmConfig, groups: list[KVCacheGroup], num_blocks: int) -> int:
     """The cache's allocation, and what grows beside it."""
     size = place_layers(config, groups, num_blocks).kv_cache_tensors[0].size
-    return size + num_blocks * cache_kind_of(config.model_config).bytes_beside_block(groups)
+    beside = sum(kind.bytes_beside_block(groups) for kind in kinds_of(config.model_config))
+    return size + num_blocks * beside
 
 
 def max_num_blocks(config: VllmConfig, groups: list[KVCacheGroup]) -> int | None:

@@ -61,6 +61,10 @@ class AttentionKind(ABC):
         """What a graph holds for each operator, in the order of their first calls."""
         return []
 
+    def bytes_beside_block(self, groups: list[KVCacheGroup]) -> int:
+        """What its layers allocate for each block of the cache, outside the cache's own memory."""
+        return 0
+
     # The KV cache. Where a model has several kinds, the first of them decides these.
 
     # Each layer's keys, and then its values.
@@ -84,10 +88,6 @@ class AttentionKind(ABC):
                     layers[name] = replace(layer, manager_config=FullAttentionManager.config())
             unify_hybrid_kv_cache_specs(layers)
         return as_vllm_does(layers)
-
-    def bytes_beside_block(self, groups: list[KVCacheGroup]) -> int:
-        """What its layers allocate for each block of the cache, outside the cache's own memory."""
-        return 0
 
 
 class AscendLayer:

@@ -10,11 +10,13 @@ from vllm_ascend.attention.deepseek_v4.kind import CompressedKind
 from vllm_ascend.attention.dense.kind import DenseKind
 from vllm_ascend.attention.kind import AscendLayer, AttentionKind
 from vllm_ascend.attention.latent.kind import LatentKind, SparseKind
+from vllm_ascend.attention.pooled.kind import PooledKind
 from vllm_ascend.attention.recurrent.kind import GatedDeltaKind
 
 # A kind that arranges the KV cache in its own way comes before those that it may stand beside.
 KINDS: tuple[AttentionKind, ...] = (
     GatedDeltaKind(),
+    PooledKind(),
     BiasedKind(),
     DenseKind(),
     LatentKind(),

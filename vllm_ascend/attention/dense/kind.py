@@ -8,6 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_ascend.attention.dense import limits
 from vllm_ascend.attention.kind import AttentionKind
+from vllm_ascend.attention.pooled.indexer import pools_keys
 
 
 def flash_flag(config: VllmConfig) -> str | None:
@@ -33,7 +34,7 @@ class DenseKind(AttentionKind):
     features = ("decoder attention", "a sliding window")
 
     def is_used_by(self, model: ModelConfig) -> bool:
-        return not model.use_mla
+        return not model.use_mla and not pools_keys(model)
 
     def unsupported_sizes(self, model: ModelConfig) -> Iterator[str]:
         if (head_size := model.get_head_size()) not in (0, *limits.HEAD_SIZES):

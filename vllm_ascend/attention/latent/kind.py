@@ -8,6 +8,7 @@ from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.dense.kind import backend_refusals
 from vllm_ascend.attention.kind import AttentionKind
 from vllm_ascend.attention.latent import limits, shards
+from vllm_ascend.attention.pooled.indexer import pools_keys
 from vllm_ascend.checkpoints.indexers import sharing_layers
 from vllm_ascend.device.chips import MAX_REQUESTS
 
@@ -81,7 +82,8 @@ class SparseKind(LatentOperatorsKind):
     has_int8_cache = True
 
     def is_used_by(self, model: ModelConfig) -> bool:
-        return model.use_mla and has_indexer(model) and not compresses_keys(model)
+        scores_tokens = not compresses_keys(model) and not pools_keys(model)
+        return model.use_mla and has_indexer(model) and scores_tokens
 
     def refusals(self, config: VllmConfig) -> Iterator[str]:
         yield from super().refusals(config)

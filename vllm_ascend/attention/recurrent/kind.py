@@ -8,6 +8,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayout
 from vllm_ascend.attention.dense.kind import flash_flag
 from vllm_ascend.attention.kind import AttentionKind, Grouping, LayerConfigs
 from vllm_ascend.attention.latent.kind import has_indexer
+from vllm_ascend.attention.pooled.indexer import pools_keys
 from vllm_ascend.attention.recurrent.groups import group_hybrid
 
 
@@ -23,7 +24,7 @@ class GatedDeltaKind(AttentionKind):
         return model.is_hybrid
 
     def unsupported_sizes(self, model: ModelConfig) -> Iterator[str]:
-        if model.use_mla and has_indexer(model):
+        if model.use_mla and has_indexer(model) and not pools_keys(model):
             yield "an indexer beside recurrent layers, which is not supported on Ascend"
 
     def refusals(self, config: VllmConfig) -> Iterator[str]:

@@ -10,12 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_ascend.attention.latent.phases import PHASES, TILE, fill, phase_lengths, row_by_phase
 from vllm_ascend.kernels.layers.tiling import token_grid
 
 BLOCK_SIZE = tl.constexpr(16)  # Keys in a page. It is the operator's smallest.
 INDEX_BLOCK_SIZE = tl.constexpr(64)  # The indexer's keys are a quarter as wide.
-PHASES = tl.constexpr(4)  # Tokens in an entry that the indexer scores.
-TILE = tl.constexpr(256)
 
 
 @triton.jit
@@ -30,35 +29,11 @@ def _load_request(query_start_loc_ptr, seq_lens_ptr, request, max_seq_len, WINDO
 
 
 @triton.jit
-def _phase_start(query_len, phase):
-    return phase * (query_len // PHASES) + tl.minimum(phase, query_len % PHASES)
-
-
-@triton.jit
-def row_by_phase(query_start_loc_ptr, request, token):
-    """The indexer lets each row see one key more than the last, as every fourth token here does.
-
-    So it is given a request's tokens as four requests.
-    """
-    query_start = tl.load(query_start_loc_ptr + request)
-    query_len = tl.load(query_start_loc_ptr + request + 1) - query_start
-    index = token - query_start
-    return (query_start + _phase_start(query_len, index % PHASES) + index // PHASES).to(tl.int64)
-
-
-@triton.jit
 def _copy_pages(source_ptr, available, target_ptr, count):
     for start in range(0, count, TILE):
         lanes = start + tl.arange(0, TILE)
         pages = tl.load(source_ptr + lanes, mask=lanes < tl.minimum(available, count), other=0)
         tl.store(target_ptr + lanes, pages, mask=lanes < count)
-
-
-@triton.jit
-def _fill(target_ptr, first, end, value):
-    for start in range(first, end, TILE):
-        lanes = start + tl.arange(0, TILE)
-        tl.store(target_ptr + lanes, tl.zeros((TILE,), tl.int32) + value, mask=lanes < end)
 
 
 @triton.jit(
@@ -102,9 +77,9 @@ def layout_kernel(
         query_start, query_len, seq_len, first_page, window_pages = _load_request(
             query_start_loc_ptr, seq_lens_ptr, request, max_seq_len, WINDOW
         )
-        _fill(token_to_req_ptr, query_start, query_start + query_len, request)
+        fill(token_to_req_ptr, query_start, query_start + query_len, request)
         if request == num_reqs - 1:
-            _fill(token_to_req_ptr, query_start + query_len, num_tokens, -1)
+            fill(token_to_req_ptr, query_start + query_len, num_tokens, -1)
         pages_ptr = block_table_ptr + request * block_table_stride
         kv_len = (1 + window_pages) * BLOCK_SIZE
         tl.store(pages_ptr, 0)
@@ -119,10 +94,7 @@ def layout_kernel(
         if index_block_table_ptr is not None:
             for phase in range(PHASES):
                 phase_request = request * PHASES + phase
-                phase_end = _phase_start(query_len, phase + 1)
-                phase_len = phase_end - _phase_start(query_len, phase)
-                phase_kv_len = (seq_len - query_len + phase + 1) // PHASES + phase_len - 1
-                phase_kv_len = tl.where(phase_len > 0, phase_kv_len, 0)
+                phase_end, phase_kv_len = phase_lengths(seq_len - query_len, query_len, phase)
                 tl.store(phase_query_ends_ptr + phase_request, query_start + phase_end)
                 tl.store(phase_kv_lens_ptr + phase_request, phase_kv_len)
                 _copy_pages(
@@ -195,7 +167,7 @@ def list_keys_kernel(
                 count += num_entries
             # The operator reads no more of a list than the request has keys (its arch22 kernel).
             list_end = tl.minimum(sparse_indices_stride, tl.load(kv_lens_ptr + request))
-            _fill(list_ptr, count, list_end, -1)
+            fill(list_ptr, count, list_end, -1)
 
 
 class Layout(NamedTuple):

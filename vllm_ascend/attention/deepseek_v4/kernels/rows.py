@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_ascend.attention.deepseek_v4.kernels.keys import BLOCK_SIZE, Layout, row_by_phase
+from vllm_ascend.attention.deepseek_v4.kernels.keys import BLOCK_SIZE, Layout
 from vllm_ascend.attention.latent import limits
+from vllm_ascend.attention.latent.phases import row_by_phase
 from vllm_ascend.kernels.layers.head_math import load_angles, rotate_pairs
 from vllm_ascend.kernels.layers.tiling import check_positions, token_and_head_grid
 

@@ -15,6 +15,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     layers,
     lookup,
     mc2,
+    pooled,
     recurrent,
     sampling,
     shards,
