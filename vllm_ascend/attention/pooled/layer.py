@@ -24,7 +24,7 @@ from vllm_ascend.attention.latent.limits import (
     ROPE_SIZE,
     WORKSPACE_BYTES,
 )
-from vllm_ascend.attention.latent.sparse import attend_to, best_keys
+from vllm_ascend.attention.latent.sparse import Batch, attend_to, best_keys
 from vllm_ascend.attention.pooled.backend import PooledBackend, PooledStep
 from vllm_ascend.attention.pooled.indexer import indexer_of
 from vllm_ascend.attention.pooled.kernels.lists import Layout, lay_out, list_groups, list_width
@@ -57,7 +57,8 @@ def select_groups(
 ) -> Tensor:
     """The model's scales are left out: they are positive, and only the order counts."""
     keys = cache.view(-1, GROUPS, INDEX_SIZE)
-    return list_groups(layout, best_keys(query, weights, keys, layout.phases, top_k))
+    phases = Batch(layout.phase_query_ends, layout.phase_kv_lens, layout.phase_block_table)
+    return list_groups(layout, best_keys(query, weights, keys, phases, top_k))
 
 
 def attend_to_groups(
@@ -76,8 +77,9 @@ def attend_to_groups(
     """
     latents = cache.view(len(cache), -1, 1, LATENT_SIZE)
     query_rows = query.view(len(sparse_indices), -1, LATENT_SIZE)
+    batch = Batch(layout.query_ends, layout.kv_lens, layout.block_table)
     attn_output = attend_to(
-        sparse_indices, (query_rows, zero_query), (latents, zero_keys), layout.batch, scale, NO_MASK
+        sparse_indices, (query_rows, zero_query), (latents, zero_keys), batch, scale, NO_MASK
     )
     return attn_output.view_as(query)
 

@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_ascend.attention.latent.phases import PHASES, TILE, fill, phase_lengths, row_by_phase
-from vllm_ascend.attention.latent.sparse import Batch
 from vllm_ascend.attention.pooled.kernels.places import (
     BLOCK_SIZE,
     GROUP_SIZE,
@@ -145,8 +144,14 @@ class Layout(NamedTuple):
     max_seq_len: int
     num_kv_heads: int
     token_to_req: Tensor  # Padding has -1.
-    batch: Batch  # The sparse operator's, in which a token has a row for each KV head.
-    phases: Batch  # The indexer's.
+    # The sparse operator's batch, in which a token has a row for each KV head.
+    query_ends: Tensor
+    kv_lens: Tensor
+    block_table: Tensor
+    # The indexer's batch, with a request for each phase.
+    phase_query_ends: Tensor
+    phase_kv_lens: Tensor
+    phase_block_table: Tensor
 
 
 def lay_out(
@@ -167,8 +172,12 @@ def lay_out(
         max_seq_len=min(block_table.shape[1], phase_block_table.shape[1]) * BLOCK_SIZE.value,
         num_kv_heads=num_kv_heads,
         token_to_req=new(num_tokens),
-        batch=Batch(new(num_reqs), new(num_reqs), block_table),
-        phases=Batch(new(num_phases), new(num_phases), phase_block_table[:num_phases]),
+        query_ends=new(num_reqs),
+        kv_lens=new(num_reqs),
+        block_table=block_table,
+        phase_query_ends=new(num_phases),
+        phase_kv_lens=new(num_phases),
+        phase_block_table=phase_block_table[:num_phases],
     )
     pooled_layout_kernel[token_grid(num_reqs)](
         query_start_loc_ptr=query_start_loc,
@@ -176,10 +185,10 @@ def lay_out(
         block_table_ptr=block_table,
         block_table_stride=block_table.stride(0),
         token_to_req_ptr=layout.token_to_req,
-        query_ends_ptr=layout.batch.query_ends,
-        kv_lens_ptr=layout.batch.kv_lens,
-        phase_query_ends_ptr=layout.phases.query_ends,
-        phase_kv_lens_ptr=layout.phases.kv_lens,
+        query_ends_ptr=layout.query_ends,
+        kv_lens_ptr=layout.kv_lens,
+        phase_query_ends_ptr=layout.phase_query_ends,
+        phase_kv_lens_ptr=layout.phase_kv_lens,
         phase_block_table_ptr=phase_block_table,
         phase_block_table_stride=phase_block_table.stride(0),
         num_reqs=num_reqs,
