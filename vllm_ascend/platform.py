@@ -43,7 +43,9 @@ class AscendPlatform(Platform):
     @property
     @override
     def supported_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16]
+        # Without fp32, vLLM would round a pooler's scores to 16 bits, and a reranker's would tie.
+        # It is never chosen for a whole model, and --dtype float32 is refused.
+        return [torch.bfloat16, torch.float16, torch.float32]
 
     @classmethod
     @override
@@ -123,7 +125,10 @@ class AscendPlatform(Platform):
     def validate_request(
         cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
     ) -> None:
-        params = cast("SamplingParams", params)  # Pooling is refused at start-up.
+        from vllm import SamplingParams
+
+        if not isinstance(params, SamplingParams):
+            return
         if cls._logprob_limits:
             cls._logprob_limits.check(params)
         if cls._disaggregated_role:

@@ -129,7 +129,6 @@ NEEDS_NO_ROW = {
 # These have a row for a change that `changes_another_object` cannot see.
 UNSEEN_CHANGES = {
     "models/mtp.py": "A subclass of vLLM's sets it on `self`.",
-    "worker/steps.py": "A subclass of vLLM's sets it on `self`.",
     "worker/worker.py": "A subclass of vLLM's sets it on `self`.",
     "transfer/connectors.py": "It sets a dictionary's keys.",
     "checkpoints/trainers.py": "It calls the configuration's `update`.",

@@ -32,6 +32,7 @@ LEFTOVERS = (
     r"\.(attn|attention)\.(masked_)?bias$",
 )
 DRAFT_LEFTOVERS = (r"(^|\.)confidence_head\.",)  # Only adaptive verification reads it.
+POOLING_LEFTOVERS = (r"(^|\.)(lm_head|head|unembed)\.",)  # A pooler replaces the head.
 # A target may not have built these parts. vLLM would stop at some, so it never sees them.
 SPARE_PARTS = (
     r"(^|\.)mtp(_layers)?\.",
@@ -181,6 +182,8 @@ class _Account:
         patterns = set(LEFTOVERS)
         if self._is_draft:
             patterns.update(DRAFT_LEFTOVERS)
+        if self._config.runner_type == "pooling":
+            patterns.update(POOLING_LEFTOVERS)
         for module in self._model.modules():
             # transformers' modules list their own, and so do ours.
             patterns.update(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
@@ -205,7 +208,9 @@ class _Account:
         # An attention layer's own parameters are cache scales, with defaults. A recurrent layer's
         # are its decay.
         is_scale = isinstance(layer, AttentionLayerBase) and not isinstance(layer, MambaBase)
-        if not self._whole or is_scale:
+        # vLLM reads sentence-transformers' Dense modules from their own files, as it builds them.
+        is_projector = re.search(r"(^|\.)pooler\..*\.projector\.", name) is not None
+        if not self._whole or is_scale or is_projector:
             return True
         # A draft takes these from its target, the head only if their vocabularies are the same.
         shared = ["embed_tokens", "mask_embedding"]
@@ -220,7 +225,9 @@ class _Account:
         for name, parameter in parameters.items():
             contents = self._flow.contents(parameter)
             written = sum(count for count, _ in contents.writes.values())
-            if written >= get_tensor_load_numel(parameter):
+            if _is_score(name) and written and not contents.sources:
+                short["lm_head.weight"] = set()  # A reranker's score was cut from an empty head.
+            elif written >= get_tensor_load_numel(parameter):
                 full[name] = contents.sources
             elif written or not self._is_optional(name):
                 short[name] = contents.sources
@@ -256,7 +263,8 @@ class _Account:
         used: Counter[str] = Counter()
         for name, place in places.items():
             layer = self._layer_of(name)
-            if isinstance(layer, LinearBase):
+            # A reranker's score is made of two rows of the head, or of a tied embedding.
+            if isinstance(layer, LinearBase) and not _is_score(name):
                 for count, sources in self._flow.contents(place).writes.values():
                     used.update(dict.fromkeys(sources, count * layer.tp_size))
         return {name for name, size in self._sizes.items() if used.get(name, math.inf) < size}
@@ -274,6 +282,10 @@ def _absent(parameter: str, sources: set[str], full: dict[str, set[str]]) -> set
     if sources:
         return {f"part of {parameter} (it has {listed(sources)})"}
     return {parameter}
+
+
+def _is_score(parameter: str) -> bool:
+    return parameter.split(".")[-2:] == ["score", "weight"]
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

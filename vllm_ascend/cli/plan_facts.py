@@ -149,6 +149,7 @@ def _host_memory(config: VllmConfig, stages: list[Account]) -> Facts:
 
 def _graphs(plan: Plan, chip: Chip) -> Facts:
     deployment = plan.deployment
+    padded_decodes = [] if deployment.pools else plan.padded_rows()
     return {
         "chip": chip.name,
         "max_num_seqs": deployment.max_num_seqs,
@@ -158,10 +159,10 @@ def _graphs(plan: Plan, chip: Chip) -> Facts:
         "requests_with_graphs": plan.covered,
         "target_graphs": [asdict(graph) for graph in plan.target_graphs],
         "draft_graphs": [asdict(graph) for graph in plan.draft_graphs],
-        "padding": plan.padding,
+        "padding": None if deployment.pools else plan.padding,
         "batches": [
             {"requests": batch, "rows": batch * plan.verify_len_at(batch), "graph_rows": rows}
-            for batch, rows in enumerate(plan.padded_rows(), start=1)
+            for batch, rows in enumerate(padded_decodes, start=1)
         ],
         "streams": {"used": plan.streams, "available": deployment.streams.available},
     }

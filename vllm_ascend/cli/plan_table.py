@@ -15,9 +15,10 @@ def table(facts: Facts) -> str:
         "Target graphs": _graphs(facts["target_graphs"]),
         "Draft graphs": _graphs(facts["draft_graphs"]),
         "Pieces": _pieces(facts["target_graphs"] + facts["draft_graphs"]),
-        "Padding": f"{facts['padding']:.1%} of real rows",
-        "Streams": "{used} of {available}".format(**facts["streams"]),
     }
+    if facts["padding"] is not None:
+        head["Padding"] = f"{facts['padding']:.1%} of real rows"
+    head["Streams"] = "{used} of {available}".format(**facts["streams"])
     if facts["experts"]:
         head |= _experts(facts["experts"])
     lines = [f"{name:<19}{value}" for name, value in head.items()]
@@ -25,7 +26,8 @@ def table(facts: Facts) -> str:
         lines += ["", *_memory(facts["memory"]), *_host_memory(facts["memory"])]
     if len(facts["stages"]) > 1:
         lines += ["", *_stages(facts["stages"])]
-    lines += ["", *_batches(facts["batches"])]
+    if facts["batches"]:
+        lines += ["", *_batches(facts["batches"])]
     for limit in facts["limits"]:
         lines += ["", f"Limit: {limit['binds']}", f"       {limit['remedy']}".rstrip()]
     lines.append("")

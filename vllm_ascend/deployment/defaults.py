@@ -3,6 +3,7 @@
 import copy
 import os
 
+import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
@@ -34,6 +35,10 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
     mode_is_unset = is_runtime_default(compilation.cudagraph_mode)
     if mode_is_unset:
         compilation.cudagraph_mode = _default_mode(config)
+    if config.model_config.runner_type != "pooling":
+        _keep_logits_narrow(config)
+    elif compilation.cudagraph_mode:  # vLLM makes the same change, but after sizes are chosen.
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
     _choose_block_size(config)
     config.cache_config.kv_cache_layout = cache_kind_of(config.model_config).kv_cache_layout.name
     if config.parallel_config.worker_cls == "auto":
@@ -59,6 +64,15 @@ def _choose_block_size(config: VllmConfig) -> None:
         review.note_ignored(config, f"--block-size {cache.block_size}", because)
         cache.user_specified_block_size = False
     cache.block_size = BLOCK_SIZE
+
+
+def _keep_logits_narrow(config: VllmConfig) -> None:
+    """Off CUDA, vLLM would copy the whole output matrix to fp32 in every step."""
+    spec = config.speculative_config
+    for model in (config.model_config, spec.draft_model_config if spec else None):
+        if model is not None and model.head_dtype == torch.float32 != model.dtype:
+            review.note_ignored(config, "head_dtype float32", "logits have the model's dtype")
+            model.hf_config.head_dtype = "model"
 
 
 def _default_mode(config: VllmConfig) -> CUDAGraphMode:

@@ -7,7 +7,7 @@ from vllm_ascend import quantization
 from vllm_ascend.attention.kinds import KINDS
 
 # The names are those that refusals/ gives to what it finds in a model.
-MODEL_FEATURES = ("text generation",)
+MODEL_FEATURES = ("text generation", "pooling")
 ATTENTION_FEATURES = tuple(dict.fromkeys(name for kind in KINDS for name in kind.features))
 ROUTING_FEATURES = (
     "top-k routing",

@@ -6,6 +6,10 @@ is unverified. vLLM imports this file early in every process, so classes appear 
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Family:
     drops_output_bias: bool = False
     # vLLM's model gives all layers one window, even where config.json gives it to only some.
     has_one_window: bool = False
+    # vLLM's model applies its last norm only on the way to logits, so a pooler would miss it.
+    defers_last_norm: bool = False
     # The values of hidden_act that vLLM's model computes as the publisher's does.
     activations: tuple[str, ...] = ("silu",)
 
@@ -118,12 +124,14 @@ _ROWS = (
         name="Kimi-Linear",
         architecture="KimiLinearForCausalLM",
         model_class=".kimi:AscendKimiLinear",
+        defers_last_norm=True,
         activations=("silu", "situ"),
     ),
     Family(
         name="Kimi-K3",
         architecture="KimiK3ForConditionalGeneration",
         model_class=".kimi:AscendKimiK3",
+        defers_last_norm=True,
         tower=".moonvit_tower:MoonVitTower",
         activations=("silu", "situ"),
     ),
@@ -207,6 +215,11 @@ DRAFTS = {
     "Eagle3Qwen3ForCausalLM": ".drafts:AscendQwen3Eagle3Draft",
     "Eagle3DeepseekV2ForCausalLM": ".drafts:AscendLatentEagle3Draft",
 }
+
+
+def family_of(model: "ModelConfig") -> Family | None:
+    """vLLM builds a Qwen3ForSequenceClassification or a Qwen3Model from Qwen3ForCausalLM."""
+    return FAMILIES.get(model.registry._normalize_arch(model.architecture, model))
 
 
 def model_classes() -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm.config import ModelConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from vllm_ascend.models.families import FAMILIES
+from vllm_ascend.models.families import family_of
 
 
 class Tower(ABC):
@@ -30,7 +30,7 @@ class Tower(ABC):
 
 def tower_of(model: ModelConfig) -> Tower | None:
     """None if the family is served for text alone."""
-    family = FAMILIES.get(model.architecture)
+    family = family_of(model)
     if family is None or family.tower is None:
         return None
     return resolve_obj_by_qualname(__package__ + family.tower.replace(":", "."))(model)

@@ -140,7 +140,7 @@ class AscendModelRunner(StepReportingRunner):
         with self.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
             super().profile_run(*args, **kwargs)
         # With a cache of a given size, nobody is measuring.
-        if self.is_last_pp_rank and not self.cache_config.kv_cache_memory_bytes:
+        if self.sampler is not None and not self.cache_config.kv_cache_memory_bytes:
             rehearse_sampling(self)
 
     @override

@@ -5,6 +5,7 @@ from typing import Any
 from typing_extensions import override
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu.async_utils import AsyncPoolingOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
@@ -45,14 +46,26 @@ class StepReportingRunner(GPUModelRunner):
                 decode_only = state.dp_sync_state.max_query_len is not None
             else:
                 decode_only = batch.decode_graph_eligible
-            stats = StepStat(
-                num_unpadded_tokens=batch.num_tokens,
-                num_padded_tokens=batch.num_tokens_after_padding,
-                num_paddings=batch.num_tokens_after_padding - batch.num_tokens,
-                runtime_mode=self._graph_mode,
-                decode_only=decode_only,
-                admitted=self._num_admitted,
-                covered=self._num_covered,
-            )
+            stats = self._stats_of(batch, decode_only)
             self.execute_model_state = state._replace(cudagraph_stats=stats)
         return super().sample_tokens(grammar_output)
+
+    @override
+    def pool(self) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
+        state = self.execute_model_state
+        output = super().pool()
+        if state is not None and isinstance(output, AsyncPoolingOutput):
+            stats = self._stats_of(state.input_batch, decode_only=False)
+            output.model_runner_output.cudagraph_stats = stats
+        return output
+
+    def _stats_of(self, batch: InputBatch, decode_only: bool) -> StepStat:
+        return StepStat(
+            num_unpadded_tokens=batch.num_tokens,
+            num_padded_tokens=batch.num_tokens_after_padding,
+            num_paddings=batch.num_tokens_after_padding - batch.num_tokens,
+            runtime_mode=self._graph_mode,
+            decode_only=decode_only,
+            admitted=self._num_admitted,
+            covered=self._num_covered,
+        )

@@ -21,7 +21,7 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend import patches
-from vllm_ascend.deployment.memory import estimates, logprobs
+from vllm_ascend.deployment.memory import estimates
 from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
 from vllm_ascend.deployment.memory.advice import check_fit, state_limit
 from vllm_ascend.deployment.memory.host import check_host_fit
@@ -161,12 +161,12 @@ class AscendWorker(Worker):
         return available
 
     def _profile(self) -> int:
-        """vLLM sets nothing aside for wide log-probabilities, nor here for graphs."""
+        """vLLM sets nothing aside for large results, nor here for graphs."""
         available = super().determine_available_memory()
         if self.cache_config.kv_cache_memory_bytes:  # The user has sized the cache.
             return available
         if get_pp_group().is_last_rank:
-            available -= logprobs.reserve(self.vllm_config)
+            available -= estimates.unprofiled(self.vllm_config)
             self.available_kv_cache_memory_bytes = available
         if envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
             queues = estimates.piece_queues(self._plan())
@@ -183,7 +183,7 @@ class AscendWorker(Worker):
 
     @override
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        if not get_pp_group().is_last_rank:
+        if not get_pp_group().is_last_rank and not self.model_runner.is_pooling_model:
             warm_up_updates(self.model_runner)
         with self._explaining_shortage():
             times = super().compile_or_warm_up_model()

@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from vllm_ascend.attention.cache import allocated_bytes, max_num_blocks
 from vllm_ascend.attention.kinds import cache_kind_of
-from vllm_ascend.deployment.memory import estimates, logprobs
+from vllm_ascend.deployment.memory import estimates
 from vllm_ascend.deployment.memory.skeleton import Skeleton, build
 from vllm_ascend.deployment.plan import states
 from vllm_ascend.deployment.plan.config import plan_of
@@ -196,7 +196,7 @@ def _count_each_stage(
     for skeleton in skeletons:
         activations = estimates.activations(config, skeleton)
         if skeleton.stage.is_last:
-            activations += logprobs.reserve(config)
+            activations += estimates.unprofiled(config)
         plan = plan_of(config, current_chip(), skeleton.stage)
         account = Account(
             config=config,

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from vllm_ascend.attention.kind import AttentionKind
 from vllm_ascend.attention.kinds import kinds_of, needs_own_draft
-from vllm_ascend.deployment.memory import media
+from vllm_ascend.deployment.memory import logprobs, media, pooling
 from vllm_ascend.deployment.memory.skeleton import Skeleton
 from vllm_ascend.deployment.plan.config import communicators
 from vllm_ascend.deployment.plan.model import Plan
@@ -35,8 +35,9 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     images = media.bytes_of(skeleton.config)
 
     forward = _forward(skeleton, num_tokens) + skeleton.workspace
-    sampling = _sampling(skeleton.config) if skeleton.stage.is_last else 0
-    after_forward = outputs + max(sampling, _attention_workspace(skeleton.config))
+    head_bytes = pooling.profiled if model.runner_type == "pooling" else _sampling
+    head = head_bytes(skeleton.config) if skeleton.stage.is_last else 0
+    after_forward = outputs + max(head, _attention_workspace(skeleton.config))
     peak = max(
         images.cache + max(forward, after_forward),
         images.tower,
@@ -47,6 +48,13 @@ def activations(config: VllmConfig, skeleton: Skeleton) -> int:
     buffers += skeleton.balancer.buffers
     buffers += 2 * skeleton.exchange.buffer_mib * MiB_bytes
     return _kept(skeleton.config) + images.kept + buffers + peak
+
+
+def unprofiled(config: VllmConfig) -> int:
+    """What the last stage sets aside for results that are larger than the profile's."""
+    if config.model_config.runner_type == "pooling":
+        return pooling.reserve(config)
+    return logprobs.reserve(config)
 
 
 def graphs(plan: Plan, skeleton: Skeleton) -> int:
@@ -63,6 +71,8 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
         pool += _forward(skeleton, whole_rows)
     if whole_rows:  # Between pieces, attention runs eagerly, and takes nothing from the pool.
         pool += _graph_workspace(config) + _draft_logits(plan, config)
+    else:  # No workspace's block then has room to spare for what crosses from piece to piece.
+        pool += _around_attention(config, piece_rows)
     itemsize = get_dtype_size(config.model_config.dtype)
     outputs = max(whole_rows, piece_rows) * skeleton.output_width * itemsize
     num_whole = sum(graph.pieces == 1 for graph in plan.target_graphs)
@@ -72,6 +82,14 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
 def piece_queues(plan: Plan) -> int:
     """A stream gets its queue when its graph first replays, so no profile of a capture sees it."""
     return plan.num_pieces * plan.deployment.streams.per_graph * QUEUE_BYTES
+
+
+def _around_attention(config: VllmConfig, rows: int) -> int:
+    """Queries, keys and values, both fused and split, and attention's output."""
+    model = config.model_config
+    num_heads = model.get_num_attention_heads(config.parallel_config)
+    num_inputs = num_heads + 2 * model.get_num_kv_heads(config.parallel_config)
+    return rows * (2 * num_inputs + num_heads) * model.get_head_size() * get_dtype_size(model.dtype)
 
 
 def _draft_logits(plan: Plan, config: VllmConfig) -> int:
@@ -91,14 +109,18 @@ def _draft_logits(plan: Plan, config: VllmConfig) -> int:
 
 def _kept(config: VllmConfig) -> int:
     model = config.model_config
+    token_ids = 4 * config.scheduler_config.max_num_seqs * model.max_model_len
+    sampler = 0 if model.runner_type == "pooling" else _sampler_state(config)
+    return token_ids + sampler + communicators(config) * _hccl_buffers() + ATTENTION_MASK_BYTES
+
+
+def _sampler_state(config: VllmConfig) -> int:
     max_num_seqs = config.scheduler_config.max_num_seqs
-    vocab_size = model.get_vocab_size()
-    # Each request has its tokens, and a count of each id for the penalties, in int32.
-    histories = 4 * max_num_seqs * (model.max_model_len + vocab_size)
+    vocab_size = config.model_config.get_vocab_size()
+    penalty_counts = 4 * max_num_seqs * vocab_size
     grammar_rows = next_power_of_2(max_num_seqs * config.uniform_decode_query_len)
     bitmask_rows = grammar_rows * max(config.max_concurrent_batches, 2) + max_num_seqs
-    bitmasks = bitmask_rows * cdiv(vocab_size, 8)
-    return histories + bitmasks + communicators(config) * _hccl_buffers() + ATTENTION_MASK_BYTES
+    return penalty_counts + bitmask_rows * cdiv(vocab_size, 8)
 
 
 def _between_stages(skeleton: Skeleton, num_tokens: int) -> int:

@@ -70,6 +70,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
             eagle_layers = spec.draft_model_config.get_total_num_hidden_layers()
         elif spec.method == "mtp":
             eagle_layers = 1
+    pools = config.model_config.runner_type == "pooling"
     return Deployment(
         max_num_seqs=scheduler.max_num_seqs,
         max_active_seqs=scheduler.max_num_active_seqs or scheduler.max_num_seqs,
@@ -89,7 +90,8 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         has_mtp_modules=spec is not None and uses_several_modules(spec),
         lookup_only=lookup_only_tokens(spec) if spec else 0,
         batched_tokens=scheduler.max_num_batched_tokens,
-        decodes=disaggregated_role(config) != "kv_producer",
+        decodes=disaggregated_role(config) != "kv_producer" and not pools,
+        pools=pools,
     )
 
 

@@ -43,6 +43,7 @@ class Deployment:
     # It is above `token_budget` where --max-num-scheduled-tokens sets that.
     batched_tokens: int = 0
     decodes: bool = True  # A prefill server's requests end with their first token.
+    pools: bool = False  # Its steps hold only prompts, whose states a pooler takes.
 
     def budget_flags(self, needed: int) -> list[str]:
         """The flags that hold a step below `needed` tokens."""
@@ -66,7 +67,9 @@ class Deployment:
     def wanted_prompt_sizes(self) -> list[int]:
         """The rows of the graphs that prompts get if streams allow, the most needed first."""
         longest = min(self.token_budget, self.max_num_seqs * self.max_model_len)
-        return prompt_step_sizes(self.admitted * self.verify_len, limit=longest)
+        # A pooling model's clients send whole batches of prompts, which make steps of any size.
+        other_rows = longest if self.pools else self.admitted * self.verify_len
+        return prompt_step_sizes(other_rows, limit=longest)
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def default_sizes(deployment: Deployment, given_decode_sizes: list[int] | None =
     graphs_per_size = num_graphs(decode, [1]) - num_decode_graphs
     for_decodes = []
     for_prompts = deployment.wanted_prompt_sizes
-    if deployment.has_decode_graphs:
+    if deployment.has_decode_graphs or deployment.pools:
         max_sizes = (deployment.streams.safe_graphs - num_decode_graphs) // graphs_per_size
     else:  # Decodes run in these graphs too, and come first.
         max_sizes = (max_graphs - num_decode_graphs) // graphs_per_size

@@ -33,13 +33,17 @@ def summary(plan: Plan) -> str:
     draft = sum(graph.pieces == 1 for graph in plan.draft_graphs)
     prompts = ""
     if plan.prompt_sizes:
-        prompts = f" and prompt steps up to {max(plan.prompt_sizes)} rows"
+        prompts = f"prompt steps up to {max(plan.prompt_sizes)} rows"
     if plan.num_pieces:
         prompts += f" ({plan.num_pieces} pieces)"
+    decodes = (
+        f"decode batches up to {plan.covered} "
+        f"({target} target, {draft} draft, {plan.padding:.1%} padding)"
+    )
+    graphs = " and ".join(filter(None, ["" if deployment.pools else decodes, prompts]))
     return (
         f"{deployment.admitted} of {deployment.max_num_seqs} requests admitted; "
-        f"{deployment.mode.name} graphs for decode batches up to {plan.covered} "
-        f"({target} target, {draft} draft, {plan.padding:.1%} padding){prompts}; "
+        f"{deployment.mode.name} graphs for {graphs or 'no step'}; "
         f"{plan.streams} of {deployment.streams.available} streams"
     )
 
@@ -73,7 +77,8 @@ def thinned_prompt_sizes(plan: Plan) -> Limit | None:
     deployment = plan.deployment
     sizes = plan.prompt_sizes
     num_wanted = len(deployment.wanted_prompt_sizes)
-    if deployment.mode != CUDAGraphMode.FULL_AND_PIECEWISE or len(sizes) >= num_wanted:
+    usual_mode = CUDAGraphMode.PIECEWISE if deployment.pools else CUDAGraphMode.FULL_AND_PIECEWISE
+    if deployment.mode != usual_mode or len(sizes) >= num_wanted:
         return None
     if sizes != default_sizes(deployment, plan.sizes.decode_requests).prefill_tokens:
         return None
@@ -127,7 +132,7 @@ def limits(plan: Plan) -> list[Limit]:
     admitted = deployment.admitted
     max_num_seqs = deployment.max_num_seqs
     found = []
-    if limit := budget_limit(deployment):
+    if not deployment.pools and (limit := budget_limit(deployment)):
         found.append(limit)
     if admitted < max_num_seqs and deployment.token_budget >= max_num_seqs * deployment.verify_len:
         found.append(

@@ -6,12 +6,12 @@ from typing import Any
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
-from vllm_ascend.models.families import FAMILIES, Family
+from vllm_ascend.models.families import Family, family_of
 
 
 def causes(model: ModelConfig) -> Iterator[str]:
     """The settings that cannot be served as transformers serves them, in a sentence each."""
-    family = FAMILIES.get(model.architecture)
+    family = family_of(model)
     is_native = not model.using_transformers_backend()
     activation = getattr(model.hf_text_config, "hidden_act", "silu")
     served = (*family.activations, "swish") if family and is_native else ("silu", "swish")

@@ -14,12 +14,20 @@ from vllm_ascend.attention.kinds import cache_kind_of, kinds_of, needs_own_draft
 from vllm_ascend.checkpoints import description
 from vllm_ascend.deployment import balancing, int8_cache, migration, support
 from vllm_ascend.deployment.memory import logprobs
-from vllm_ascend.deployment.refusals import arithmetic, drafts, loading, media, parallel, transfer
+from vllm_ascend.deployment.refusals import (
+    arithmetic,
+    drafts,
+    loading,
+    media,
+    parallel,
+    pooling,
+    transfer,
+)
 from vllm_ascend.deployment.settings import review
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.graph.modes import has_row_keyed_graphs
-from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES, REFUSED
+from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES, REFUSED, family_of
 from vllm_ascend.spec_decode.options import setting_of_drafts, uses_lookup, uses_several_modules
 
 
@@ -64,6 +72,7 @@ def _causes(config: VllmConfig) -> Iterator[str]:
         yield _unsupported(f"--dtype {name}", support.FORMATS)
     yield from review.causes(config)
     yield from loading.causes(config)
+    yield from pooling.causes(config)
     folder = config.profiler_config.torch_profiler_dir
     if "://" in folder:
         yield f"torch_npu cannot write to {folder}. Use a local torch_profiler_dir."
@@ -120,7 +129,7 @@ def _mtp_causes(spec: SpeculativeConfig) -> Iterator[str]:
 def notes(config: VllmConfig) -> Iterator[str]:
     """What is served, but should not go unsaid."""
     architectures = config.model_config.architectures
-    if FAMILIES.keys().isdisjoint(architectures):
+    if FAMILIES.keys().isdisjoint(architectures) and family_of(config.model_config) is None:
         yield (
             f"{architectures[0]} is unverified on Ascend: it is served if its layers need nothing "
             "unsupported, but it has not been compared with transformers."
@@ -140,13 +149,14 @@ def _unsupported(what: str, allowed: tuple[object, ...] = ()) -> str:
     return f"{what} is not supported on Ascend. {fix}"
 
 
-def _saved_config(model: ModelConfig) -> dict[str, object]:
-    return get_hf_file_to_dict("config.json", model.model, model.revision) or {}
+def _names_a_class(model: ModelConfig) -> bool:
+    saved_config = get_hf_file_to_dict("config.json", model.model, model.revision) or {}
+    return bool(saved_config.get("architectures"))
 
 
 def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
     # vLLM fills in the bare decoder's name, and takes that for a pooling model.
-    if model.runner_type == "pooling" and not _saved_config(model).get("architectures"):
+    if model.runner_type == "pooling" and not _names_a_class(model):
         yield (
             f'{subject} {model.model} has no "architectures" in its config.json. '
             "Name its ForCausalLM class there."
@@ -154,7 +164,7 @@ def _model_causes(model: ModelConfig, subject: str) -> Iterator[str]:
         return
     found = {
         "text generation": model.runner_type != "pooling",
-        "pooling (--runner pooling)": model.runner_type == "pooling",
+        "pooling": model.runner_type == "pooling",
         "no attention at all": not model.get_head_size(),
         "an encoder": model.is_encoder_decoder,
     }

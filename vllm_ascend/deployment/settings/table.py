@@ -41,10 +41,6 @@ def _quantization_is_a_shorthand(config: VllmConfig) -> bool:
     return resolve_quantization_config(model.quantization, None) == model.quantization_config
 
 
-def _is_pooling(config: VllmConfig) -> bool:
-    return config.model_config.runner_type == "pooling"
-
-
 # Causes that several rules share. Each completes "... is not supported on Ascend: ".
 OTHER_KERNELS = "it tunes kernels of other devices"
 OTHER_MODELS = "it is for models that are not served"
@@ -88,7 +84,7 @@ TABLE: dict[str, list[Rule]] = {
         Refused("diffusion_config engram_config", OTHER_MODELS),
     ],
     "ModelConfig": [
-        Nested("multimodal_config"),
+        Nested("multimodal_config pooler_config"),
         # refusals/ holds the first line's to what the model then needs.
         Served(
             """model runner convert dtype quantization max_model_len hf_overrides model_impl
@@ -115,13 +111,20 @@ TABLE: dict[str, list[Rule]] = {
         Refused("enable_sleep_mode checkpoint_prepare_on_startup enable_cumem_allocator", NO_SLEEP),
         Refused("enable_prompt_embeds", "a prompt must be text or token ids"),
         Refused("use_fp64_gumbel", "the cores have no fp64"),
-        Refused("pooler_config", "there is no pooling", implied=_is_pooling),
         Refused(
             "quantization_config",
             "weights are not quantised while they load",
             fix="Remove it, and use a W8A8 checkpoint.",
             implied=_quantization_is_a_shorthand,
         ),
+    ],
+    "PoolerConfig": [
+        Served(
+            """task pooling_type seq_pooling_type tok_pooling_type use_activation dimensions
+            logit_mean logit_sigma step_tag_id returned_token_ids"""
+        ),
+        # vLLM takes the last one's kernel only for CUDA's tensors.
+        Neutral("enable_chunked_processing max_embed_len enable_flash_late_interaction"),
     ],
     "MultiModalConfig": [
         Served(

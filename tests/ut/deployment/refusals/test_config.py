@@ -17,7 +17,6 @@ from tests.support.checkpoints import edit_config
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"attention_backend": "FLASHINFER"}, "--attention-backend FLASHINFER"),
-        ({"runner": "pooling"}, "pooling"),
         ({"enable_sleep_mode": True}, "[Ss]leep mode"),
         ({"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}}, "'suffix'"),
     ],
@@ -72,12 +71,6 @@ def test_all_the_causes_at_once(configure, checkpoints, target, tmp_path):
     named = ["head size 512", "--dtype float32", "--cpu-offload-gb", "--max-num-seqs 4100"]
     named += ["--max-model-len 12", "--speculative-config.kv_cache_dtype fp8", "dynamic_eplb"]
     assert [name for name in named if name not in str(refusal.value)] == []
-
-
-def test_an_embedding_model_is_refused_for_pooling(configure, tmp_path):
-    AutoConfig.for_model("bert", architectures=["BertModel"]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="uses pooling"):
-        configure(str(tmp_path))
 
 
 def test_a_configuration_without_architectures(configure, target, tmp_path):

@@ -38,7 +38,6 @@ REFUSED = {
     "--engram-config": dict(engram_config={}),
     "--enable-prompt-embeds": dict(enable_prompt_embeds=True),
     "--use-fp64-gumbel": dict(use_fp64_gumbel=True),
-    "--pooler-config": dict(pooler_config=dict(dimensions=8)),
     "--quantization-config": dict(quantization_config=dict(linear="fp8_per_tensor")),
     "--video-pruning-rate": dict(video_pruning_rate=0.5),
     "--mm-encoder-only": dict(mm_encoder_only=True),
@@ -251,11 +250,10 @@ def test_what_vllm_derives_is_not_blamed_on_a_flag(configure, target, tmp_path):
     for model, options in [
         (edit_config(target, tmp_path, quantization_config=saved), {}),
         (target, dict(quantization="fp8_per_tensor")),
-        (target, dict(runner="pooling")),
     ]:
-        with pytest.raises(ValueError, match="quantization|pooling") as refusal:
+        with pytest.raises(ValueError, match="quantization") as refusal:
             configure(model, **options)
-        assert not re.search("--kv-cache|--quantization-config|--pooler", str(refusal.value))
+        assert not re.search("--kv-cache|--quantization-config", str(refusal.value))
 
 
 def test_a_refused_value_that_vllm_sets_is_blamed_on_the_model(configure, target):
