@@ -54,7 +54,7 @@ def num_ranks(options):
     return size
 
 
-async def finish(llm, prompt, params, transfer, rank=None, request_id=None):
+async def finish(llm, prompt, params, transfer, rank=None, request_id=None, **options):
     """The last output, or the sentence that a client would get."""
     from vllm.exceptions import VLLMError
 
@@ -64,7 +64,7 @@ async def finish(llm, prompt, params, transfer, rank=None, request_id=None):
         prompt = {"prompt_token_ids": prompt}
     try:
         stream = llm.generate(
-            prompt, params, request_id or uuid.uuid4().hex, data_parallel_rank=rank
+            prompt, params, request_id or uuid.uuid4().hex, data_parallel_rank=rank, **options
         )
         async with asyncio.timeout(90):
             return [output async for output in stream][-1]

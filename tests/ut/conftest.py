@@ -46,13 +46,16 @@ def own_environment():
 
 @pytest.fixture(scope="session")
 def every_setting(configure, checkpoints):
-    """Those of a model that takes images, beside a draft and a connector."""
+    """Those of a model that takes images, beside a draft, a connector and adapters."""
     from tests.support import media
     from vllm_ascend.deployment.settings.review import settings_of
 
     speculation = {"method": "ngram", "num_speculative_tokens": 2}
     transfer = {"kv_connector": "MooncakeConnector", "kv_role": "kv_both"}
     config = configure(
-        media.write(checkpoints), speculative_config=speculation, kv_transfer_config=transfer
+        media.write(checkpoints),
+        speculative_config=speculation,
+        kv_transfer_config=transfer,
+        enable_lora=True,
     )
     return list(settings_of(config))

@@ -93,10 +93,12 @@ def _outline(events: list[trace.Event]) -> list[dict[str, Any]]:
     return outline
 
 
-def measure(llm: Any, requests: int, steps: int = 3, sampling: str = "greedy") -> dict[str, Any]:
+def measure(
+    llm: Any, requests: int, steps: int = 3, sampling: str = "greedy", lora_request: Any = None
+) -> dict[str, Any]:
     """Averages over `steps` steps, once every request is decoding."""
     runner = runner_of(llm)
-    batch = Batch(llm, requests, sampling)
+    batch = Batch(llm, requests, sampling, lora_request=lora_request)
     batch.settle()
     with ExitStack() as stack:
         stack.enter_context(_marking(runner, "execute_model", "target"))

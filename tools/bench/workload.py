@@ -29,6 +29,7 @@ class Batch:
         sampling: str,
         max_tokens: int | None = None,
         prompt_tokens: int = PROMPT_TOKENS,
+        lora_request: Any = None,
     ):
         from vllm import SamplingParams
 
@@ -39,7 +40,9 @@ class Batch:
         )
         prompts = (_RANDOM.choices(range(256), k=prompt_tokens) for _ in range(requests))
         self._ids = [
-            self._engine.add_request(next(_NAMES), {"prompt_token_ids": prompt}, params)
+            self._engine.add_request(
+                next(_NAMES), {"prompt_token_ids": prompt}, params, lora_request=lora_request
+            )
             for prompt in prompts
         ]
 

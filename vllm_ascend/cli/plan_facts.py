@@ -121,6 +121,7 @@ def _memory(account: Account) -> Facts:
         "max_model_len": cache.max_model_len,
         "estimated": estimated,
         "balancer": _balancer(account),
+        "adapters": _adapters(account),
     }
 
 
@@ -133,6 +134,17 @@ def _balancer(account: Account) -> Facts | None:
         "redundant_experts": parallel.eplb_config.num_redundant_experts,
         "redundant_experts_gib": memory.redundant_experts / GiB_bytes,
         "buffers_gib": memory.buffers / GiB_bytes,
+    }
+
+
+def _adapters(account: Account) -> Facts | None:
+    lora = account.config.lora_config
+    if lora is None:
+        return None
+    return {
+        "max_loras": lora.max_loras,
+        "max_lora_rank": lora.max_lora_rank,
+        "slots_gib": account.skeleton.adapters / GiB_bytes,
     }
 
 
@@ -158,6 +170,7 @@ def _graphs(plan: Plan, chip: Chip) -> Facts:
         "graph_mode": deployment.mode.name,
         "requests_with_graphs": plan.covered,
         "target_graphs": [asdict(graph) for graph in plan.target_graphs],
+        "has_adapter_graphs": deployment.has_adapters,
         "draft_graphs": [asdict(graph) for graph in plan.draft_graphs],
         "padding": None if deployment.pools else plan.padding,
         "batches": [

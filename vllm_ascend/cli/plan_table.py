@@ -12,7 +12,7 @@ def table(facts: Facts) -> str:
         "Admitted requests": f"{facts['admitted_requests']} of {facts['max_num_seqs']}",
         "Token budget": facts["token_budget"],
         "Graph mode": facts["graph_mode"],
-        "Target graphs": _graphs(facts["target_graphs"]),
+        "Target graphs": _target_graphs(facts),
         "Draft graphs": _graphs(facts["draft_graphs"]),
         "Pieces": _pieces(facts["target_graphs"] + facts["draft_graphs"]),
     }
@@ -69,6 +69,13 @@ def _experts(experts: Facts) -> dict[str, str]:
         }
     traffic = "{decode_mib_sent:.1f} MiB a layer by {decode_dispatcher}, to decode {decode_tokens}"
     return lines | {"Each rank sends": f"{traffic.format(**experts)} tokens"}
+
+
+def _target_graphs(facts: Facts) -> str:
+    graphs = facts["target_graphs"]
+    if not (graphs and facts["has_adapter_graphs"]):
+        return _graphs(graphs)
+    return f"{_graphs(graphs[: len(graphs) // 2])}, and as many with adapters"
 
 
 def _graphs(graphs: list[Facts]) -> str:
@@ -133,6 +140,9 @@ def _memory(memory: Facts) -> list[str]:
             f"for {balancer['redundant_experts']} redundant experts, and "
             f"{balancer['buffers_gib']:.2f} GiB of the activations"
         )
+    if adapters := memory["adapters"]:
+        slots = "{slots_gib:.2f} GiB of the weights, for {max_loras} of rank {max_lora_rank}"
+        lines.append(f"{'Adapters take':<19}{slots.format(**adapters)}")
     return lines
 
 

@@ -10,6 +10,7 @@ import importlib
 ON_CARD = ("launcher_cxx20",)
 # Any process may build a configuration or run the scheduler.
 EVERYWHERE = (
+    "adapter_files",
     "damaged_header",
     "environment_table",
     "given_settings",
@@ -33,6 +34,7 @@ IN_WORKER = (
     "delta_warm_up",
     "draft_graph_sizes",
     "graph_capture",
+    "idle_adapters",
     "layer_check",
     "no_uva",
     "state_blocks",

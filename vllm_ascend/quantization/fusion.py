@@ -6,6 +6,7 @@ get vLLM's `QuantizedActivation` in place of a tensor.
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -23,12 +24,16 @@ FORMULAS = (RMSNorm.forward_native, GemmaRMSNorm.forward_native, SiluAndMul.forw
 
 def fuse(model: nn.Module) -> None:
     """Call it once the weights are loaded, since only they tell whether static layers agree."""
+    readers_of = dict(linear_readers(model))
     for producer, quantizer in fusions(model):
         if isinstance(producer, SiluAndMul):
             forward: Callable[..., object] = functools.partial(_swiglu_quant, producer, quantizer)
         else:
             has_bias = getattr(producer, "bias", None) is not None
             forward = functools.partial(_norm_quant, producer, quantizer, has_bias)
+        adapted = [it for it in readers_of[producer] if hasattr(it, "requires_unquantized_input")]
+        if adapted:
+            forward = functools.partial(_unless_adapted, adapted, producer.forward, forward)
         producer.forward = forward
 
 
@@ -51,6 +56,18 @@ def _common_quantizer(readers: list[LinearBase]) -> Quantizer | None:
     if len(quantizers) == len(readers) and len({quantizer.key for quantizer in quantizers}) == 1:
         return quantizers[0]
     return None
+
+
+def _unless_adapted(
+    readers: list[LinearBase],
+    plain: Callable[..., object],
+    fused: Callable[..., object],
+    *args: Any,
+    **kwargs: Any,
+) -> object:
+    """An adapter reads floats. Steps without one have their own graphs, and keep the fusion."""
+    needs_floats = any(reader.requires_unquantized_input for reader in readers)
+    return (plain if needs_floats else fused)(*args, **kwargs)
 
 
 def _swiglu_quant(

@@ -21,6 +21,7 @@ from vllm_ascend.deployment.plan import states
 from vllm_ascend.distributed.groups import connect
 from vllm_ascend.distributed.pipeline import open_communicators
 from vllm_ascend.kernels.runner.draft_counts import count_drafts
+from vllm_ascend.lora.manager import AscendLoRAManager
 from vllm_ascend.models.qwen3 import fuse_attention_inputs
 from vllm_ascend.ops.moe.exchange import connect_experts
 from vllm_ascend.spec_decode.mrope import FollowsMRope
@@ -63,6 +64,13 @@ class AscendModelRunner(StepReportingRunner):
             self.rejection_sampler = AscendRejectionSampler(
                 self.sampler, self.speculative_config, self.device
             )
+
+    @override
+    def load_lora_model(
+        self, model: torch.nn.Module, vllm_config: VllmConfig, device: torch.device
+    ) -> torch.nn.Module:
+        self.lora_manager: AscendLoRAManager = AscendLoRAManager(vllm_config, device)
+        return self.lora_manager.create_lora_manager(model, vllm_config)
 
     @override
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -139,6 +147,8 @@ class AscendModelRunner(StepReportingRunner):
         outputs = []
         with self.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
             super().profile_run(*args, **kwargs)
+        if self.lora_config is not None:
+            self.lora_manager.settle_served_layers()
         # With a cache of a given size, nobody is measuring.
         if self.sampler is not None and not self.cache_config.kv_cache_memory_bytes:
             rehearse_sampling(self)

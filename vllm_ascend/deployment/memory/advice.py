@@ -99,6 +99,9 @@ def _shortage(account: Account) -> str:
         fixes = _shorter(account, account.room)
         if _fits_in_int8(account):
             fixes.append(int8_cache.FLAG)
+    if account.cache_needed < account.room + account.skeleton.adapters:
+        slots = _size(account.skeleton.adapters)
+        fixes.append(f"a lower --max-loras or --max-lora-rank (slots are {slots} of the weights)")
     if size := _smallest_parallel_size(account):
         fixes.insert(0, f"--tensor-parallel-size {size} (the smallest that fits)")
     if account.cache_needed <= account.budget - account.models and not fixes:

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import get_dtype_size
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode import init_speculator
@@ -23,6 +24,7 @@ from vllm_ascend.deployment.memory.meta import META, on_meta
 from vllm_ascend.deployment.plan.stages import Stage
 from vllm_ascend.deployment.refusals.parallel import check_hidden_states
 from vllm_ascend.errors import sentence_of
+from vllm_ascend.lora.targets import targets_of
 from vllm_ascend.ops.moe.exchange import Exchange, choose_exchange
 from vllm_ascend.ops.moe.experts import AscendMoEMethodBase
 from vllm_ascend.quantization import rotation
@@ -45,6 +47,7 @@ class Skeleton:
     weights: int
     draft: int
     routed_experts: int  # The part of those two that expert parallelism shares out.
+    adapters: int  # The part of the weights that is slots for LoRA.
     draft_buffers: int
     balancer: BalancerMemory
     cache_layers: dict[str, KVCacheLayerConfig]
@@ -72,6 +75,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
     target = get_model(vllm_config=config)
     counted: dict[int, torch.UntypedStorage] = {}
     weights = _bytes(target.modules(), counted)
+    adapters, adapter_width = _adapters(config, target)
     draft = draft_buffers = 0
     models = [target]
     layers = list(target.modules())
@@ -101,13 +105,14 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
     return Skeleton(
         config=config,
         stage=stage,
-        weights=weights,
+        weights=weights + adapters,
         draft=draft,
         routed_experts=_bytes((m for m in layers if isinstance(m, RoutedExperts)), counted={}),
+        adapters=adapters,
         draft_buffers=draft_buffers,
         balancer=balancer_memory(models, config.parallel_config.eplb_config),
         cache_layers=get_kv_cache_layer_configs(config),
-        row_width=max(map(_row_width, layers)),
+        row_width=max(map(_row_width, layers)) + adapter_width,
         exchange=choose_exchange(config, layers),
         workspace=max(map(_workspace, layers)),
         expert_workspace=max(map(_expert_workspace, layers)),
@@ -119,6 +124,16 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
 def _received_bytes(target: torch.nn.Module, config: VllmConfig) -> int:
     one_token = target.make_empty_intermediate_tensors(1, config.model_config.dtype, META)
     return sum(tensor.nbytes for tensor in one_token.tensors.values())
+
+
+def _adapters(config: VllmConfig, model: torch.nn.Module) -> tuple[int, int]:
+    """The bytes of all slots, and the most values that they hold for each row of a step."""
+    lora = config.lora_config
+    if lora is None:
+        return 0, 0
+    targets = targets_of(model, lora).values()
+    slot_bytes = sum(it.slot_values for it in targets) * get_dtype_size(config.model_config.dtype)
+    return lora.max_loras * slot_bytes, lora.max_loras * max((it.rank for it in targets), default=0)
 
 
 def _own_vocabularies(draft: torch.nn.Module, target: torch.nn.Module) -> Iterator[torch.nn.Module]:

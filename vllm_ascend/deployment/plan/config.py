@@ -92,6 +92,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         batched_tokens=scheduler.max_num_batched_tokens,
         decodes=disaggregated_role(config) != "kv_producer" and not pools,
         pools=pools,
+        has_adapters=config.lora_config is not None,
     )
 
 

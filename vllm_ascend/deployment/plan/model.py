@@ -44,6 +44,7 @@ class Deployment:
     batched_tokens: int = 0
     decodes: bool = True  # A prefill server's requests end with their first token.
     pools: bool = False  # Its steps hold only prompts, whose states a pooler takes.
+    has_adapters: bool = False
 
     def budget_flags(self, needed: int) -> list[str]:
         """The flags that hold a step below `needed` tokens."""
@@ -143,7 +144,9 @@ class Plan:
 
     @property
     def target_graphs(self) -> list[Graph]:
-        return self._verifier_graphs(self.deployment.layers)
+        graphs = self._verifier_graphs(self.deployment.layers)
+        # Each is captured without adapters, and again with them.
+        return graphs * 2 if self.deployment.has_adapters else graphs
 
     @property
     def draft_graphs(self) -> list[Graph]:

@@ -27,6 +27,7 @@ from vllm_ascend.deployment.settings import review
 from vllm_ascend.device import runtime
 from vllm_ascend.device.chips import BLOCK_SIZE, MAX_REQUESTS
 from vllm_ascend.graph.modes import has_row_keyed_graphs
+from vllm_ascend.lora.targets import unserved_names
 from vllm_ascend.models.families import FAMILIES, MTP_ARCHITECTURES, REFUSED, family_of
 from vllm_ascend.spec_decode.options import setting_of_drafts, uses_lookup, uses_several_modules
 
@@ -86,6 +87,8 @@ def _causes(config: VllmConfig) -> Iterator[str]:
     yield from transfer.causes(config)
     for kind in kinds_of(model):
         yield from kind.refusals(config)
+    if config.lora_config is not None and (names := unserved_names(config.lora_config)):
+        yield _unsupported(f"--lora-target-modules {' '.join(names)}")
     if envs.VLLM_BATCH_INVARIANT:
         yield _unsupported("VLLM_BATCH_INVARIANT")
     if config.speculative_config is not None:

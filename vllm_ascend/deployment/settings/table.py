@@ -45,7 +45,6 @@ def _quantization_is_a_shorthand(config: VllmConfig) -> bool:
 OTHER_KERNELS = "it tunes kernels of other devices"
 OTHER_MODELS = "it is for models that are not served"
 NO_COMPILER = "torch.compile is not used"
-NO_LORA = "there is no LoRA"
 NO_MICROBATCHES = "a step is not split into microbatches"
 NO_OFFLOADING = "weights stay on the card"
 NO_RECOVERY = "ranks cannot join, leave or recover"
@@ -53,6 +52,7 @@ NO_SLEEP = "there is no sleep mode"
 NO_ENCODER_SERVER = "the vision tower runs in the server that prefills"
 NO_TOWER_GRAPHS = "the vision tower runs eagerly"
 ONE_TOWER_ATTENTION = "the vision tower has one attention operator, in the model's dtype"
+ADAPTED_LAYERS = "only the decoder's attention and dense MLPs take adapters"
 WHOLE_STATES = "recurrent states are stored whole, in floating point"
 CACHE_DTYPE = f"only sparse latent attention has a quantised KV cache, in {INT8}"
 ATTENTION_BACKEND = "vLLM's other backends are for other devices"
@@ -66,13 +66,12 @@ TABLE: dict[str, list[Rule]] = {
             load_config offload_config attention_config aux_output_config mamba_config
             kernel_config speculative_config structured_outputs_config observability_config
             logging_config compilation_config profiler_config kv_events_config ec_events_config
-            ec_manager_config reasoning_config watchdog_config kv_transfer_config"""
+            ec_manager_config reasoning_config watchdog_config kv_transfer_config lora_config"""
         ),
         Served("optimization_level performance_mode"),
         Served("additional_config"),  # migration.py has a class for each key.
         Neutral("shutdown_timeout"),
         Derived("instance_id num_hash_lookahead_tokens quant_config"),
-        Refused("lora_config", NO_LORA),
         Refused("ec_transfer_config", NO_ENCODER_SERVER),
         Refused(
             "weight_transfer_config",
@@ -352,7 +351,7 @@ TABLE: dict[str, list[Rule]] = {
             "use_breakable_cudagraph cudagraph_num_of_warmups cudagraph_copy_inputs",
             "vLLM decides that itself",
         ),
-        Ignored("cudagraph_specialize_lora", NO_LORA),
+        Ignored("cudagraph_specialize_lora", "steps without adapters always have their own graphs"),
         Ignored(
             """cudagraph_decoder_replay decoder_replay_cudagraph_capture_sizes
             decoder_replay_trim_threshold""",
@@ -480,6 +479,20 @@ TABLE: dict[str, list[Rule]] = {
             max_queue_size topic"""
         ),
     ],
+    "LoRAConfig": [
+        Served("max_loras max_lora_rank max_cpu_loras target_modules"),
+        Neutral("default_mm_loras"),
+        Ignored("split_k_reduction", OTHER_KERNELS),
+        Ignored("lora_dtype", "adapters are kept in the model's dtype"),
+        Ignored("fully_sharded_loras", "it would add a collective to every layer"),
+        Ignored("specialize_active_lora", "one graph serves any number of adapters"),
+        Ignored(
+            """max_expert_lora_rank enable_mixed_moe_lora_format enable_moe_shared_loras
+            max_lora_cls_labels""",
+            ADAPTED_LAYERS,
+        ),
+        Refused("enable_embedding_modules enable_tower_connector_lora", ADAPTED_LAYERS),
+    ],
     "EncoderCacheManagerConfig": [Neutral("encoder_cache_manager_cls manager_config")],
     "LoggingConfig": [Neutral("log_level formatter configure_logging pylogging_config_file")],
     "WatchdogConfig": [Neutral("timeout check_interval dump_dir")],
@@ -487,7 +500,8 @@ TABLE: dict[str, list[Rule]] = {
 
 # The flags that are not named after their fields.
 FLAGS = {
-    "lora_config": "--enable-lora",
+    "lora_config.enable_embedding_modules": "--enable-lora-embedding-modules",
+    "lora_config.split_k_reduction": "--lora-split-k-reduction",
     "parallel_config.eplb_config.communicator": "--eplb-config.communicator",
     "parallel_config.eplb_config.initial_placement": "--eplb-config.initial_placement",
     "parallel_config.eplb_config.policy": "--eplb-config.policy",

@@ -31,8 +31,8 @@ ADVICE = {
 SAME_MODEL = "Give both the same checkpoint, draft, --dtype and --kv-cache-dtype."
 DIFFER = "The servers do not match:"
 OTHER_PROMPT = (
-    f"{DIFFER} they made different tokens of this prompt. Give both the same tokenizer, chat "
-    "template and settings for media."
+    f"{DIFFER} they made different tokens of this prompt, or used different adapters. Give "
+    "both the same tokenizer, chat template, adapters and settings for media."
 )
 
 

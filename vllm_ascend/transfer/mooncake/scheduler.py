@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend.lora.files import digest_of
 from vllm_ascend.transfer.mooncake.bootstrap import Source, engine_key
 from vllm_ascend.transfer.mooncake.handshake import prompt_digest
 from vllm_ascend.transfer.mooncake.params import (
@@ -171,7 +172,8 @@ class Scheduler(MooncakeConnectorScheduler):
 
 def _digest(request: Request, num_tokens: int) -> bytes:
     assert request.prompt_token_ids is not None
-    return prompt_digest(request.prompt_token_ids[:num_tokens])
+    adapter = digest_of(request.lora_request).encode() if request.lora_request else b""
+    return prompt_digest(request.prompt_token_ids[:num_tokens]) + adapter
 
 
 def _sample_only(request: Request, next_token: list[int]) -> None:

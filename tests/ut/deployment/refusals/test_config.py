@@ -9,7 +9,7 @@ from tests.support.checkpoints import edit_config
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"enable_lora": True}, "--enable-lora"),
+        ({"enable_lora": True, "lora_target_modules": ["o_proj", "lm_head"]}, "modules lm_head is"),
         ({"enable_hc_sp": True}, "--enable-hc-sp"),
         ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "context-parallel"),
         ({"quantization": "fp8"}, "quantization fp8"),

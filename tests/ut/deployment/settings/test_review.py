@@ -5,7 +5,7 @@ import re
 
 import pytest
 from transformers import AutoConfig
-from vllm.config import LoadConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
+from vllm.config import LoadConfig, LoRAConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
 from vllm.config.utils import replace
 
 from tests.support import hybrids, latent, media
@@ -24,7 +24,8 @@ def drafting(**options):
 
 # By flag, the arguments of vllm.LLM that ask for it.
 REFUSED = {
-    "--enable-lora": dict(enable_lora=True),
+    "--enable-lora-embedding-modules": dict(enable_lora=True, enable_lora_embedding_modules=True),
+    "--enable-tower-connector-lora": dict(enable_lora=True, enable_tower_connector_lora=True),
     "--kv-transfer-config.enable_kv_checksum": dict(
         kv_transfer_config=dict(enable_kv_checksum=True)
     ),
@@ -151,6 +152,7 @@ def test_every_ignored_setting_gets_a_line_and_nothing_reads_it(configure, seein
     sections["speculative_config"] = SpeculativeConfig(
         target_model_config=model, target_parallel_config=parallel, **NGRAM
     )
+    sections["lora_config"] = LoRAConfig()
     ignored, unusable = [], object()
     for name, section in sections.items():
         for setting in review.settings_of(section, f"{name}."):

@@ -1,0 +1,1 @@
+"""LoRA adapters, behind vLLM's API and its caches of loaded adapters."""
