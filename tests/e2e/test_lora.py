@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
-from tests.support import adapters, families, hybrids, latent, lookup, probe, quantised
+from tests.support import adapters, families, hybrids, latent, lookup, pooling, probe, quantised
 from tests.support.adapters import ATTENTION, MLP, OPTIONS, assert_as_peft, in_turn
 from tests.support.disaggregation import answers_in, finish, needs_mooncake, pair  # noqa: F401
 from tests.support.engine import EXACT, Engine, greedy
@@ -243,6 +243,22 @@ def test_a_hybrid_on_two_ranks_beside_mtp(checkpoints, prompts, kind):
     options = dict(speculative_config=speculation, tensor_parallel_size=2, **FEW_GRAPHS)
     with Engine(target, **OPTIONS, **options) as engine:
         assert_serves(engine, checkpoints, target, prompts, target_modules=names)
+
+
+@nightly
+def test_an_embedding_model(checkpoints, target, write, prompts):
+    adapter = write()
+    file = Path(adapter.request.path, "adapter_model.safetensors")
+    # Such an adapter is trained on the bare decoder.
+    save_file({k.replace(".model.layers", ".layers"): v for k, v in load_file(file).items()}, file)
+    inputs = [{"prompt_token_ids": prompts[3]}] * 2
+    requests = [adapter.request, None]
+    with Engine(pooling.embedder(checkpoints, target), **OPTIONS, max_num_batched_tokens=64) as it:
+        outputs = it.call(lambda llm: llm.embed(inputs, lora_request=requests, use_tqdm=False))
+    models = adapter.model.get_base_model(), checkpoints.models[target]
+    expected = torch.cat([pooling.embeddings(model, [prompts[3]]) for model in models])
+    assert expected[0] @ expected[1] < 0.99
+    pooling.assert_equal([torch.tensor(output.outputs.embedding) for output in outputs], expected)
 
 
 @nightly

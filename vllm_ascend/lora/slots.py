@@ -51,8 +51,8 @@ class Slots:
         self.gets_step_rows: bool | None = None
 
         layer = target.layer
-        self._base_apply = layer.quant_method.apply
         layer.quant_method = copy.copy(layer.quant_method)  # Layers may share one.
+        self._base_apply = layer.quant_method.apply
         layer.quant_method.apply = self._apply
         self.need_float_input(False)
 

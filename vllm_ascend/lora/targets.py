@@ -9,6 +9,7 @@ from vllm.config import LoRAConfig
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
+    MergedColumnParallelLinear,
     QKVParallelLinear,
     ReplicatedLinear,
     RowParallelLinear,
@@ -27,6 +28,13 @@ FUSED: dict[str, dict[str, int]] = {
 # Latent attention never calls its kv_b_proj on a step's rows, so that is not among them.
 PLAIN = ("o_proj", "down_proj", "q_b_proj", "out_proj")
 NAMES = {*PLAIN, *FUSED, *(part for parts in FUSED.values() for part in parts)}
+PLAIN_LOADERS = (
+    ColumnParallelLinear.weight_loader,
+    MergedColumnParallelLinear.weight_loader,
+    QKVParallelLinear.weight_loader,
+    ReplicatedLinear.weight_loader,
+    RowParallelLinear.weight_loader,
+)
 PARENT = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp|mlp\.shared_experts?)")
 WRAPPERS = re.compile(r"^((base_model|model|language_model)\.)*")
 
@@ -120,16 +128,7 @@ def _is_wanted(path: str, config: LoRAConfig) -> bool:
 
 def _has_plain_shards(layer: nn.Module) -> bool:
     """A subclass with a loader of its own may share its weight out in any way."""
-    if not isinstance(layer, ColumnParallelLinear | RowParallelLinear | ReplicatedLinear):
-        return False
-    owner = type(layer).weight_loader.__qualname__.partition(".")[0]
-    return owner in (
-        "ColumnParallelLinear",
-        "MergedColumnParallelLinear",
-        "QKVParallelLinear",
-        "ReplicatedLinear",
-        "RowParallelLinear",
-    )
+    return getattr(type(layer), "weight_loader", None) in PLAIN_LOADERS
 
 
 def _inputs(layer: LinearBase) -> slice:
