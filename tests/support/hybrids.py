@@ -47,14 +47,14 @@ def write(checkpoints, kind="qwen3_5", **overrides):
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
         media.save_processor(folder)
-    favour(_randomize(model, seed=1).lm_head.weight)
+    favour(randomize_hybrid(model, seed=1).lm_head.weight)
     model.save_pretrained(folder)
     checkpoints.models[folder] = model
     checkpoints.models[folder, "mtp"] = Mtp(model).added_to(folder)
     return folder
 
 
-def _randomize(model, seed):
+def randomize_hybrid(model, seed):
     for name, weight in randomize(model, seed).named_parameters():
         if name.endswith("A_log"):
             weight.copy_(torch.linspace(-5, -2, len(weight)))
@@ -78,7 +78,7 @@ class Mtp(torch.nn.Module):
         self.pre_fc_norm_embedding = norm_class(size)
         self.pre_fc_norm_hidden = norm_class(size)
         self.fc = torch.nn.Linear(2 * size, size, bias=False)
-        _randomize(self, seed=7)
+        randomize_hybrid(self, seed=7)
 
     def added_to(self, folder):
         with tempfile.TemporaryDirectory() as own:

@@ -33,6 +33,8 @@ class AttentionKind(ABC):
     needs_own_draft = False
     # Whether it serves --decode-context-parallel-size. Any states beside it stay whole.
     shards_keys = False
+    # Whether it gathers the data-parallel ranks' rows, even in a graph whose experts do not.
+    gathers_rows = False
 
     @abstractmethod
     def is_used_by(self, model: ModelConfig) -> bool: ...
@@ -50,6 +52,10 @@ class AttentionKind(ABC):
     def sharded_sizes(self, model: ModelConfig) -> dict[str, int]:
         """What the tensor-parallel size must divide besides the heads, by name."""
         return {}
+
+    def extra_pieces(self, model: ModelConfig, layers: range) -> int:
+        """How often it cuts a piecewise graph of these layers, beyond once for each layer."""
+        return 0
 
     # Memory
 

@@ -10,6 +10,7 @@ from vllm_ascend.attention.deepseek_v4.kind import CompressedKind
 from vllm_ascend.attention.dense.kind import DenseKind
 from vllm_ascend.attention.kind import AscendLayer, AttentionKind
 from vllm_ascend.attention.latent.kind import LatentKind, SparseKind
+from vllm_ascend.attention.ngram.kind import NgramKind
 from vllm_ascend.attention.pooled.kind import PooledKind
 from vllm_ascend.attention.recurrent.kind import GatedDeltaKind
 
@@ -17,6 +18,7 @@ from vllm_ascend.attention.recurrent.kind import GatedDeltaKind
 KINDS: tuple[AttentionKind, ...] = (
     GatedDeltaKind(),
     PooledKind(),
+    NgramKind(),
     BiasedKind(),
     DenseKind(),
     LatentKind(),

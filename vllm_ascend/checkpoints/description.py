@@ -44,6 +44,9 @@ SETTINGS = {
 # A c8 recipe may mark an indexer for int8 keys, and save a rotation for its queries and keys. Ours
 # keep 16-bit keys, and the rotation cancels in their scores.
 INDEXER_EXTRAS = (".indexer.quant_type", ".indexer.q_rot", ".indexer.k_rot")
+# A shard of an int8 n-gram table is marked so, and its weight is not described.
+NGRAM_SHARD = re.compile(r"\.ngram_embedding\.shard_\d+\.(quant_type|weight|scale)$")
+INT8_NGRAMS = "INT8_SYM"
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
@@ -83,9 +86,20 @@ def of(model: ModelConfig) -> dict[str, Any]:
     return read(model) if model.quantization == MODELSLIM else {}
 
 
+def has_int8_ngrams(description: dict[str, Any]) -> bool:
+    return any(_marks_int8_ngrams(name, kind) for name, kind in description.items())
+
+
+def _marks_int8_ngrams(name: str, kind: object) -> bool:
+    return kind == INT8_NGRAMS and NGRAM_SHARD.search(name) is not None
+
+
 def _types(description: dict[str, Any]) -> dict[str, str]:
-    tensors = (name for name in description if "." in name and not name.endswith(INDEXER_EXTRAS))
-    return {name: str(description[name]) for name in tensors}
+    return {
+        name: str(kind)
+        for name, kind in description.items()
+        if "." in name and not name.endswith(INDEXER_EXTRAS) and not _marks_int8_ngrams(name, kind)
+    }
 
 
 def unsupported(description: dict[str, Any]) -> Iterator[str]:
@@ -133,6 +147,8 @@ def disagreements(
                 yield f"{name} is {kind}, but {needed} is not"
             elif has_all_files and needed not in headers:
                 yield f"the files lack {needed}"
+    if has_int8_ngrams(description):
+        headers = {name: header for name, header in headers.items() if not NGRAM_SHARD.search(name)}
     for name, header in headers.items():
         kind = types.get(name, "not described")
         scheme = TYPES.get(kind)

@@ -4,7 +4,7 @@ import copy
 import os
 
 import torch
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 
@@ -41,6 +41,8 @@ def apply_defaults(config: VllmConfig, chip: Chip) -> None:
         compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
     _choose_block_size(config)
     config.cache_config.kv_cache_layout = cache_kind_of(config.model_config).kv_cache_layout.name
+    if config.engram_config is not None:  # vLLM would make groups of ranks to share host memory.
+        config.engram_config = EngramConfig(cpu_offload=False, dp_shared_memory=False)
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = WORKER
     spec = config.speculative_config

@@ -44,6 +44,7 @@ class Family:
 
 
 _DEEPSEEK_V32_MTP = OwnDraft("DeepseekV32MTPModel", ".latent_mtp:AscendDeepSeekMtp")
+_QWEN4_MTP = OwnDraft("Qwen4ExpMTP", ".qwen4.mtp:AscendQwen4Mtp")
 
 _ROWS = (
     Family(
@@ -191,6 +192,29 @@ _ROWS = (
         architecture="Qwen3_5MoeForConditionalGeneration",
         mtp=OwnDraft("Qwen3_5MoeMTP", ".mtp:AscendQwen3_5MoeMtp"),
         tower=".qwen_tower:QwenTower",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="Qwen3.8-Flash-Next",
+        architecture="Qwen4ExpForConditionalGeneration",
+        model_class=".qwen4.target:AscendQwen4",
+        mtp=_QWEN4_MTP,
+        tower=".qwen_tower:QwenTower",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="Qwen4",
+        architecture="Qwen4MoeForConditionalGeneration",
+        model_class=".qwen4.target:AscendQwen4",
+        mtp=_QWEN4_MTP,
+        tower=".qwen_tower:QwenTower",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="Qwen4's text model",
+        architecture="Qwen4ExpForCausalLM",
+        model_class=".qwen4.target:AscendQwen4Text",
+        mtp=_QWEN4_MTP,
         has_partial_rotary=True,
     ),
 )

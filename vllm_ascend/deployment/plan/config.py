@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
+from vllm_ascend.attention.kinds import kinds_of
 from vllm_ascend.attention.latent.shards import has_own_communicator
 from vllm_ascend.deployment.plan.model import Deployment, Plan, Sizes
 from vllm_ascend.deployment.plan.stages import Stage, upper_bound
@@ -38,12 +39,16 @@ def _stream_budget(config: VllmConfig, chip: Chip, stage: Stage) -> StreamBudget
     is_moe = config.model_config.is_moe
     # MC2 has a communicator of its own, which in a graph takes the place of the gather's.
     outside_graphs = stage.communicators
+    in_graphs = communicators(config)
     if may_use_mc2(config):
-        outside_graphs += 1
+        if any(kind.gathers_rows for kind in kinds_of(config.model_config)):
+            in_graphs += 1
+        else:
+            outside_graphs += 1
     return stream_budget(
         chip,
         driver=runtime.driver_version(),
-        communicators=communicators(config),
+        communicators=in_graphs,
         ranks=parallel.tensor_parallel_size * (parallel.data_parallel_size if is_moe else 1),
         expert_parallel=is_moe and parallel.enable_expert_parallel,
         aiv=runtime.hccl_uses_vector_cores(),
@@ -80,7 +85,7 @@ def deployment_of(config: VllmConfig, chip: Chip, stage: Stage | None = None) ->
         ),
         max_model_len=config.model_config.max_model_len,
         mode=mode,
-        layers=stage.layers,
+        layers=stage.breaks,
         streams=_stream_budget(config, chip, stage),
         verify_len=config.uniform_decode_query_len,
         verify_lens=config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len),

@@ -80,7 +80,8 @@ TABLE: dict[str, list[Rule]] = {
         ),
         Refused("model_share_config", "copying a peer's weights needs CUDA"),
         Refused("watermark_config", "the sampler has no watermark"),
-        Refused("diffusion_config engram_config", OTHER_MODELS),
+        Refused("diffusion_config", OTHER_MODELS),
+        Ignored("engram_config", "an n-gram table is shared out over the cards"),
     ],
     "ModelConfig": [
         Nested("multimodal_config pooler_config"),

@@ -66,16 +66,23 @@ def copy_heads(
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     SIGMOID: tl.constexpr = False,
+    TARGET_STRIDE: tl.constexpr = 0,
+    TARGET_HEAD_STRIDE: tl.constexpr = 0,
 ):
-    """Copies heads that lie HEAD_STRIDE apart to a contiguous target. Returns the new `dealt`."""
+    """Copies heads that lie HEAD_STRIDE apart to a target, by default a contiguous one.
+
+    Returns the new `dealt`.
+    """
+    OUT_STRIDE: tl.constexpr = TARGET_STRIDE if TARGET_STRIDE else NUM_HEADS * HEAD_SIZE
+    OUT_HEAD_STRIDE: tl.constexpr = TARGET_HEAD_STRIDE if TARGET_HEAD_STRIDE else HEAD_SIZE
     source_offsets = _offsets(source_stride, HEAD_STRIDE, TOKENS, HEADS, HEAD_SIZE)
-    target_offsets = _offsets(NUM_HEADS * HEAD_SIZE, HEAD_SIZE, TOKENS, HEADS, HEAD_SIZE)
+    target_offsets = _offsets(OUT_STRIDE, OUT_HEAD_STRIDE, TOKENS, HEADS, HEAD_SIZE)
     num_tiles = tl.cdiv(num_tokens, TOKENS) * triton.cdiv(NUM_HEADS, HEADS)
     for tile in range(first_item(dealt), num_tiles, tl.num_programs(0)):
         token, head, mask = _locate(tile, num_tokens, NUM_HEADS, TOKENS, HEADS)
         mask = _narrowed(mask, HEAD_SIZE)
         in_ptr = source_ptr + token * source_stride + head * HEAD_STRIDE
-        out_ptr = target_ptr + (token * NUM_HEADS + head) * HEAD_SIZE
+        out_ptr = target_ptr + token * OUT_STRIDE + head * OUT_HEAD_STRIDE
         values = tl.load(in_ptr + source_offsets, mask=mask)
         if SIGMOID:
             values = tl.sigmoid(values.to(tl.float32))
@@ -104,22 +111,26 @@ def norm_rotate_heads(
     axes_ptr=None,
     axis_stride=0,
     NUM_AXES: tl.constexpr = 1,
+    TARGET_STRIDE: tl.constexpr = 0,
+    TARGET_HEAD_STRIDE: tl.constexpr = 0,
 ):
     """As `copy_heads`, but it RMS-normalises each head and rotates its start in the neox style.
 
     A head is loaded in pieces, since Triton cannot slice a tile: the two halves that rotate, `x1`
     and `x2`, and any `x_pass` after them.
     """
+    OUT_STRIDE: tl.constexpr = TARGET_STRIDE if TARGET_STRIDE else NUM_HEADS * HEAD_SIZE
+    OUT_HEAD_STRIDE: tl.constexpr = TARGET_HEAD_STRIDE if TARGET_HEAD_STRIDE else HEAD_SIZE
     HALF: tl.constexpr = ROTARY_DIM // 2
     PASS_DIM: tl.constexpr = HEAD_SIZE - ROTARY_DIM
     w1 = _load_weight(weight_ptr, HALF, HEAD_SIZE, ZERO_CENTRED)
     w2 = _load_weight(weight_ptr + HALF, HALF, HEAD_SIZE, ZERO_CENTRED)
     source_offsets = _offsets(source_stride, HEAD_STRIDE, TOKENS, HEADS, HALF)
-    target_offsets = _offsets(NUM_HEADS * HEAD_SIZE, HEAD_SIZE, TOKENS, HEADS, HALF)
+    target_offsets = _offsets(OUT_STRIDE, OUT_HEAD_STRIDE, TOKENS, HEADS, HALF)
     if PASS_DIM > 0:
         w_pass = _load_weight(weight_ptr + ROTARY_DIM, PASS_DIM, HEAD_SIZE, ZERO_CENTRED)
         pass_source_offsets = _offsets(source_stride, HEAD_STRIDE, TOKENS, HEADS, PASS_DIM)
-        pass_target_offsets = _offsets(NUM_HEADS * HEAD_SIZE, HEAD_SIZE, TOKENS, HEADS, PASS_DIM)
+        pass_target_offsets = _offsets(OUT_STRIDE, OUT_HEAD_STRIDE, TOKENS, HEADS, PASS_DIM)
     tokens = tl.arange(0, TOKENS)[:, None]
     num_tiles = tl.cdiv(num_tokens, TOKENS) * triton.cdiv(NUM_HEADS, HEADS)
     for tile in range(first_item(dealt), num_tiles, tl.num_programs(0)):
@@ -134,7 +145,7 @@ def norm_rotate_heads(
             mask=tokens < num_tokens - token.to(tl.int32),
         )
         in_ptr = source_ptr + token * source_stride + head * HEAD_STRIDE
-        out_ptr = target_ptr + (token * NUM_HEADS + head) * HEAD_SIZE
+        out_ptr = target_ptr + token * OUT_STRIDE + head * OUT_HEAD_STRIDE
         half_mask = _narrowed(mask, HALF)
         x1 = tl.load(in_ptr + source_offsets, mask=half_mask, other=0.0).to(tl.float32)
         x2 = tl.load(in_ptr + HALF + source_offsets, mask=half_mask, other=0.0).to(tl.float32)

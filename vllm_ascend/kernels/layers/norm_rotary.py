@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
 
 @functools.cache
-def _tile(num_heads: int, head_size: int, rotary_dim: int, itemsize: int) -> Tile:
+def tile_for(num_heads: int, head_size: int, rotary_dim: int, itemsize: int) -> Tile:
     """It does not depend on the number of tokens, so that nothing compiles while serving."""
     width = triton.next_power_of_2(rotary_dim) + triton.next_power_of_2(head_size - rotary_dim)
     max_heads = TILE_BYTES // (width * itemsize)
@@ -227,8 +227,8 @@ def split_norm_rotate(
         return outputs
 
     positions, axes, axis_stride, num_axes = tiling.position_arguments(positions, axes)
-    q_tile = _tile(num_heads, head_size, rotary_dim, qkv.itemsize)
-    kv_tile = _tile(num_kv_heads, head_size, rotary_dim, qkv.itemsize)
+    q_tile = tile_for(num_heads, head_size, rotary_dim, qkv.itemsize)
+    kv_tile = tile_for(num_kv_heads, head_size, rotary_dim, qkv.itemsize)
     num_tiles = q_tile.needed_for(num_tokens, num_heads) * (2 if gated else 1)
     num_tiles += 2 * kv_tile.needed_for(num_tokens, num_kv_heads)
     qkv_norm_rotary_kernel[tiling.token_grid(num_tiles)](
@@ -278,7 +278,7 @@ def norm_rotate_context(
     if num_tokens == 0:
         return key, value
 
-    tile = _tile(num_heads, head_size, rotary_dim, kv.itemsize)
+    tile = tile_for(num_heads, head_size, rotary_dim, kv.itemsize)
     num_tiles = 2 * num_layers * tile.needed_for(num_tokens, num_heads)
     context_norm_rotary_kernel[tiling.token_grid(num_tiles)](
         positions_ptr=positions.contiguous(),

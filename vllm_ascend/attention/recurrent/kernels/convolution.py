@@ -29,13 +29,22 @@ def softplus(x):
 
 
 @triton.jit
-def _load_input(index, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS: tl.constexpr):
+def load_input(
+    index,
+    x_ptrs,
+    x_stride,
+    history_ptrs,
+    resume_slot,
+    mask,
+    CHANNELS: tl.constexpr,
+    HISTORY: tl.constexpr = 3,
+):
     """Tokens before the first are in the history, which begins at the slot that is resumed from."""
     x = tl.zeros(x_ptrs.shape, x_ptrs.dtype.element_ty)
     if index >= 0:
         x = tl.load(x_ptrs + index.to(tl.int64) * x_stride, mask=mask, other=0.0)
     elif resume_slot != FRESH:
-        entry = (resume_slot + 3 + index).to(tl.int64)
+        entry = (resume_slot + HISTORY + index).to(tl.int64)
         saved = tl.load(history_ptrs + entry * CHANNELS, mask=mask, other=0.0)
         x = saved.to(x_ptrs.dtype.element_ty)
     return x
@@ -57,9 +66,9 @@ def _convolve_span(
     CHANNELS: tl.constexpr,
 ):
     """A tile of heads, for a request's tokens from `start` to `end`."""
-    x0 = _load_input(start - 3, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS)
-    x1 = _load_input(start - 2, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS)
-    x2 = _load_input(start - 1, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS)
+    x0 = load_input(start - 3, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS)
+    x1 = load_input(start - 2, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS)
+    x2 = load_input(start - 1, x_ptrs, x_stride, history_ptrs, resume_slot, mask, CHANNELS)
     x0, x1, x2 = x0.to(tl.float32), x1.to(tl.float32), x2.to(tl.float32)
     w0 = tl.load(weight_ptrs, mask=mask, other=0.0).to(tl.float32)
     w1 = tl.load(weight_ptrs + CHANNELS, mask=mask, other=0.0).to(tl.float32)
@@ -179,7 +188,7 @@ def convolution_kernel(
             # Only the first span reads the history, so it writes it too, each entry once read.
             if (span == 0) & (page > 0):  # Block 0 is the null block, which attention reads too.
                 for index in range(first_scored - 2, query_len):
-                    x = _load_input(
+                    x = load_input(
                         index, x_ptrs, QKVZ_STRIDE, history_ptrs, resume_slot, mask, CHANNELS
                     )
                     entry = (index - first_scored + 2).to(tl.int64)

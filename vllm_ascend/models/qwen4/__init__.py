@@ -1,0 +1,1 @@
+"""Qwen4 and Qwen3.8-Flash-Next."""
