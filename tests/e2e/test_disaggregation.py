@@ -3,7 +3,18 @@
 import pytest
 import torch
 
-from tests.support import deepseek_v4, hybrids, inkling, kimi, latent, lookup, media, noise, probe
+from tests.support import (
+    deepseek_v4,
+    hybrids,
+    inkling,
+    kimi,
+    latent,
+    lookup,
+    media,
+    noise,
+    probe,
+    qwen4,
+)
 from tests.support.disaggregation import (
     NO_VERIFYING,
     ONLY_CONTEXT,
@@ -39,6 +50,7 @@ TARGETS = {
     "hybrid": lambda checkpoints, draft: hybrids.write(checkpoints),
     "inkling": lambda checkpoints, draft: inkling.write(checkpoints),
     "k3": lambda checkpoints, draft: kimi.write(checkpoints),
+    "qwen4": lambda checkpoints, draft: qwen4.write(checkpoints),
     "v4": lambda checkpoints, draft: deepseek_v4.write(checkpoints, draft),
 }
 
@@ -78,6 +90,7 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
         case("hybrid", "dflash-window", drafting=NO_VERIFYING),
         case("hybrid", "mtp", prefill=PP2, decode=dict(enable_prefix_caching=False)),
         case("k3", "dflash", drafting=dict(num_speculative_tokens=1), **kimi.ENGINE_OPTIONS),
+        case("qwen4", "mtp", language_model_only=True),
         case("inkling", "mtp", language_model_only=True),
         case("v4", "mtp", prefill=TP2, drafting=NO_VERIFYING),
         case("v4", "dspark", drafting=ONLY_CONTEXT),
@@ -100,7 +113,7 @@ def test_a_pair_equals_one_engine(checkpoints, family, draft, both, prefill, dec
         if not drafting:
             expected = run_alone(servers.prefill, PROMPTS, PARAMS)
         # These kinds keep their lengths on the device, unless a dense draft is beside them.
-        reads = 0 if draft is None or family in ("v4", "v3.2") else 1
+        reads = 0 if draft is None or family in ("v4", "v3.2", "qwen4") else 1
         answers = assert_as_one_engine(servers, PROMPTS, PARAMS, expected, reads, **ranks)
         # Both servers then have a prefix of the first two. The third is a single token.
         longer = [PROMPTS[5] + answers[5][:3], PROMPTS[5][:257], PROMPTS[0][:1]]

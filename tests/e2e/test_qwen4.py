@@ -1,15 +1,26 @@
 """Qwen4 against transformers, with contexts of up to ten times what its indexer keeps."""
 
 import pytest
+import torch
 
+from tests.e2e import test_images
+from tests.e2e.test_endurance import churn, memory
+from tests.e2e.test_four_bit import excess
 from tests.e2e.test_hybrids import assert_drafts, assert_joining, start
-from tests.support import probe, qwen4, routed
+from tests.e2e.test_planned_memory import assert_as_the_manual_says, compare
+from tests.e2e.test_quantisation import reload
+from tests.e2e.test_releases import judge_of
+from tests.support import probe, quantised, qwen4, releases, routed
 from tests.support.checkpoints import EOS
 from tests.support.engine import EXACT, greedy
+from tests.support.noise import MOST_EXCESS, Judge
+from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts
 from tools.bench.steps import measure
 
 NIGHTLY = pytest.mark.nightly
+TP2 = dict(tensor_parallel_size=2)
+EP2 = dict(data_parallel_size=2, enable_expert_parallel=True)
 
 
 @pytest.fixture(scope="module")
@@ -64,5 +75,118 @@ def test_one_group_fewer_would_show(served):
 @pytest.mark.software_npu
 def test_a_step_reads_at_most_once_and_updates_no_task(served):
     step = served[2].call(measure, 2)
-    print(step)
+    print(step["blocking_reads"], step["task_updates"])
     assert step["blocking_reads"] <= 1 and step["task_updates"] == 0
+
+
+@NIGHTLY
+def test_soak(served):
+    model, reference, engine = served
+    usage, ended = [], 0
+    engine.drafts()
+    for seed in range(3):
+        finished, aborted, survivors = engine.call(churn, seed, 30)
+        ended += finished + aborted
+        assert_greedy(model, *zip(*survivors, strict=True), EXACT)
+        assert_drafts(reference, model, engine, every=40)
+        usage += engine.on_workers(memory)
+    assert ended == 90 and usage[-1][0] - usage[1][0] < 1 << 20
+
+
+@NIGHTLY
+def test_images_and_video_with_mtp(checkpoints):
+    """A pooled key turns by its first token's three positions, which chunks may part from it."""
+    target = qwen4.write(checkpoints)
+    speculation, reference = routed.speculation(checkpoints, "mtp", target)
+    test_images.assert_serves(
+        checkpoints, target, speculation, reference, max_num_batched_tokens=144
+    )
+
+
+@NIGHTLY
+def test_the_text_model_with_ngram_and_hits_inside_a_block(checkpoints):
+    target = qwen4.write(checkpoints, has_tower=False)
+    model, speculation = checkpoints.models[target], checkpoints.speculation("ngram", target)
+    first, second = random_prompts([70, 5])
+    options = dict(prefix_match_unit=4, engram_config=dict(cpu_offload=True))
+    with start(target, speculation, "FULL_DECODE_ONLY", **options) as engine:
+        engine.tokens([first], greedy(1))
+        _, cached = assert_joining(model, engine, [first + second, [7, 8, 9] * 20], tokens=8)
+        assert cached % 128
+        engine.on_workers(reload)
+        assert_joining(model, engine, [second], tokens=4)
+
+
+@NIGHTLY
+@pytest.mark.parametrize(
+    "options",
+    [TP2 | dict(enable_expert_parallel=True), dict(pipeline_parallel_size=2)],
+    ids=["tensor", "pipeline"],
+)
+def test_two_ranks(checkpoints, options):
+    target = qwen4.write(checkpoints)
+    speculation, reference = routed.speculation(checkpoints, "mtp", target)
+    prompts = random_prompts([170, 5, 1, 43])
+    with start(target, speculation, **options) as engine:
+        assert_joining(checkpoints.models[target], engine, prompts, tokens=8)
+        assert_drafts(reference, checkpoints.models[target], engine)
+        for captured, planned in engine.on_workers(probe.captured_and_planned):
+            assert captured == planned
+
+
+def table_rows(worker):
+    model = worker.model_runner.get_model()
+    (table,) = (layer for name, layer in model.named_modules() if name.endswith("ple_embedding"))
+    return len(table.weight), table.total_rows
+
+
+@NIGHTLY
+@pytest.mark.parametrize("options", [EP2, EP2 | TP2], ids=["DP2 EP", "DP2 TP2 EP"])
+def test_data_parallel_ranks_share_the_table_even_while_one_idles(checkpoints, options):
+    target = qwen4.write(checkpoints)
+    speculation, reference = routed.speculation(checkpoints, "mtp", target)
+    model, (first, *others) = checkpoints.models[target], random_prompts([150, 6, 1, 51], seed=5)
+    with start(target, speculation, **options) as engine:
+        shares = engine.on_workers(table_rows)
+        assert {rows * len(shares) for rows, _ in shares} == {total for _, total in shares}
+        for prompts, ranks in [(others, [1, 1, 1]), ([first, others[0]], [0, 1])]:
+            assert_greedy(model, prompts, engine.tokens(prompts, greedy(8), ranks), EXACT)
+        assert_drafts(reference, model, engine)
+
+
+def int8_layers(worker):
+    models = worker.model_runner.get_model(), worker.model_runner.speculator.model
+    return [
+        {name.split(".")[-2] for name, w in model.named_parameters() if w.dtype == torch.int8}
+        for model in models
+    ]
+
+
+@NIGHTLY
+def test_w4a8_in_bf16_with_an_int8_table_and_mtp(checkpoints):
+    """The indexer keeps every key here, so that no swapped group adds to the noise."""
+    source = qwen4.write(checkpoints, indexer_budget=512)
+    speculation, _ = routed.speculation(checkpoints, "mtp", source)
+    target = quantised.modelslim(checkpoints, source, qwen4.RECIPE, dtype=torch.bfloat16)
+    qwen4.with_int8_table(target)
+    with start(target, speculation | dict(method="qwen3_5_mtp"), dtype="bfloat16") as engine:
+        ((of_target, of_draft),) = engine.on_workers(int8_layers)
+        assert {"qkv_proj", "index_qk_proj"} <= of_target & of_draft
+        assert "ple_embedding" in of_target
+        assert excess(Judge(checkpoints.models[target], torch.bfloat16), engine) <= MOST_EXCESS
+
+
+@NIGHTLY
+def test_an_fp8_release_with_an_fp8_table_is_converted(checkpoints, tmp_path):
+    source = qwen4.write(checkpoints, indexer_budget=512)
+    left_out = r"^(?!.*(\.experts\.|self_attn\.[qkvo]_proj))"
+    release = releases.write(source, tmp_path / "release", releases.BLOCK_FP8, left_out)
+    qwen4.with_fp8_table(release.folder)
+    with start(release.folder, mode="NONE", dtype="bfloat16") as engine:
+        assert excess(judge_of(checkpoints, source, release), engine) <= MOST_EXCESS
+
+
+@NIGHTLY
+def test_plan_foresees_its_memory(checkpoints):
+    target = qwen4.write(checkpoints, has_tower=False)
+    assert_as_the_manual_says(compare(Deployment(target, enforce_eager=True)))

@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import json
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
-from tests.support import hybrids, media
+from tests.support import hybrids, media, quantised
 from tests.support.checkpoints import EXPERTS, SHAPE, byte_tokenizer, favour
 
 LINEAR, SPARSE = hybrids.LINEAR, "indexed_attention"
@@ -72,8 +75,49 @@ def _randomize(model, seed):
             # Two opposite heads keep every score above zero, where groups would otherwise tie.
             weight[INDEX_SIZE : 2 * INDEX_SIZE] = -weight[:INDEX_SIZE]
         elif "ngram_embedding" in name:
-            weight *= 4
+            weight.copy_((32 * weight).round().clamp(-8, 8) / 8)  # Exact in FP8 and in int8.
     return model
+
+
+def _rewrite_table(folder, shard_tensors, table_tensors=()):
+    """Replaces each shard by `shard_tensors(weight)`. Returns the shards' names."""
+    shards = []
+    for file in Path(folder).glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        for name in [name for name in tensors if ".ngram_embedding.shard_" in name]:
+            shard = name.removesuffix(".weight")
+            shards.append(shard)
+            for part, tensor in shard_tensors(tensors[name].float()).items():
+                tensors[f"{shard}.{part}"] = tensor
+            for part, tensor in table_tensors:
+                tensors[f"{shard.rpartition('.')[0]}.{part}"] = tensor
+        save_file(tensors, file)
+    return shards
+
+
+def with_fp8_table(folder):
+    def codes(weight):
+        return {"weight": (8 * weight).to(torch.float8_e4m3fn)}
+
+    assert _rewrite_table(folder, codes, [("weight_scale", torch.tensor([1 / 8]))])
+
+
+def with_int8_table(folder):
+    """As ModelSlim saves one, by the official plugin's loader. Each 32 columns have a scale."""
+
+    def codes(weight):
+        generator = torch.Generator().manual_seed(0)
+        scale = 0.5 ** torch.randint(
+            3, 7, (len(weight), weight.shape[1] // 32), generator=generator
+        )
+        return {"weight": (weight / scale.repeat_interleave(32, 1)).to(torch.int8), "scale": scale}
+
+    path = Path(folder, quantised.DESCRIPTION)
+    described = json.loads(path.read_text())
+    for shard in _rewrite_table(folder, codes):
+        del described[f"{shard}.weight"]
+        described[f"{shard}.quant_type"] = "INT8_SYM"
+    path.write_text(json.dumps(described))
 
 
 def keeping(model, budget):

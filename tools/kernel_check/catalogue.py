@@ -43,6 +43,7 @@ from tools.kernel_check import (
     lookup,
     parallel,
     pooled,
+    qwen4,
     rotary,
     shards,
 )
@@ -84,6 +85,7 @@ def launches() -> list[Launch]:
         inkling.launch_all()
         deepseek_v4.launch_all()
         pooled.launch_all()
+        qwen4.launch_all()
         for drafts in (0, *DRAFT_COUNTS):
             _inputs(Step(drafts))
         _staged_writes(Step(DRAFTS))

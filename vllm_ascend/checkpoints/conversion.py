@@ -13,7 +13,7 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_ascend.checkpoints import Weights, minifloats
 from vllm_ascend.checkpoints.deferred import DeferredWeight
-from vllm_ascend.checkpoints.minifloats import FP8, Block, ScaledMatrix
+from vllm_ascend.checkpoints.minifloats import BY_TENSOR, FP8, Block, ScaledMatrix
 from vllm_ascend.checkpoints.releases import Release
 
 
@@ -53,6 +53,9 @@ STACKED_PARTS = {
     "scale": "weight_scale",
     "scale2": "weight_scale_2",
 }
+# The shards of an n-gram table share one scale, which lies beside them.
+TABLE_SHARD = re.compile(r"((.*\.ngram_embedding)(?:\.shard_\d+)?)\.weight")
+TABLE_SCALE = re.compile(r"(.*\.ngram_embedding)\.(weight_scale(?:_2)?)")
 
 Parts = dict[Role | str, tuple[str, Tensor]]  # Each tensor comes with its full name.
 
@@ -77,7 +80,7 @@ class Conversion:
         """Gives the checkpoint as if it had never been quantised to FP8 or FP4."""
         waiting: dict[str, Parts] = {}
         matrix_dtypes: dict[str, torch.dtype] = {}
-        for name, tensor in weights:
+        for name, tensor in _with_a_scale_for_each_shard(weights):
             if CACHE_SCALE.search(name):
                 continue
             layer, part = _split(name)
@@ -120,7 +123,8 @@ class Conversion:
         *experts, num_rows, num_columns = minifloats.shape_of(codes)
         name, scales = parts[Role.SCALES]
         blocks = {}
-        for rows, columns in self._possible_blocks(codes, scales):
+        is_fp8_table = codes.dtype == FP8 and TABLE_SHARD.fullmatch(parts[Role.MATRIX][0])
+        for rows, columns in (BY_TENSOR,) if is_fp8_table else self._possible_blocks(codes, scales):
             block = rows or num_rows, columns or num_columns
             blocks[(*experts, cdiv(num_rows, block[0]), cdiv(num_columns, block[1]))] = block
         scales = _shaped(name, scales, list(blocks))
@@ -146,6 +150,25 @@ class Conversion:
             return self._release.fp8_blocks or ((128, 128),)
         is_mx = scales.dtype in minifloats.EXPONENTS
         return ((1, minifloats.MXFP4_GROUP if is_mx else minifloats.NVFP4_GROUP),)
+
+
+def _with_a_scale_for_each_shard(weights: Weights) -> Weights:
+    scales: dict[str, tuple[str, Tensor]] = {}
+    unscaled_shards: dict[str, list[str]] = {}
+    for name, tensor in weights:
+        if scale := TABLE_SCALE.fullmatch(name):
+            table = scale[1]
+            scales[table] = scale[2], tensor
+        else:
+            yield name, tensor
+            if not (shard := TABLE_SHARD.fullmatch(name)):
+                continue
+            table = shard[2]
+            unscaled_shards.setdefault(table, []).append(shard[1])
+        if table in scales:
+            part, scale_tensor = scales[table]
+            for layer in unscaled_shards.pop(table, ()):
+                yield f"{layer}.{part}", scale_tensor
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -36,7 +36,6 @@ REFUSED = {
     "--model-share-config": dict(model_share_config=dict(export=False)),
     "--watermark-config": dict(watermark_config=dict(key=1)),
     "--diffusion-config": dict(diffusion_config=dict(canvas_length=4)),
-    "--engram-config": dict(engram_config={}),
     "--enable-prompt-embeds": dict(enable_prompt_embeds=True),
     "--use-fp64-gumbel": dict(use_fp64_gumbel=True),
     "--quantization-config": dict(quantization_config=dict(linear="fp8_per_tensor")),
