@@ -79,6 +79,49 @@ def test_a_step_reads_at_most_once_and_updates_no_task(served):
     assert step["blocking_reads"] <= 1 and step["task_updates"] == 0
 
 
+def most_keys_read(llm, prompt):
+    """By the software NPU's sparse operator, for one row."""
+    from vllm_ascend.sim.ops import sparse
+
+    attend, counts = sparse.attend_to_selected, []
+
+    def counting(query, keys, selected, *others):
+        counts.append((selected >= 0).sum(dim=1).max().item())
+        return attend(query, keys, selected, *others)
+
+    sparse.attend_to_selected = counting
+    llm.generate({"prompt_token_ids": prompt}, greedy(4), use_tqdm=False)
+    sparse.attend_to_selected = attend
+    return max(counts)
+
+
+@pytest.mark.software_npu
+def test_a_row_reads_no_more_keys_at_ten_times_the_context(served):
+    counts = [
+        served[2].call(most_keys_read, prompt) for prompt in random_prompts([40, 400], seed=8)
+    ]
+    assert counts == [qwen4.TEXT["indexer_budget"] + 3] * 2
+
+
+def peak_of_steps(llm):
+    """The memory that a prompt and its decodes take, beyond what is held between steps."""
+    (prompt,) = random_prompts([150])
+    torch.npu.reset_peak_memory_stats()
+    held = torch.npu.memory_allocated()
+    llm.generate({"prompt_token_ids": prompt}, greedy(4), use_tqdm=False)
+    return torch.npu.max_memory_allocated() - held
+
+
+@NIGHTLY
+def test_a_step_takes_no_more_memory_at_ten_times_the_longest_context(checkpoints):
+    target, peaks = qwen4.write(checkpoints, has_tower=False), []
+    for max_model_len in (1024, 10240):
+        with start(target, mode="NONE", max_model_len=max_model_len) as engine:
+            peaks.append(engine.call(peak_of_steps))
+    print(peaks)
+    assert peaks[0] == peaks[1] > 0
+
+
 @NIGHTLY
 def test_soak(served):
     model, reference, engine = served
@@ -180,7 +223,7 @@ def test_w4a8_in_bf16_with_an_int8_table_and_mtp(checkpoints):
 def test_an_fp8_release_with_an_fp8_table_is_converted(checkpoints, tmp_path):
     source = qwen4.write(checkpoints, indexer_budget=512)
     left_out = r"^(?!.*(\.experts\.|self_attn\.[qkvo]_proj))"
-    release = releases.write(source, tmp_path / "release", releases.BLOCK_FP8, left_out)
+    release = releases.write(source, tmp_path / "release", releases.QWEN, left_out)
     qwen4.with_fp8_table(release.folder)
     with start(release.folder, mode="NONE", dtype="bfloat16") as engine:
         assert excess(judge_of(checkpoints, source, release), engine) <= MOST_EXCESS

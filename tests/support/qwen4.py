@@ -41,6 +41,29 @@ TEXT |= dict(
     mtp_num_hidden_layers=1,
     mamba_ssm_dtype="float32",
 )
+FLASH_NEXT = dict(
+    vocab_size=248320,
+    hidden_size=2560,
+    num_hidden_layers=48,
+    layer_types=[LINEAR, LINEAR, LINEAR, SPARSE] * 12,
+    num_attention_heads=24,
+    linear_num_key_heads=16,
+    linear_num_value_heads=48,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    num_experts=512,
+    num_experts_per_tok=10,
+    moe_intermediate_size=640,
+    shared_expert_intermediate_size=640,
+    hc_lowrank=320,
+    indexer_budget=2048,
+    ple_layer_ids=[2],
+    ple_embed_dim=2560,
+    heads_per_ngram=8,
+    ngram_vocab_size_base=20_000_000,
+    split_ngram_parts=128,
+    max_position_embeddings=262144,
+)
 # What is quantised in a conversion. No recipe is published, so the indexer is too.
 RECIPE = {r"\.experts\.": "W4A8_DYNAMIC", r"self_attn.*_proj|shared_expert\.": "W8A8_DYNAMIC"}
 
@@ -67,6 +90,21 @@ def write(checkpoints, has_tower=True, **overrides):
     checkpoints.models[folder] = model
     checkpoints.models[folder, "mtp"] = Mtp(model).added_to(folder)
     return folder
+
+
+def write_config(folder, architecture="Qwen4ExpForConditionalGeneration", **overrides):
+    """With transformers' default tower, which is Qwen3.5's, and without weights."""
+    text = TEXT | dict(rope_parameters=media.MROPE | hybrids.ROPE) | overrides
+    config = transformers.Qwen4ExpConfig(
+        text_config=text,
+        vision_config=dict(out_hidden_size=text["hidden_size"], deepstack_visual_indexes=[]),
+        architectures=[architecture],
+        dtype="bfloat16",
+        **media.TOKEN_IDS,
+    )
+    config.save_pretrained(folder)
+    media.save_processor(folder, patch_size=16, most_tokens=(16384, 16384))
+    return config
 
 
 def _randomize(model, seed):

@@ -125,6 +125,7 @@ NEEDS_NO_ROW = {
     "distributed/mc2.py": "The options are a new group's.",
     "ops/moe/exchange.py": "The experts' method is ours.",
     "startup.py": "The module is ours.",
+    "attention/ngram/table.py": "The parameters are ours.",
 }
 # These have a row for a change that `changes_another_object` cannot see.
 UNSEEN_CHANGES = {

@@ -1,0 +1,65 @@
+"""The manual's commands for Qwen3.8-Flash-Next, at its published size, through `plan`."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+
+from tests.support import quantised, qwen4
+from tests.support.manual import serve_commands
+from tests.support.planning import run_plan
+
+pytestmark = pytest.mark.nightly
+COMMANDS = serve_commands("Qwen4 and Qwen3.8-Flash-Next")
+WHOLE = r"norm|hyper_connection|indexer|ple\.(key|value|conv)|\.gate\.|expert_gate"
+ROPE = dict(
+    rope_type="default",
+    rope_theta=1e7,
+    partial_rotary_factor=0.25,
+    mrope_section=[11, 11, 10],
+    mrope_interleaved=True,
+)
+
+
+def describe_four_bit_experts(folder):
+    layers = [*(f"model.language_model.layers.{index}" for index in range(48)), "mtp.layers.0"]
+    described = {
+        f"{layer}.mlp.experts.0.{matrix}_proj.{part}": quantised.W4A8
+        for layer in layers
+        for matrix in ("gate", "up", "down")
+        for part in ("weight", "weight_scale", "weight_offset", "scale_bias")
+    }
+    described |= {"lm_head.weight": "FLOAT", "version": "1.0.0"}
+    (folder / quantised.DESCRIPTION).write_text(json.dumps(described))
+
+
+def gib_of_a_rank(config, is_four_bit, tp_size, dp_size):
+    """By hand, from the shapes of transformers' model."""
+    with torch.device("meta"):
+        model = transformers.Qwen4ExpForConditionalGeneration(config)
+    total = 0
+    for name, weight in model.named_parameters():
+        is_routed = ".experts." in name
+        size = weight.numel() * (0.5 if is_routed and is_four_bit else 2)
+        if is_routed or "ngram_embedding" in name:
+            size /= dp_size
+        total += size if re.search(WHOLE, name) else size / tp_size
+    return total / 2**30
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_command_fits_and_its_weights_add_up(tmp_path, name):
+    config = qwen4.write_config(tmp_path, rope_parameters=dict(ROPE), **qwen4.FLASH_NEXT)
+    if is_four_bit := name.endswith("w4a8"):
+        describe_four_bit_experts(tmp_path)
+    flags = COMMANDS[name]
+    facts = run_plan(tmp_path, *flags)
+    assert isinstance(facts, dict), facts
+    sizes = [int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp")]
+    expected = gib_of_a_rank(config, is_four_bit, *sizes)
+    print(name, expected, facts["memory"], facts["limits"])
+    # The rest is the rotary table, the streams that MTP reads, and the experts' scales.
+    assert 0 <= facts["memory"]["weights_gib"] - expected < 1
+    assert not facts["limits"]
