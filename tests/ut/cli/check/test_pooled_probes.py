@@ -1,5 +1,7 @@
 """A card on which attention by pooled keys differs from ours fails its probe."""
 
+import re
+
 import pytest
 
 from tests.support.faults import wrapped
@@ -7,7 +9,7 @@ from vllm_ascend.cli.check import probes
 from vllm_ascend.sim.ops import sparse
 
 pytestmark = pytest.mark.software_npu
-NAMES = [name for name in probes.PROBES if name.startswith("Pooled keys")]
+NAMES = [name for name in probes.PROBES if re.search("^Pooled keys|n-gram(s| layer)|Qwen4", name)]
 
 
 def in_pages_of_128(real, cache, blocks, length):

@@ -16,6 +16,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     lookup,
     mc2,
     pooled,
+    qwen4,
     recurrent,
     sampling,
     shards,
