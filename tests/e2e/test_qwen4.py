@@ -50,9 +50,9 @@ def test_mtp_with_requests_joining_and_crossing_blocks(served):
 
 def test_preemption_and_prefix_hits(served):
     model, reference, engine = served
-    shared, *others = random_prompts([256, 110, 111, 113, 116, 9], seed=2)
+    shared, *others = random_prompts([256, 98, 99, 101, 104, 9], seed=2)
     engine.drafts()
-    assert_joining(model, engine, others[:4], tokens=32)
+    assert_joining(model, engine, others[:4], tokens=44)
     assert engine.counter("vllm:num_preemptions") > 0
     _, cached = assert_joining(model, engine, [shared + others[0], shared + others[4]])
     assert cached

@@ -30,7 +30,7 @@ class Deployment:
     token_budget: int
     max_model_len: int
     mode: CUDAGraphMode
-    layers: int
+    layers: int  # The target's, counted by how often they cut a piecewise graph.
     streams: StreamBudget
     verify_len: int = 1  # A request's rows in a target step: 1 + draft tokens.
     # Each length that a step may verify, with the largest batch that uses it.
