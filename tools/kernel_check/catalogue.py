@@ -41,6 +41,7 @@ from tools.kernel_check import (
     kimi,
     latent,
     lookup,
+    minimax_m3,
     parallel,
     pooled,
     qwen4,
@@ -83,6 +84,7 @@ def launches() -> list[Launch]:
         hybrids.launch_all()
         kimi.launch_all()
         inkling.launch_all()
+        minimax_m3.launch_all()
         deepseek_v4.launch_all()
         pooled.launch_all()
         qwen4.launch_all()

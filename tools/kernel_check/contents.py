@@ -68,6 +68,7 @@ _BOUNDS = {
     "own_keys": (PADDING, MODEL_LEN),
     "pos": (PADDING, MODEL_LEN),
     "positions": (PADDING, MODEL_LEN),
+    "ranking": (PADDING, MODEL_LEN),
     "prefill_len": (PADDING, MODEL_LEN),
     "prefill_lens": (PADDING, MODEL_LEN),
     "prompt_len": (PADDING, MODEL_LEN),

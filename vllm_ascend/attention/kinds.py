@@ -6,6 +6,7 @@ import torch
 from vllm.config import ModelConfig
 
 from vllm_ascend.attention.biased.kind import BiasedKind
+from vllm_ascend.attention.blocks.kind import BlockSparseKind
 from vllm_ascend.attention.deepseek_v4.kind import CompressedKind
 from vllm_ascend.attention.dense.kind import DenseKind
 from vllm_ascend.attention.kind import AscendLayer, AttentionKind
@@ -20,6 +21,7 @@ KINDS: tuple[AttentionKind, ...] = (
     PooledKind(),
     NgramKind(),
     BiasedKind(),
+    BlockSparseKind(),
     DenseKind(),
     LatentKind(),
     SparseKind(),

@@ -1,4 +1,4 @@
-"""What config.json says of a release in FP8, MXFP4 or NVFP4. The chips have none of these."""
+"""What config.json says of a release in FP8 or FP4. The chips have neither."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,14 +6,16 @@ from typing import Any
 from vllm.config import ModelConfig
 
 from vllm_ascend.checkpoints.minifloats import BY_CHANNEL, BY_TENSOR, Block
-from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, DEEPSEEK_V4, FP8, MODELOPT
+from vllm_ascend.checkpoints.schemes import COMPRESSED_TENSORS, DEEPSEEK_V4, FP8, MODELOPT, MXFP8
 
 # These ask for an FP8 or FP4 cache, which is as absent as the weights' formats.
 CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
+MXFP8_BLOCK = (1, 32)
 MODELOPT_BLOCKS: dict[str, Block] = {
     "FP8": BY_TENSOR,
     "FP8_PER_CHANNEL_PER_TOKEN": BY_CHANNEL,
     "FP8_PB_WO": (128, 128),
+    "MXFP8": MXFP8_BLOCK,
 }
 
 
@@ -31,6 +33,9 @@ def of(model: ModelConfig) -> Release | None:
         return None
     if model.quantization in (FP8, DEEPSEEK_V4):
         return _fp8_release(config, model)
+    if model.quantization == MXFP8:  # MiniMax-M3.1's experts have a format of their own.
+        formats = filter(None, ("MXFP8", config.get("moe_quant_algo")))
+        return Release(tuple(formats), (MXFP8_BLOCK,))
     if model.quantization == MODELOPT:
         algorithms = modelopt_algorithms(config)
         return Release(

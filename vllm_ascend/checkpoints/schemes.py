@@ -11,6 +11,7 @@ import torch
 
 FP8: Final = "fp8"
 DEEPSEEK_V4: Final = "deepseek_v4_fp8"
+MXFP8: Final = "mxfp8"
 MODELOPT: Final = "modelopt"
 MODELSLIM = "ascend"
 COMPRESSED_TENSORS = "compressed-tensors"
@@ -88,8 +89,9 @@ SCHEMES = {
     },
     FP8: {"e4m3": _FP8},
     DEEPSEEK_V4: {"e4m3": _FP8},
+    MXFP8: {"e4m3": _FP8},
     MODELOPT: {
-        **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), _FP8),
+        **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"), _FP8),
         **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _FP4),
     },
     COMPRESSED_TENSORS: {

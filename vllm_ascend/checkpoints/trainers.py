@@ -29,6 +29,7 @@ DFLASH = "DFlashDraftModel"
 DFLASH2 = "DFlash2DraftModel"
 DSPARK = "Qwen3DSparkModel"
 LATENT_DSPARK = "K3DSparkModel"
+MINIMAX_DSPARK = "DSparkMiniMaxDraftModel"
 LATENT_EAGLE3 = "Eagle3DeepseekV2ForCausalLM"
 LLAMA_EAGLE3 = "Eagle3LlamaForCausalLM"
 QWEN3_EAGLE3 = "Eagle3Qwen3ForCausalLM"
@@ -61,6 +62,12 @@ DFLASH_CONFIG_KEYS = (
     "selector_rank",
     "selector_top_k",
 )
+MINIMAX_KEYS = {
+    "dspark_block_size": "block_size",
+    "dspark_markov_head_type": "markov_head_type",
+    "dspark_noise_token_id": "mask_token_id",
+    "dspark_target_layer_ids": "target_layer_ids",
+}
 RENAMED = {
     r"^logit_head\.": "",  # SpecForge's early checkpoints.
     r"^(markov_w[12]|gate_proj|joint_proj)\.": r"markov_head.\1.",  # NVIDIA's are flat.
@@ -86,6 +93,9 @@ def convert_config(
     may_be_eagle3 = method == "eagle3" or "draft_vocab_size" in saved
     if architecture in BLOCK_DRAFTS:
         settings = _block_draft(architecture, saved, target_layers)
+    elif architecture == MINIMAX_DSPARK:
+        saved = {usual: saved[key] for key, usual in MINIMAX_KEYS.items() if key in saved} | saved
+        settings = _block_draft(DSPARK, saved, target_layers) | _minimax_layers(saved)
     elif architecture in EAGLE3_DRAFTS or (architecture in PLAIN_MODELS and may_be_eagle3):
         settings = _eagle3_draft(architecture, saved, target_layers)
     else:
@@ -256,6 +266,17 @@ def _block_draft(saved_architecture: str, saved: Settings, target_layers: int) -
     if markov_rank:
         settings |= _heads(saved)
     return settings
+
+
+def _minimax_layers(saved: Settings) -> Settings:
+    """Its configuration has its target's class, which has experts by default."""
+    return {
+        "architectures": [MINIMAX_DSPARK],
+        "intermediate_size": saved.get("dspark_ffn_hidden_size", saved["dense_intermediate_size"]),
+        "num_local_experts": 0,
+        "confidence_head_with_markov": saved.get("confidence_head_with_markov", True),
+        "reads_final_norm": False,
+    }
 
 
 def _spread(draft_layers: int, target_layers: int) -> list[int]:

@@ -18,6 +18,7 @@ ROUTING_FEATURES = (
     "a routed scaling factor",
     "silu experts",
     "situ experts",
+    "swigluoai_uninterleave experts",
     "shared experts",
     "sqrtsoftplus scoring",
     "hash routing",

@@ -105,6 +105,12 @@ _ROWS = (
         has_partial_rotary=True,
     ),
     Family(
+        name="MiniMax-M3 and M3.1",
+        architecture="MiniMaxM3SparseForConditionalGeneration",
+        model_class=".minimax_m3.target:AscendMiniMaxM3",
+        has_partial_rotary=True,
+    ),
+    Family(
         name="DeepSeek-V2",
         architecture="DeepseekV2ForCausalLM",
         model_class=".deepseek:AscendDeepSeek",
@@ -235,6 +241,7 @@ DRAFTS = {
     "DFlashDraftModel": ".drafts:AscendDFlashDraft",
     "DFlash2DraftModel": ".drafts:AscendDFlash2Draft",
     "Qwen3DSparkModel": ".drafts:AscendDSparkDraft",
+    "DSparkMiniMaxDraftModel": ".minimax_m3.draft:AscendMiniMaxDSpark",
     "Eagle3LlamaForCausalLM": ".drafts:AscendLlamaEagle3Draft",
     "Eagle3Qwen3ForCausalLM": ".drafts:AscendQwen3Eagle3Draft",
     "Eagle3DeepseekV2ForCausalLM": ".drafts:AscendLatentEagle3Draft",

@@ -30,6 +30,9 @@ def activate(experts: RoutedExperts, gate_up: Tensor, group_list: Tensor) -> Ten
             linear_beta=config.activation_situ_linear_beta,
             num_used_rows=group_list.sum(),  # On N ranks, only about 1/N of them.
         )
+    if experts.activation is MoEActivation.SWIGLUOAI_UNINTERLEAVE:
+        alpha, beta = experts.swiglu_alpha or 1.0, experts.swiglu_beta or 0.0
+        return swiglu(gate_up, experts.swiglu_limit, alpha, beta)
     return swiglu(gate_up, experts.swiglu_limit)
 
 

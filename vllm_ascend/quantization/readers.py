@@ -16,6 +16,7 @@ COMPRESSED_LAYER = "vllm_ascend.attention.deepseek_v4.layer.CompressedAttention"
 DELTA_LAYER = "vllm_ascend.attention.recurrent.layer.AscendGatedDeltaNet"
 KDA_LAYER = "vllm_ascend.attention.recurrent.kda.KdaLayer"
 KIMI = "vllm.models.kimi_k3.xpu.linear"
+MINIMAX_M3 = "vllm.models.minimax_m3.nvidia.model"
 GATED_MLPS = (
     f"{KIMI}.KimiMLP",
     f"{MODELS}.deepseek_v2.DeepseekV2MLP",
@@ -52,6 +53,7 @@ INPUT_READERS: dict[str, tuple[str, ...]] = {
         "g_proj",
         "indexer.wk_weights_proj",
     ),
+    "vllm_ascend.models.minimax_m3.layers.SelfAttention": ("qkv_proj", "index_proj"),
     KDA_LAYER: ("in_proj_qkv", "in_proj_gates"),
     DELTA_LAYER: ("in_proj_qkvz", "in_proj_ba"),
 }
@@ -118,6 +120,7 @@ PAIRS: dict[str, Pairs | Callable[[nn.Module], Pairs]] = {
     f"{MODELS}.qwen3_eagle3.Qwen3Eagle3DecoderLayer": _eagle3_layer,
     f"{MODELS}.qwen3_moe.Qwen3MoeDecoderLayer": DECODER_LAYER,
     f"{MODELS}.qwen3_next.Qwen3NextDecoderLayer": _qwen3_next_layer,
+    f"{MINIMAX_M3}.MiniMaxM3DecoderLayer": DECODER_LAYER,
     f"{KIMI}.KimiDecoderLayer": DECODER_LAYER,
     LATENT_LAYER: {"q_a_layernorm": ("q_b_proj", "indexer.wq_b")},
     COMPRESSED_LAYER: {"q_norm": ("wq_b", "indexer.wq_b")},

@@ -1,4 +1,4 @@
-"""Releases in FP8 or FP4 by DeepSeek's recipe or by NVIDIA's ModelOpt, in place of vLLM's classes.
+"""Releases in FP8 or FP4 by DeepSeek's or MiniMax's recipe or by ModelOpt, in place of vLLM's.
 
 They are converted as they load, so all that is asked here is which experts become int8.
 """
@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization import (
 )
 
 from vllm_ascend.checkpoints import releases
-from vllm_ascend.checkpoints.schemes import DEEPSEEK_V4, FP8, MODELOPT, SCHEMES, Scheme
+from vllm_ascend.checkpoints.schemes import DEEPSEEK_V4, FP8, MODELOPT, MXFP8, SCHEMES, Scheme
 from vllm_ascend.quantization.config import StandaloneQuantConfig
 
 if TYPE_CHECKING:
@@ -78,6 +78,11 @@ class Fp8ReleaseConfig(ReleaseConfig):
     def algorithms(self) -> set[str]:
         name = str(self._config.get("fmt") or "e4m3")
         return {name.removeprefix("float8_").removesuffix("fn")}  # MiniMax gives PyTorch's name.
+
+
+@register_quantization_config(MXFP8)
+class Mxfp8ReleaseConfig(Fp8ReleaseConfig):
+    method = MXFP8
 
 
 @register_quantization_config(DEEPSEEK_V4)

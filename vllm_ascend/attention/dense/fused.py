@@ -58,6 +58,38 @@ def fused_attention(
     operator(query, key, value, out=[output, lse], **options)
 
 
+def capture_attention(
+    graph: AclGraph,
+    inputs: tuple[Tensor, ...],
+    options: dict[str, Any],
+    output: Tensor,
+    arguments: Callable[[], dict[str, Any]],
+    lse: Tensor | None = None,
+    source: object = None,
+) -> None:
+    """Adds `fused_attention` as a task. `arguments` and `source` are as for `add_task`."""
+    query, *caches = inputs
+    # Its size follows from the query's heads alone, so all such layers of a graph share one.
+    max_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
+    workspace = graph.once(
+        (max_workspace, query.shape[1:]), lambda: max_workspace(*inputs, **options, **arguments())
+    )
+    launch = functools.partial(
+        torch_npu.npu_fused_infer_attention_score.out,
+        weak_ref(query),
+        *caches,
+        out=[weak_ref(output), _no_lse(output.device) if lse is None else weak_ref(lse)],
+        workspace=weak_ref(workspace),
+        **options,
+    )
+    # This makes the same calls to CANN as the four public functions (torch_npu's Graph.cpp).
+    # It skips PyTorch's dispatcher, which is slow to convert so many arguments and lengths.
+    # It returns references to its own dead locals, which pybind reads at once. torch_npu's
+    # test_aclgraph_update.py relies on the same, and `vllm-ascend check` tries it on each card.
+    update = torch_npu._C._npu_fused_infer_attention_score_out_graph
+    graph.add_task(launch, update, arguments, source)
+
+
 def _fitted_arguments(
     batch_lengths: lengths.Lengths, block_table: Tensor, num_rows: int | None
 ) -> dict[str, Any]:
@@ -132,33 +164,17 @@ class FusedMetadata(AttentionMetadata):
         lse: Tensor | None = None,
     ) -> None:
         """Adds a task that takes the lengths of whatever batch a replay is for."""
-        query, *caches = inputs
         builder = self.builder
-        rows = len(query)
-        # Its size follows from the query's heads alone, so all such layers of a graph share one.
-        max_workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
-        workspace = graph.once(
-            (max_workspace, query.shape[1:]),
-            lambda: max_workspace(*inputs, **options, **self.arguments(rows)),
-        )
-        launch = functools.partial(
-            torch_npu.npu_fused_infer_attention_score.out,
-            weak_ref(query),
-            *caches,
-            out=[weak_ref(output), _no_lse(output.device) if lse is None else weak_ref(lse)],
-            workspace=weak_ref(workspace),
-            **options,
-        )
-        # This makes the same calls to CANN as the four public functions (torch_npu's Graph.cpp).
-        # It skips PyTorch's dispatcher, which is slow to convert so many arguments and lengths.
-        # It returns references to its own dead locals, which pybind reads at once. torch_npu's
-        # test_aclgraph_update.py relies on the same, and `vllm-ascend check` tries it on each card.
-        update = torch_npu._C._npu_fused_infer_attention_score_out_graph
+        rows = len(inputs[0])
         if self.num_draft_passes:  # vLLM builds no metadata before it replays such a graph.
             arguments = functools.partial(_fitted_arguments, self.lengths, self.block_table, rows)
-            graph.add_task(launch, update, arguments, source=self.lengths)
+            capture_attention(graph, inputs, options, output, arguments, lse, source=self.lengths)
         else:
-            graph.add_task(launch, update, lambda: builder.latest.arguments(rows), source=builder)
+
+            def latest_arguments() -> dict[str, Any]:
+                return builder.latest.arguments(rows)
+
+            capture_attention(graph, inputs, options, output, latest_arguments, lse, source=builder)
 
 
 class FusedMetadataBuilder(lengths.NeedsHostLengths, AttentionMetadataBuilder[FusedMetadata]):
@@ -297,6 +313,12 @@ class FusedAttention(AscendAttention[FusedMetadata]):
             block_table=query.new_zeros(1, 1, dtype=torch.int32),
         )
 
+    def flat_planes(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values as the operator takes them, with their heads joined."""
+        if not hasattr(kv_cache, "flat_planes"):  # On the cache, so that they are freed with it.
+            kv_cache.flat_planes = tuple(plane.flatten(-2) for plane in self.planes(kv_cache))
+        return kv_cache.flat_planes
+
     def attend(
         self,
         query: Tensor,
@@ -304,9 +326,7 @@ class FusedAttention(AscendAttention[FusedMetadata]):
         metadata: FusedMetadata,
         output: Tensor,
     ) -> None:
-        if not hasattr(kv_cache, "flat_planes"):  # On the cache, so that they are freed with it.
-            kv_cache.flat_planes = [plane.flatten(-2) for plane in self.planes(kv_cache)]
-        key_cache, value_cache = kv_cache.flat_planes
+        key_cache, value_cache = self.flat_planes(kv_cache)
         options = self._options(self.is_causal(metadata.causal), metadata.one_row_each)
         if graph := AclGraph.capturing:
             metadata.capture(graph, (query, key_cache, value_cache), options, output)

@@ -82,6 +82,10 @@ def _unsupported(config: PreTrainedConfig) -> Iterator[str]:
         yield f"the Markov head {config.markov_head_type!r}"
     if architecture == DEEPSPEC_EAGLE3 and config.num_hidden_layers > 1:
         yield f"{config.num_hidden_layers} layers that each read the embedding"
+    if saved.get("dspark_use_dense_ffn") is False:
+        yield "experts (dspark_use_dense_ffn is false)"
+    if saved.get("dspark_hybrid_context_fusion"):
+        yield "dspark_hybrid_context_fusion"
     if config.aux_hidden_stream not in STREAMS:
         yield f'the "aux_hidden_stream" {config.aux_hidden_stream!r}'
     if config.is_latent:

@@ -1,6 +1,7 @@
 """Names what a layer of experts uses, as the support table does."""
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
@@ -30,6 +31,11 @@ def features(moe: MoERunner) -> dict[str, bool]:
         "a routing bias for images": getattr(router, "bias_vl", None) is not None,
     }
     is_known_router = type(router) in ROUTERS
+    # Only the clamping operator scales and shifts.
+    takes_alpha_and_beta = (
+        experts.activation is MoEActivation.SWIGLUOAI_UNINTERLEAVE
+        and experts.swiglu_limit is not None
+    )
     return {
         **special_routing,
         **_beyond_the_operator(experts, config.num_logical_experts),
@@ -49,7 +55,8 @@ def features(moe: MoERunner) -> dict[str, bool]:
         f"{experts.activation.value} experts": True,
         "a clamped SwiGLU": experts.swiglu_limit is not None,
         "a scaled or shifted SwiGLU": (
-            experts.swiglu_alpha not in (None, 1) or bool(experts.swiglu_beta)
+            (experts.swiglu_alpha not in (None, 1) or bool(experts.swiglu_beta))
+            and not takes_alpha_and_beta
         ),
         "expert biases": config.has_bias,
         "experts that vLLM builds without regard to --enable-eplb": (

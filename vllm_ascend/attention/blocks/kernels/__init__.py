@@ -1,0 +1,1 @@
+"""What goes into the indexer, and the blocks that come of its ranking."""

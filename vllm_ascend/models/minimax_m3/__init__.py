@@ -1,0 +1,1 @@
+"""MiniMax-M3 and M3.1, and the DSpark draft that comes with M3.1."""
