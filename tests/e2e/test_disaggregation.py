@@ -11,6 +11,7 @@ from tests.support import (
     latent,
     lookup,
     media,
+    minimax_m3,
     noise,
     probe,
     qwen4,
@@ -49,6 +50,7 @@ TARGETS = {
     "glm-5-shared": lambda checkpoints, draft: latent.write(checkpoints, "glm-5-shared"),
     "hybrid": lambda checkpoints, draft: hybrids.write(checkpoints),
     "inkling": lambda checkpoints, draft: inkling.write(checkpoints),
+    "m3": lambda checkpoints, draft: minimax_m3.write(checkpoints, blocks=2),
     "k3": lambda checkpoints, draft: kimi.write(checkpoints),
     "qwen4": lambda checkpoints, draft: qwen4.write(checkpoints),
     "v4": lambda checkpoints, draft: deepseek_v4.write(checkpoints, draft),
@@ -56,7 +58,7 @@ TARGETS = {
 
 
 def speculation_for(checkpoints, family, draft, target):
-    if draft == "mtp" or family == "v4":
+    if draft == "mtp" or family in ("v4", "m3"):
         return deepseek_v4.speculation(draft)
     return checkpoints.speculation(draft, target) if draft else None
 
@@ -91,6 +93,7 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
         case("hybrid", "mtp", prefill=PP2, decode=dict(enable_prefix_caching=False)),
         case("k3", "dflash", drafting=dict(num_speculative_tokens=1), **kimi.ENGINE_OPTIONS),
         case("qwen4", "mtp", language_model_only=True),
+        case("m3", "dspark", language_model_only=True),
         case("inkling", "mtp", language_model_only=True),
         case("v4", "mtp", prefill=TP2, drafting=NO_VERIFYING),
         case("v4", "dspark", drafting=ONLY_CONTEXT),

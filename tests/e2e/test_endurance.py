@@ -19,7 +19,7 @@ from tools.server import serve
 pytestmark = pytest.mark.nightly
 
 
-def churn(llm, seed, count):
+def churn(llm, seed, count, lengths=(1, 4, 30, 120, 129, 250)):
     """Returns how many requests finished whole, how many were aborted, and the greedy ones."""
     from vllm import SamplingParams
 
@@ -29,7 +29,7 @@ def churn(llm, seed, count):
     while sent < count or wanted:
         while sent < count and len(wanted) < 12:
             name, sent = f"{seed}-{sent}", sent + 1
-            (prompt,) = random_prompts([generator.choice([1, 4, 30, 120, 129, 250])], sent % 50)
+            (prompt,) = random_prompts([generator.choice(lengths)], sent % 50)
             wanted[name] = generator.randint(1, 24)
             sampling = generator.choice(
                 [

@@ -1,12 +1,18 @@
 """MiniMax-M3 and M3.1 with their DSpark drafts, against transformers."""
 
 import copy
+import shutil
 
 import pytest
+import torch
 
-from tests.support import minimax_m3, probe
+from tests.e2e import test_planned_memory
+from tests.e2e.test_endurance import churn, memory
+from tests.support import minimax_m3, noise, probe, quantised, releases
 from tests.support.engine import EXACT, Engine, greedy
 from tests.support.minimax_m3 import alike_prompts
+from tests.support.noise import MOST_EXCESS
+from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 from tools.bench.steps import measure
 
@@ -94,3 +100,107 @@ def test_a_step_reads_once_and_updates_each_layer_once(engine):
     assert (step["blocking_reads"], step["idle_reads"]) == (1, 0)
     layers = minimax_m3.TEXT["num_hidden_layers"] + minimax_m3.DRAFT["num_hidden_layers"]
     assert step["task_updates"] == layers
+
+
+@pytest.mark.nightly
+def test_the_published_sixteen_blocks_without_a_draft(checkpoints):
+    folder = minimax_m3.write(checkpoints, blocks=16, dense_layers=0)
+    prompts = alike_prompts([4300, 2040, 3])
+    options = OPTIONS | dict(max_model_len=4480, max_num_batched_tokens=4200)
+    with Engine(folder, **options) as engine:
+        engine.on_workers(probe.poison_cache)
+        answers = engine.tokens(prompts, greedy(12))
+        if EXACT:
+            assert engine.call(measure, 3)["blocking_reads"] == 0
+    assert_greedy(checkpoints.models[folder], prompts, answers, EXACT)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("kind", "speculation", "options"),
+    [
+        ("dspark", dict(enable_adaptive_verification=True), {}),
+        ("eagle3", {}, dict(compilation_config={"cudagraph_mode": "FULL"})),
+    ],
+    ids=["Qwen3's DSpark, adaptive", "EAGLE3, prompts in whole graphs"],
+)
+def test_other_drafts_in_graphs_for_any_batch(
+    checkpoints, folder, model, kind, speculation, options
+):
+    speculation = checkpoints.speculation(kind, folder, **speculation)
+    with Engine(folder, speculative_config=speculation, **OPTIONS | options) as engine:
+        engine.watch()
+        assert_right(engine, model, checkpoints.models[speculation["model"]], PROMPTS[1:], 10)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(tensor_parallel_size=2, data_parallel_size=2, enable_expert_parallel=True),
+        dict(tensor_parallel_size=2, pipeline_parallel_size=2),
+        dict(tensor_parallel_size=4),
+    ],
+    ids=["tp2 dp2 ep", "tp2 pp2", "tp4, each head on two ranks"],
+)
+def test_ranks_whose_heads_pick_their_own_blocks(checkpoints, options):
+    folder = minimax_m3.write(checkpoints, dense_layers=0, num_key_value_heads=2)
+    model, draft = checkpoints.models[folder], checkpoints.models[folder, "dspark"].logits
+    with Engine(folder, speculative_config=OWN_DRAFT, **OPTIONS | options) as engine:
+        engine.watch()
+        # With two replicas, one idles, and then decodes while the other takes a prompt.
+        assert_right(engine, model, draft, alike_prompts([760, 6]), 8, ranks=[1, 1])
+        assert_right(engine, model, draft, alike_prompts([4, 520], seed=1), 8, ranks=[0, 1])
+
+
+@pytest.mark.nightly
+def test_soak_with_preemption(checkpoints):
+    """A row keeps two blocks here, and the requests have up to six."""
+    folder = minimax_m3.write(checkpoints, blocks=2)
+    model, draft = checkpoints.models[folder], checkpoints.models[folder, "dspark"].logits
+    options = OPTIONS | dict(max_model_len=768, num_gpu_blocks_override=10)
+    usage, ended = [], 0
+    with Engine(folder, speculative_config=OWN_DRAFT, **options) as engine:
+        engine.watch()
+        for seed in range(4):
+            lengths = [1, 30, 120, 250, 380, 630]
+            finished, aborted, survivors = engine.call(churn, seed, 40, lengths)
+            ended += finished + aborted
+            assert_greedy(model, *zip(*survivors, strict=True), EXACT)
+            drafts = dict([*engine.drafts().items()][::20])
+            assert worst_draft_error(draft, model, drafts) < tolerance(EXACT)
+            usage += engine.on_workers(memory)
+        assert ended == 160 and engine.counter("vllm:num_preemptions") > 0
+    assert usage[-1][0] - usage[1][0] < 1 << 20
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("format", ["bf16", "W8A8", "W4A8", "MXFP8 and NVFP4"])
+def test_the_published_formats(checkpoints, tmp_path, format):
+    source = minimax_m3.write(checkpoints, dense_layers=0)
+    draft = checkpoints.models[source, "dspark"]
+    if format == "bf16":
+        target, reference = source, noise.with_draft(checkpoints.models[source], draft)
+        judge = noise.Judge(reference, torch.bfloat16)
+    elif format == "MXFP8 and NVFP4":
+        target, reference = minimax_m3.write_release(
+            checkpoints, source, tmp_path / "release", minimax_m3.MXFP8_AND_NVFP4
+        )
+        judge = releases.Judge(reference)
+    else:
+        recipe = getattr(minimax_m3, format)
+        target = quantised.modelslim(checkpoints, source, recipe, dtype=torch.bfloat16)
+        shutil.copytree(f"{source}/dspark", f"{target}/dspark", dirs_exist_ok=True)
+        judge = noise.Judge(noise.with_draft(checkpoints.models[target], draft), torch.bfloat16)
+    prompts = random_prompts([530, 400, 30, 7])
+    with Engine(target, dtype="bfloat16", speculative_config=OWN_DRAFT, **OPTIONS) as engine:
+        engine.watch()
+        answers, drafts = engine.tokens(prompts, greedy(20)), engine.drafts()
+    assert max(judge.logprob_excess(prompts, answers), judge.draft_excess(drafts)) < MOST_EXCESS
+
+
+@pytest.mark.nightly
+def test_plan_foresees_the_engines_memory(folder):
+    speculation = dict(method="dspark")
+    deployment = Deployment(folder, gib=2, speculative_config=speculation, **OPTIONS)
+    test_planned_memory.assert_as_the_manual_says(test_planned_memory.compare(deployment))

@@ -7,6 +7,8 @@ transformers' layers for M3.
 import functools
 import json
 import random
+import re
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +16,7 @@ import torch
 from transformers import AutoModelForImageTextToText, MiniMaxM3VLTextConfig, Qwen3Config
 from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl as modeling
 
-from tests.support import releases
+from tests.support import quantised, releases
 from tests.support.checkpoints import EOS, MASK, VOCAB, byte_tokenizer, favour, randomize
 from tests.support.reference import BlockDraft
 
@@ -74,6 +76,9 @@ PUBLISHED_DRAFT = dict(
     dspark_markov_rank=256,
     dspark_target_layer_ids=[3, 17, 31, 45, 59],
 )
+# A conversion may leave the indexer's projections unquantised beside attention's.
+W8A8 = {r"index_": "FLOAT", r"_proj|\.experts\.": quantised.DYNAMIC}
+W4A8 = {r"\.experts\.": quantised.W4A8} | W8A8
 VISION = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 # One of each part that the release holds beside its language model.
 VISION_TENSORS = (
@@ -295,3 +300,30 @@ def alike_prompts(lengths, seed=0):
         tokens = generator.sample(range(256), 256)
         prompts.append([tokens[i // 128 * 2 + (generator.random() < 0.1)] for i in range(length)])
     return prompts
+
+
+def type_of(name, recipe):
+    """ModelSlim's type for a tensor."""
+    return next((kind for pattern, kind in recipe.items() if re.search(pattern, name)), "FLOAT")
+
+
+def _as_m31(name, matrix):
+    return (releases.NVFP4 if ".experts." in name else releases.MXFP8).quantise(name, matrix)
+
+
+MXFP8_AND_NVFP4 = releases.Format(
+    releases.MXFP8.config
+    | dict(group_size=16, moe_quant_algo="NVFP4", moe_quant_format="nvfp4-pack-quantized"),
+    _as_m31,
+)
+
+
+def write_release(checkpoints, source, folder, format):
+    """Returns the release, with its draft in MXFP8, and a reference that holds the draft's."""
+    release = releases.write(source, folder, format)
+    shutil.rmtree(folder / "dspark")
+    left_out = rf"{releases.LEFT_OUT}|\.fc\."
+    draft = releases.write(f"{source}/dspark", folder / "dspark", releases.MXFP8, left_out)
+    model = release.reference(checkpoints.models[source])
+    model.draft = draft.reference(checkpoints.models[source, "dspark"])
+    return release.folder, model

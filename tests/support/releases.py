@@ -105,6 +105,12 @@ def _modelopt(name, matrix):
     return tensors, values
 
 
+def _mxfp8(name, matrix):
+    """MiniMax saves compressed-tensors' exponents under DeepSeek's name."""
+    saved, values = _compressed(name, matrix, "MXFP8", "mxfp8-quantized")
+    return {"weight": saved["weight"], "weight_scale_inv": saved["weight_scale"]}, values
+
+
 def _deepseek_v4(name, matrix):
     if ".experts." not in name:
         saved, values = _block_fp8(name, matrix, "ue8m0", torch.float8_e8m0fnu)
@@ -129,6 +135,9 @@ MINIMAX = Format(
     FP8_CONFIG
     | dict(fmt="float8_e4m3fn", modules_to_not_convert=["gate", "e_score_correction_bias"]),
     _block_fp8,
+)
+MXFP8 = Format(
+    dict(quant_method="mxfp8", weight_block_size=[1, 32], ignored_layers=["lm_head"]), _mxfp8
 )
 DEEPSEEK_V4 = Format(UE8M0_CONFIG, _deepseek_v4)
 BY_BLOCK = _compressed_format("FP8_BLOCK", "float-quantized")

@@ -35,6 +35,7 @@ CASES = [
     case("by block", qwen3_moe, releases.BY_BLOCK),
     case("by channel", qwen3_moe, releases.BY_CHANNEL),
     case("by tensor", qwen3_moe, releases.BY_TENSOR),
+    case("mxfp8", qwen3_moe, releases.MXFP8),
     case("mxfp4", qwen3_moe, releases.MXFP4),
     case("nvfp4", qwen3_moe, releases.NVFP4),
     case("modelopt", qwen3_moe, releases.MODELOPT),

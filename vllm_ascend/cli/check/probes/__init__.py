@@ -5,6 +5,7 @@ from vllm_ascend.cli.check.probes import (  # noqa: F401
     balance,
     batches,
     biased,
+    blocks,
     collectives,
     deepseek_v4,
     experts,

@@ -39,14 +39,17 @@ def add_rms_norm() -> Pairs:
     yield total, x + residual
 
 
+@probe("Clamped SwiGLU, scaled and shifted", width=3072, limit=7, alpha=1.702, beta=1)
 @probe("Clamped SwiGLU", width=4096, limit=10)
 @probe("SwiGLU", width=3072)
-def gated_activation(width: int, limit: float | None = None) -> Pairs:
+def gated_activation(
+    width: int, limit: float | None = None, alpha: float = 1, beta: float = 0
+) -> Pairs:
     x = 8 * noise(ROWS, width)
     bound = limit or torch.inf
     gate, up = x.float().chunk(2, dim=1)
-    expected = F.silu(gate.clamp(max=bound)) * up.clamp(-bound, bound)
-    yield activation.swiglu(npu(x), limit), expected
+    expected = F.silu(alpha * gate.clamp(max=bound)) / alpha * (up.clamp(-bound, bound) + beta)
+    yield activation.swiglu(npu(x), limit, alpha, beta), expected
 
 
 @probe("Rotary: kernel, interleaved", neox=False)
