@@ -45,6 +45,7 @@ _BOUNDS = {
     "chunk_offsets": (PADDING, TOKENS),
     "chunk_starts": (PADDING, TOKENS),
     "last_token_indices": (PADDING, TOKENS),
+    "query_ends": (PADDING, TOKENS),
     "query_start_loc": (PADDING, TOKENS),
     "steps": (PADDING, TOKENS),
     "target_query_start_loc": (PADDING, TOKENS),

@@ -5,7 +5,6 @@ from torch import bfloat16, float16, float32, int32, int64
 from tools.kernel_check.step import BLOCK_SIZE, EPS, HEAD_SIZE, MODEL_LEN, TOKENS, Step, tensor
 from vllm_ascend.attention.blocks.kernels.choice import choose_blocks
 from vllm_ascend.attention.blocks.kernels.index_inputs import store_index_key
-from vllm_ascend.attention.latent.sparse import Batch
 from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
 
 BLOCKS = 1 << 18
@@ -42,5 +41,5 @@ def launch_all() -> None:
     norm_rotate_context(positions, context, k_weights, EPS, cos_sin_cache)
 
     step = Step(drafts=7)
-    batch = Batch(step.query_start_loc[1:], step.seq_lens, step.block_table)
-    choose_blocks(tensor(int32, TOKENS, 1, KEPT_BLOCKS * BLOCK_SIZE), batch)
+    ranking = tensor(int32, TOKENS, 1, KEPT_BLOCKS * BLOCK_SIZE)
+    choose_blocks(ranking, step.query_start_loc[1:], step.seq_lens, step.block_table)

@@ -102,7 +102,7 @@ class Index:
         # (lightning_indexer_service_vector_arch22.h), and `vllm-ascend check` tries it.
         signs = self.step.once(("signs", num_rows), make_signs)
         ranking = best_keys(query, signs, self.key_cache, batch, num_blocks * BLOCK_SIZE)
-        return choose_blocks(ranking, batch)
+        return choose_blocks(ranking, *batch)
 
 
 def _calls(num_rows: int) -> Iterator[range]:

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_ascend.attention.latent.sparse import Batch
 from vllm_ascend.device import chips
 from vllm_ascend.kernels.layers.tiling import token_grid
 
@@ -36,10 +35,10 @@ def _best_blocks(ranking_ptr, blocks_ptr, own_block, NUM_BLOCKS: tl.constexpr):
     return ids.to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["query_start_loc_ptr", "block_table_stride", "num_reqs", "num_rows"])
+@triton.jit(do_not_specialize=["query_ends_ptr", "block_table_stride", "num_reqs", "num_rows"])
 def choose_blocks_kernel(
     ranking_ptr,
-    query_start_loc_ptr,  # From the second request on, so that these are the requests' ends.
+    query_ends_ptr,
     kv_lens_ptr,
     block_table_ptr,
     row_table_ptr,
@@ -49,7 +48,7 @@ def choose_blocks_kernel(
     NUM_BLOCKS: tl.constexpr,
 ):
     requests = tl.arange(0, REQUEST_LANES)
-    query_ends = tl.load(query_start_loc_ptr + requests, mask=requests < num_reqs, other=2**30)
+    query_ends = tl.load(query_ends_ptr + requests, mask=requests < num_reqs, other=2**30)
     query_ends = query_ends.to(tl.float32)
     columns = tl.arange(0, triton.next_power_of_2(NUM_BLOCKS))
     for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
@@ -57,7 +56,7 @@ def choose_blocks_kernel(
         request = tl.sum(has_ended, axis=0).to(tl.int32)
         row_ptrs = row_table_ptr + tl.cast(row, tl.int64) * NUM_BLOCKS + columns
         if request < num_reqs:
-            rows_left = tl.load(query_start_loc_ptr + request) - row
+            rows_left = tl.load(query_ends_ptr + request) - row
             own_block = tl.maximum(tl.load(kv_lens_ptr + request) - rows_left, 0) // BLOCK_SIZE
             blocks_ptr = block_table_ptr + request.to(tl.int64) * block_table_stride
             if own_block < NUM_BLOCKS:
@@ -71,18 +70,20 @@ def choose_blocks_kernel(
             tl.store(row_ptrs, tl.zeros_like(columns), mask=columns < NUM_BLOCKS)
 
 
-def choose_blocks(ranking: Tensor, batch: Batch) -> Tensor:
+def choose_blocks(
+    ranking: Tensor, query_ends: Tensor, kv_lens: Tensor, block_table: Tensor
+) -> Tensor:
     """`ranking` has a row's best keys first, as many as its blocks hold. Its own block is last."""
     num_rows, num_blocks = len(ranking), ranking.shape[-1] // chips.BLOCK_SIZE
     row_table = ranking.new_empty(num_rows, num_blocks)
     choose_blocks_kernel[token_grid(num_rows)](
         ranking_ptr=ranking,
-        query_start_loc_ptr=batch.query_ends,
-        kv_lens_ptr=batch.kv_lens,
-        block_table_ptr=batch.block_table,
+        query_ends_ptr=query_ends,
+        kv_lens_ptr=kv_lens,
+        block_table_ptr=block_table,
         row_table_ptr=row_table,
-        block_table_stride=batch.block_table.stride(0),
-        num_reqs=len(batch.kv_lens),
+        block_table_stride=block_table.stride(0),
+        num_reqs=len(kv_lens),
         num_rows=num_rows,
         NUM_BLOCKS=num_blocks,
     )
