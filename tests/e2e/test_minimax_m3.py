@@ -19,6 +19,7 @@ from tools.bench.steps import measure
 OWN_DRAFT = dict(method="dspark", draft_sample_method="probabilistic")
 OPTIONS = dict(
     language_model_only=True,
+    jit_monitor_mode="error",
     max_model_len=1280,
     max_num_seqs=4,
     max_num_batched_tokens=300,
@@ -139,9 +140,9 @@ def test_other_drafts_in_graphs_for_any_batch(
     [
         dict(tensor_parallel_size=2, data_parallel_size=2, enable_expert_parallel=True),
         dict(tensor_parallel_size=2, pipeline_parallel_size=2),
-        dict(tensor_parallel_size=4),
+        dict(tensor_parallel_size=4, enforce_eager=True, disable_hybrid_kv_cache_manager=True),
     ],
-    ids=["tp2 dp2 ep", "tp2 pp2", "tp4, each head on two ranks"],
+    ids=["tp2 dp2 ep", "tp2 pp2", "tp4 eager, each head on two ranks"],
 )
 def test_ranks_whose_heads_pick_their_own_blocks(checkpoints, options):
     folder = minimax_m3.write(checkpoints, dense_layers=0, num_key_value_heads=2)

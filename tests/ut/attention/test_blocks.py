@@ -1,5 +1,7 @@
 """What block-sparse attention asks of the fused operator."""
 
+import gc
+
 import pytest
 import torch
 
@@ -38,6 +40,20 @@ def test_a_row_reads_as_many_keys_at_ten_times_the_context(calls):
     for kv_len in (2560, 25600):
         assert_right(layer, [(1, kv_len)])
     assert calls == [[KEPT_BLOCKS * BLOCK_SIZE]] * 2
+
+
+def test_a_step_takes_as_much_memory_at_ten_times_the_context():
+    def peak_bytes(num_blocks):
+        layer = BlockSparseLayer(width=num_blocks, max_requests=1)
+        inputs = [npu(x) for x in layer.inputs(64)]
+        layer.schedule([(64, num_blocks * BLOCK_SIZE)])
+        gc.collect()
+        torch.npu.reset_peak_memory_stats()
+        before = torch.npu.memory_allocated()
+        layer.attend_to_blocks(*inputs).cpu()
+        return torch.npu.max_memory_allocated() - before
+
+    assert peak_bytes(20) == pytest.approx(peak_bytes(200), abs=1024)
 
 
 def test_short_prompts_read_their_keys_once_for_all_their_rows(calls):

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfe
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
 from vllm_ascend.attention.blocks.backend import BlockSparseAttentionImpl, BlockSparseBackend, Index
+from vllm_ascend.attention.blocks.kernels.choice import choose_blocks
 from vllm_ascend.attention.blocks.kernels.index_inputs import store_index_key
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.layer import Plane
@@ -89,12 +90,19 @@ class BlockSparseAttention(AscendLayer, Attention):
     @maybe_transfer_kv_layer
     def _attend(self, query: Tensor, signed_query: Tensor, output: Tensor, layer_name: str) -> None:
         metadata, _, kv_cache, _ = get_attention_context(layer_name)
-        if metadata is None:  # Briefly takes what each operator would, so that profiling counts it.
-            self.impl.claim_workspace(query)
-            ranking_bytes = len(query) * self._num_ranked * torch.int32.itemsize
-            query.new_empty(ranking_bytes + self.workspace_bytes(), dtype=torch.uint8)
+        if metadata is None:
+            self._profile(query)
             output.zero_()
             return
         step, _, key_cache, _ = get_attention_context(self._index_name)
         index = Index(signed_query, key_cache, step)
         self.impl.attend_to_blocks(query, kv_cache, index, metadata, output)
+
+    def _profile(self, query: Tensor) -> None:
+        """Briefly takes what each operator would, so that profiling counts it."""
+        self.impl.claim_workspace(query)
+        ranking = query.new_zeros(len(query), 1, self._num_ranked, dtype=torch.int32)
+        query.new_empty(self.workspace_bytes(), dtype=torch.uint8)
+        # Without whole graphs, the kernel would compile when the first long request arrives.
+        zeros = ranking[0, :, :1]
+        choose_blocks(ranking, query_ends=zeros[0], kv_lens=zeros[0], block_table=zeros)
