@@ -13,6 +13,7 @@ from tests.support import (
     inkling,
     kimi,
     latent,
+    minimax_m3,
     offload,
     probe,
     routed,
@@ -149,6 +150,11 @@ def inkling_with_three_modules(checkpoints):
     return inkling.write(checkpoints), deepseek_v4.speculation("mtp"), None
 
 
+def minimax_m3_with_its_draft(checkpoints):
+    target = minimax_m3.write(checkpoints, blocks=2)
+    return target, deepseek_v4.speculation("dspark"), checkpoints.models[target, "dspark"].logits
+
+
 def latent_with(kind, name):
     return drafted_by(kind, lambda checkpoints: latent.write(checkpoints, name))
 
@@ -167,6 +173,7 @@ CASES = {
     "v4-mtp": (v4("mtp"), {}),
     "v4-dspark-tp2": (v4("dspark"), TP2),
     "inkling-mtp": (inkling_with_three_modules, TEXT_ONLY),
+    "m3-dspark": (minimax_m3_with_its_draft, TEXT_ONLY),
     "kimi-dflash": (drafted_by("dflash", kimi.write), kimi.ENGINE_OPTIONS),
 }
 IN_CI = ("sparse-mtp", "hybrid-mtp")
