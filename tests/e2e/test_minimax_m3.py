@@ -178,7 +178,8 @@ def test_soak_with_preemption(checkpoints):
 @pytest.mark.nightly
 @pytest.mark.parametrize("format", ["bf16", "W8A8", "W4A8", "MXFP8 and NVFP4"])
 def test_the_published_formats(checkpoints, tmp_path, format):
-    source = minimax_m3.write(checkpoints, dense_layers=0)
+    """Every expert is chosen: one that flips in a prompt would mar all of that request's drafts."""
+    source = minimax_m3.write(checkpoints, dense_layers=0, num_experts_per_tok=8)
     draft = checkpoints.models[source, "dspark"]
     if format == "bf16":
         target, reference = source, noise.with_draft(checkpoints.models[source], draft)
