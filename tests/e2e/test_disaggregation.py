@@ -5,6 +5,7 @@ import torch
 
 from tests.support import (
     deepseek_v4,
+    glm5_next,
     hybrids,
     inkling,
     kimi,
@@ -48,6 +49,7 @@ TARGETS = {
     "v3": lambda checkpoints, draft: latent.write(checkpoints, "v3"),
     "v3.2": lambda checkpoints, draft: latent.write(checkpoints, "v3.2"),
     "glm-5-shared": lambda checkpoints, draft: latent.write(checkpoints, "glm-5-shared"),
+    "glm-5.3-flash": lambda checkpoints, draft: glm5_next.write(checkpoints),
     "hybrid": lambda checkpoints, draft: hybrids.write(checkpoints),
     "inkling": lambda checkpoints, draft: inkling.write(checkpoints),
     "m3": lambda checkpoints, draft: minimax_m3.write(checkpoints, blocks=2),
@@ -89,6 +91,7 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
         case("v3", "mtp", prefill=PP2, decode=TP2),
         case("v3", "dflash", drafting=NO_VERIFYING),
         case("glm-5-shared", "eagle3", kv_cache_dtype="int8"),
+        case("glm-5.3-flash", "mtp", language_model_only=True),
         case("hybrid", "dflash-window", drafting=NO_VERIFYING),
         case("hybrid", "mtp", prefill=PP2, decode=dict(enable_prefix_caching=False)),
         case("k3", "dflash", drafting=dict(num_speculative_tokens=1), **kimi.ENGINE_OPTIONS),
@@ -116,7 +119,7 @@ def test_a_pair_equals_one_engine(checkpoints, family, draft, both, prefill, dec
         if not drafting:
             expected = run_alone(servers.prefill, PROMPTS, PARAMS)
         # These kinds keep their lengths on the device, unless a dense draft is beside them.
-        reads = 0 if draft is None or family in ("v4", "v3.2", "qwen4") else 1
+        reads = 0 if draft is None or family in ("v4", "v3.2", "qwen4", "glm-5.3-flash") else 1
         answers = assert_as_one_engine(servers, PROMPTS, PARAMS, expected, reads, **ranks)
         # Both servers then have a prefix of the first two. The third is a single token.
         longer = [PROMPTS[5] + answers[5][:3], PROMPTS[5][:257], PROMPTS[0][:1]]

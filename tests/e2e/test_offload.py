@@ -9,6 +9,7 @@ import torch
 from tests.support import (
     deepseek_v4,
     disaggregation,
+    glm5_next,
     hybrids,
     inkling,
     kimi,
@@ -172,6 +173,7 @@ CASES = {
     "hybrid-window-tp2": (drafted_by("dflash-window", hybrids.write), TEXT_ONLY | TP2),
     "v4-mtp": (v4("mtp"), {}),
     "v4-dspark-tp2": (v4("dspark"), TP2),
+    "glm-5.3-flash-mtp": (drafted_by("mtp", glm5_next.write), TEXT_ONLY),
     "inkling-mtp": (inkling_with_three_modules, TEXT_ONLY),
     "m3-dspark": (minimax_m3_with_its_draft, TEXT_ONLY),
     "kimi-dflash": (drafted_by("dflash", kimi.write), kimi.ENGINE_OPTIONS),

@@ -20,6 +20,7 @@ NIGHTLY = pytest.mark.nightly
 WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
 WITH_OWN_TESTS += ("KimiLinearForCausalLM", "InklingForConditionalGeneration")
 WITH_OWN_TESTS += ("MiniMaxM3SparseForConditionalGeneration",)
+WITH_OWN_TESTS += ("Glm5NextForConditionalGeneration",)
 TEXT_FAMILIES = [
     architecture
     for architecture, family in FAMILIES.items()
@@ -43,7 +44,8 @@ def allocated(worker):
     runner = worker.model_runner
     layers = runner.vllm_config.compilation_config.static_forward_context.values()
     sink_keys = [layer.sink_keys for layer in layers if hasattr(layer, "sink_keys")]
-    storages = [tensor.untyped_storage() for tensor in (*runner.kv_caches, *sink_keys)]
+    zero_keys = [layer.zero_keys for layer in layers if hasattr(layer, "zero_keys")]
+    storages = [tensor.untyped_storage() for tensor in (*runner.kv_caches, *sink_keys, *zero_keys)]
     caches = {storage.data_ptr(): storage.nbytes() for storage in storages}
     graphs = worker.cudagraph_memory_estimate
     taken = worker.requested_memory - worker.available_kv_cache_memory_bytes

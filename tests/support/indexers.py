@@ -57,12 +57,17 @@ def choices_in_prefill(engine, phases=1):
 def choices_of(reference, context):
     """One pass of a reference's draft runs the target's indexers, and then any of its own."""
     choices = []
+
+    def record(indexer, inputs, result):
+        choice = result[0]
+        if group_size := getattr(indexer, "index_kpool", None):  # The operator chooses groups.
+            choice = choice[:, : indexer.index_topk : group_size] // group_size
+        choices.append(choice)
+
     with contextlib.ExitStack() as hooks:
         for module in reference.modules():
             if type(module).__name__.endswith("Indexer"):
-                hooks.enter_context(
-                    module.register_forward_hook(lambda *call: choices.append(call[-1][0]))
-                )
+                hooks.enter_context(module.register_forward_hook(record))
         reference.draft.logits(reference, context, [0])
     return choices
 

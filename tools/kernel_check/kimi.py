@@ -23,6 +23,8 @@ K3_TOP_K = 16
 def launch_all() -> None:
     _kda(num_heads=6, dtype=bfloat16, lower_bound=-5.0)  # K3 on 16 ranks.
     _kda(num_heads=32, dtype=float16, lower_bound=None)  # Kimi-Linear on one.
+    for num_heads in (8, 64):  # GLM-5.3-Flash on eight ranks, and under data parallelism alone.
+        _kda(num_heads=num_heads, dtype=bfloat16, lower_bound=-5.0)
     for num_blocks in (1, 4, K3_BLOCKS):
         _residuals(num_blocks, delta=tensor(bfloat16, TOKENS, K3_WIDTH))
     _residuals(K3_BLOCKS, delta=None)

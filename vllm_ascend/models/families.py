@@ -169,6 +169,12 @@ _ROWS = (
         mtp=_DEEPSEEK_V32_MTP,
     ),
     Family(
+        name="GLM-5.3-Flash",
+        architecture="Glm5NextForConditionalGeneration",
+        model_class=".glm5_next.target:AscendGlm5Next",
+        mtp=OwnDraft("Glm5NextMTPModel", ".glm5_next.mtp:AscendGlm5NextMtp"),
+    ),
+    Family(
         name="Inkling-Small",
         architecture="InklingForConditionalGeneration",
         model_class=".inkling.target:AscendInkling",

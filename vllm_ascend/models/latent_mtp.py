@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP, DeepSeekMultiTokenPredictorLayer
 from vllm.model_executor.models.glm4_moe_lite_mtp import Glm4MoeLiteMTP
@@ -18,7 +18,12 @@ from vllm_ascend.models.mtp import AscendMtp
 from vllm_ascend.spec_decode.options import model_draft_tokens
 
 
-class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
+def shares_topk_indices(spec: SpeculativeConfig) -> bool:
+    """vLLM writes the option of --speculative-config into the draft's configuration alone."""
+    return getattr(spec.draft_model_config.hf_config, "index_share_for_mtp_iteration", False)
+
+
+class RotatedMtp(AscendMtp):
     """ModelSlim's rotation takes each final norm's weight out of the states that this layer reads.
 
     For GLM-5 it saves `rot`, a matrix that restores the target's. Later passes read this layer's
@@ -29,14 +34,6 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         spec = vllm_config.speculative_config
         assert spec is not None
-        # vLLM writes the option of --speculative-config into the draft's configuration alone.
-        draft_config = spec.draft_model_config.hf_config
-        shares_topk_indices = getattr(draft_config, "index_share_for_mtp_iteration", False)
-        for layer in self.model.layers.values():
-            # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
-            layer.mtp_block.layer_idx = 0
-            layer.mtp_block.self_attn.mla_attn.shares_topk_indices = shares_topk_indices
-
         self.rot: torch.nn.Linear | None = None
         if description.of(vllm_config.model_config).get("is_rot_used"):
             hidden_size = self.config.hidden_size
@@ -73,6 +70,17 @@ class AscendDeepSeekMtp(AscendMtp, DeepSeekMTP):
             matrix = self.rot.weight if self.is_first_pass else self.own_rot
             hidden_states = F.linear(hidden_states, matrix)
         return super().forward(input_ids, positions, hidden_states, *args, **kwargs)
+
+
+class AscendDeepSeekMtp(RotatedMtp, DeepSeekMTP):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        spec = vllm_config.speculative_config
+        assert spec is not None
+        for layer in self.model.layers.values():
+            # In fp16 vLLM shrinks each layer's output, and only layer 0's residual to match.
+            layer.mtp_block.layer_idx = 0
+            layer.mtp_block.self_attn.mla_attn.shares_topk_indices = shares_topk_indices(spec)
 
 
 class AscendGlm4MoeLiteMtp(AscendMtp, Glm4MoeLiteMTP):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from typing_extensions import override
+from vllm import ir
 from vllm.model_executor.layers import mhc
 
 from vllm_ascend.kernels.layers.hyper_connections import balance, collapse, expand
@@ -25,6 +26,9 @@ def mhc_pre(
     hc_post_mult_value: float,
     sinkhorn_repeat: int,
     residual_fp32: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 0.0,
+    **tiling: int,  # It tunes the kernels of other devices.
 ) -> tuple[Tensor, Tensor, Tensor]:
     if residual_fp32 is None:
         mixes = fn @ residual.float().flatten(1).T
@@ -32,6 +36,8 @@ def mhc_pre(
         mixes = fn @ residual_fp32.flatten(1).T
     layer_input, norms = collapse(residual, mixes, hc_scale, hc_base, rms_eps, hc_pre_eps)
     balance(mixes, hc_scale, hc_base, norms, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat)
+    if norm_weight is not None:
+        layer_input = ir.ops.rms_norm(layer_input, norm_weight, norm_eps)
     return mixes, mixes, layer_input
 
 
@@ -53,11 +59,17 @@ class AscendPost(mhc.MHCPostOp):
 class AscendPostPre(mhc.MHCFusedPostPreOp):
     @override
     def forward(
-        self, x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, *args: Any
+        self,
+        x: Tensor,
+        residual: Tensor,
+        post_layer_mix: Tensor,
+        comb_res_mix: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         residual_fp32 = torch.empty_like(residual, dtype=torch.float32)
         residual = expand(x, residual, post_layer_mix, residual_fp32)
-        return residual, *mhc_pre(residual, *args, residual_fp32=residual_fp32)  # type: ignore[misc]
+        return residual, *mhc_pre(residual, *args, residual_fp32=residual_fp32, **kwargs)  # type: ignore[misc]
 
 
 @mhc.HCHeadOp.register_oot

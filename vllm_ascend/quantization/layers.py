@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
@@ -76,7 +75,7 @@ def _causes(model: nn.Module, config: AscendQuantConfig) -> Iterator[str]:
             )
             break
     # vLLM recovers this weight from its product with the identity, which a fixed range would clip.
-    for attention in (layer for layer in model.modules() if isinstance(layer, MLAAttention)):
-        method = attention.kv_b_proj.quant_method
+    for layer in _linears(model):
+        method = layer.quant_method if getattr(layer, "is_mla_kv_b_proj", False) else None
         if isinstance(method, Int8LinearMethod) and method.is_static:
             yield "A static kv_b_proj is not supported on Ascend. Make it dynamic, or leave it out."

@@ -15,6 +15,7 @@ LATENT_LAYER = "vllm_ascend.attention.latent.layer.AscendLatentLayer"
 COMPRESSED_LAYER = "vllm_ascend.attention.deepseek_v4.layer.CompressedAttention"
 DELTA_LAYER = "vllm_ascend.attention.recurrent.layer.AscendGatedDeltaNet"
 KDA_LAYER = "vllm_ascend.attention.recurrent.kda.KdaLayer"
+POOLED_LATENT_LAYER = "vllm_ascend.models.glm5_next.attention.GlmSparseAttention"
 KIMI = "vllm.models.kimi_k3.xpu.linear"
 MINIMAX_M3 = "vllm.models.minimax_m3.nvidia.model"
 GATED_MLPS = (
@@ -26,6 +27,7 @@ GATED_MLPS = (
     f"{MODELS}.qwen3.Qwen3MLP",
     f"{MODELS}.qwen3_moe.Qwen3MoeMLP",
     "vllm.models.deepseek_v4.xpu.model.DeepseekV4MLP",
+    "vllm.models.glm5next.common.model.Glm5NextMLP",
 )
 DENSE_ATTENTION = (
     f"{MODELS}.glm4.Glm4Attention",
@@ -123,6 +125,7 @@ PAIRS: dict[str, Pairs | Callable[[nn.Module], Pairs]] = {
     f"{MINIMAX_M3}.MiniMaxM3DecoderLayer": DECODER_LAYER,
     f"{KIMI}.KimiDecoderLayer": DECODER_LAYER,
     LATENT_LAYER: {"q_a_layernorm": ("q_b_proj", "indexer.wq_b")},
+    POOLED_LATENT_LAYER: {"q_a_layernorm": ("q_b_proj", "indexer.wq_b")},
     COMPRESSED_LAYER: {"q_norm": ("wq_b", "indexer.wq_b")},
 }
 

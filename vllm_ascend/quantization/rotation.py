@@ -72,6 +72,10 @@ class _UnrotatedEmbedding(torch.nn.Module):
         return self.embedding(input_ids) @ self.matrix
 
 
+def _language_model(target: torch.nn.Module) -> torch.nn.Module:
+    return target.get_language_model() if hasattr(target, "get_language_model") else target
+
+
 @torch.no_grad()
 def adapt(draft: torch.nn.Module, target: torch.nn.Module, spec: SpeculativeConfig) -> None:
     """Call it once vLLM has given the draft what it shares."""
@@ -80,9 +84,7 @@ def adapt(draft: torch.nn.Module, target: torch.nn.Module, spec: SpeculativeConf
     if not spec.uses_aux_hidden_states:
         raise ValueError("A rotated model needs a draft that reads its layers' states.")
     target_config = spec.target_model_config
-    language_model = (
-        target.get_language_model() if hasattr(target, "get_language_model") else target
-    )
+    language_model = _language_model(target)
     embedding = language_model.model.embed_tokens
     head = get_target_lm_head(target, language_model)
     rotation = _read(target_config, file).to(head.weight.device)
@@ -129,7 +131,8 @@ def adapt_mtp(draft: torch.nn.Module, target: torch.nn.Module, config: ModelConf
     if file := rotation_file(config):
         rotation = _read(config, file).to(draft.own_rot.device)
         layer, *_ = draft.model.layers.values()
-        ratio = _column_ratio(target.lm_head.weight, layer.shared_head.head.weight, rotation)
+        target_head = _language_model(target).lm_head
+        ratio = _column_ratio(target_head.weight, layer.shared_head.head.weight, rotation)
         if ratio is not None:
             gain = ratio * _unrotated_diagonal(draft.rot.weight, rotation)
             draft.own_rot.copy_((rotation.T * gain) @ rotation)

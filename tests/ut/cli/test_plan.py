@@ -50,9 +50,10 @@ def test_the_servers_notes_are_shown(flags, tmp_path, capsys):
 
 
 def test_a_refusal_is_one_line(flags, capsys):
-    assert plan.main([*flags, "--block-size", "16"]) == 1
+    assert plan.main([*flags, "--dtype", "float32"]) == 1
     assert capsys.readouterr().err.splitlines()[-1] == (
-        "`vllm serve` would refuse this: --block-size 16 is not supported on Ascend. Use 128."
+        "`vllm serve` would refuse this: --dtype float32 is not supported on Ascend. "
+        "Use bfloat16 or float16."
     )
 
 
