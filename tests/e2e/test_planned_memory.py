@@ -17,7 +17,7 @@ from vllm_ascend.models.families import FAMILIES
 GIB = 2**30
 MANUAL = (Path(__file__).parents[2] / "docs/testing.md").read_text()
 NIGHTLY = pytest.mark.nightly
-WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM")
+WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM", "Qwen4ExpForCausalLM")
 WITH_OWN_TESTS += ("KimiLinearForCausalLM", "InklingForConditionalGeneration")
 WITH_OWN_TESTS += ("MiniMaxM3SparseForConditionalGeneration",)
 WITH_OWN_TESTS += ("Glm5NextForConditionalGeneration",)

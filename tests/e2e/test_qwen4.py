@@ -1,5 +1,7 @@
 """Qwen4 against transformers, with contexts of up to ten times what its indexer keeps."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from tests.e2e.test_hybrids import assert_drafts, assert_joining, start
 from tests.e2e.test_planned_memory import assert_as_the_manual_says, compare
 from tests.e2e.test_quantisation import reload
 from tests.e2e.test_releases import judge_of
-from tests.support import probe, quantised, qwen4, releases, routed
+from tests.support import adapters, hybrids, media, probe, quantised, qwen4, releases, routed
 from tests.support.checkpoints import EOS
 from tests.support.engine import EXACT, greedy
 from tests.support.noise import MOST_EXCESS, Judge
@@ -161,6 +163,27 @@ def test_the_text_model_with_ngram_and_hits_inside_a_block(checkpoints):
 
 
 @NIGHTLY
+def test_qwen4s_own_names_with_a_yarn_override_and_an_adapter(checkpoints, tmp_path):
+    """The override is the official tutorial's. vLLM gives it to the target's config alone."""
+    scaling = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128)
+    rope = media.MROPE | hybrids.ROPE
+    source = qwen4.write(checkpoints, max_position_embeddings=128, rope=tuple(scaling.items()))
+    speculation, reference = routed.speculation(checkpoints, "mtp", source)
+    target = shutil.copytree(source, tmp_path / "target")
+    qwen4.edit_text_config(target, rope_parameters=rope, index_share_for_mtp_iteration=True)
+    qwen4.name_as_qwen4(target)
+    model, prompts = checkpoints.models[source], random_prompts([300, 43])
+    overrides = {"text_config": {"rope_parameters": rope | scaling}}
+    options = adapters.OPTIONS | dict(hf_overrides=overrides)
+    with start(str(target), speculation, "FULL_DECODE_ONLY", **options) as engine:
+        assert_joining(model, engine, prompts, tokens=8)
+        assert_drafts(reference, model, engine)
+        names = adapters.ATTENTION + ["in_proj_qkv", "in_proj_z", "out_proj"]
+        chosen = [adapters.write(checkpoints, source, target_modules=names)] * 2
+        adapters.assert_as_peft(prompts, chosen, adapters.tokens(engine, prompts, chosen))
+
+
+@NIGHTLY
 @pytest.mark.parametrize(
     "options",
     [TP2 | dict(enable_expert_parallel=True), dict(pipeline_parallel_size=2)],
@@ -206,12 +229,13 @@ def int8_layers(worker):
 
 
 @NIGHTLY
-def test_w4a8_in_bf16_with_an_int8_table_and_mtp(checkpoints):
+def test_w4a8c8_in_bf16_with_an_int8_table_and_mtp(checkpoints):
     """The indexer keeps every key here, so that no swapped group adds to the noise."""
     source = qwen4.write(checkpoints, indexer_budget=512)
     speculation, _ = routed.speculation(checkpoints, "mtp", source)
     target = quantised.modelslim(checkpoints, source, qwen4.RECIPE, dtype=torch.bfloat16)
     qwen4.with_int8_table(target)
+    qwen4.mark_as_c8(target)
     with start(target, speculation | dict(method="qwen3_5_mtp"), dtype="bfloat16") as engine:
         ((of_target, of_draft),) = engine.on_workers(int8_layers)
         assert {"qkv_proj", "index_qk_proj"} <= of_target & of_draft

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
-from tests.support import hybrids, media, quantised
+from tests.support import hybrids, latent, media, quantised
 from tests.support.checkpoints import EXPERTS, SHAPE, byte_tokenizer, favour
 
 LINEAR, SPARSE = hybrids.LINEAR, "indexed_attention"
@@ -64,15 +64,31 @@ FLASH_NEXT = dict(
     split_ngram_parts=128,
     max_position_embeddings=262144,
 )
+# By vLLM's ROCm kernels for it. They do not give the table's rows, so those are a guess.
+QWEN4_35B = FLASH_NEXT | dict(
+    hidden_size=2048,
+    num_hidden_layers=40,
+    layer_types=[LINEAR, LINEAR, LINEAR, SPARSE] * 10,
+    num_attention_heads=16,
+    linear_num_value_heads=32,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+    hc_lowrank=256,
+    ple_embed_dim=2048,
+    ngram_vocab_size_base=5_000_000,
+    max_position_embeddings=1048576,
+)
 # What is quantised in a conversion. No recipe is published, so the indexer is too.
 RECIPE = {r"\.experts\.": "W4A8_DYNAMIC", r"self_attn.*_proj|shared_expert\.": "W8A8_DYNAMIC"}
 
 
 @functools.cache
-def write(checkpoints, has_tower=True, **overrides):
+def write(checkpoints, has_tower=True, rope=(), **overrides):
     """MTP's reference is `models[folder, "mtp"]`."""
     folder = str(checkpoints.root / f"qwen4-{len(checkpoints.models)}")
-    text = TEXT | dict(rope_parameters=media.MROPE | hybrids.ROPE) | overrides
+    text = TEXT | dict(rope_parameters=media.MROPE | hybrids.ROPE | dict(rope)) | overrides
     text |= {key: list(value) for key, value in text.items() if isinstance(value, tuple)}
     if has_tower:
         config = transformers.Qwen4ExpConfig(
@@ -156,6 +172,39 @@ def with_int8_table(folder):
         del described[f"{shard}.weight"]
         described[f"{shard}.quant_type"] = "INT8_SYM"
     path.write_text(json.dumps(described))
+
+
+def mark_as_c8(folder):
+    """What the official plugin reads from a conversion for an int8 cache."""
+    weights = Path(folder, "quant_model_weights.safetensors")
+    saved = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    added = {"fa_quant_type": "FAKQuant"}
+    for name in [name for name in saved if name.endswith(".self_attn.v_proj.weight")]:
+        layer, channels = name.removesuffix(".v_proj.weight"), len(saved[name])
+        added[f"{layer}.quant_type"] = "QK_INT8_DYNAMIC_V_INT8_PER_CHANNEL"
+        added[f"{layer}.indexer.quant_type"] = "QK_INT8_DYNAMIC"
+        saved[f"{layer}.fa_v.scale"] = torch.full((channels,), 0.02)
+        saved[f"{layer}.fa_v.offset"] = torch.zeros(channels, dtype=torch.int8)
+        added |= dict.fromkeys([f"{layer}.fa_v.scale", f"{layer}.fa_v.offset"], "FAQuant")
+    save_file(saved, weights)
+    latent.add_to_description(folder, added)
+
+
+def edit_text_config(folder, **changes):
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text())
+    config["text_config"] |= changes
+    path.write_text(json.dumps(config))
+
+
+def name_as_qwen4(folder):
+    """Qwen4's config.json differs from Flash-Next's in these names."""
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text())
+    config.update(model_type="qwen4_moe", architectures=["Qwen4MoeForConditionalGeneration"])
+    config["text_config"]["model_type"] = "qwen4_moe_text"
+    config["vision_config"]["model_type"] = "qwen4_moe_vision"
+    path.write_text(json.dumps(config))
 
 
 def keeping(model, budget):

@@ -38,12 +38,20 @@ QUANTISED_DTYPES = {HEADER_DTYPES[scheme.weight_dtype] for scheme in TYPES.value
 SETTINGS = {
     "group_size": "per-group weights",
     "kv_cache_type": "a quantised KV cache with saved scales (take the conversion without c8)",
-    "fa_quant_type": "quantised attention with saved scales (take the conversion without c8)",
     "reduce_quant_type": "quantised communication",
 }
 # A c8 recipe may mark an indexer for int8 keys, and save a rotation for its queries and keys. Ours
 # keep 16-bit keys, and the rotation cancels in their scores.
 INDEXER_EXTRAS = (".indexer.quant_type", ".indexer.q_rot", ".indexer.k_rot")
+# Qwen4's also marks each attention layer, and saves scales for its values. The weights do not
+# depend on those: the official plugin too runs such a layer in 16 bits, if it is told to skip it.
+ATTENTION_MARK = ".self_attn.quant_type"
+INT8_ATTENTION = "QK_INT8_DYNAMIC_V_INT8"
+CACHE_EXTRAS = (
+    *INDEXER_EXTRAS,
+    ATTENTION_MARK,
+    *(f".self_attn.fa_{head}.{part}" for head in "qkv" for part in ("scale", "offset")),
+)
 # A shard of an int8 n-gram table is marked so, and its weight is not described.
 NGRAM_SHARD = re.compile(r"\.ngram_embedding\.shard_\d+\.(quant_type|weight|scale)$")
 INT8_NGRAMS = "INT8_SYM"
@@ -90,6 +98,11 @@ def has_int8_ngrams(description: dict[str, Any]) -> bool:
     return any(_marks_int8_ngrams(name, kind) for name, kind in description.items())
 
 
+def allows_int8_attention(description: dict[str, Any]) -> bool:
+    marks = (str(kind) for name, kind in description.items() if name.endswith(ATTENTION_MARK))
+    return any(mark.startswith(INT8_ATTENTION) for mark in marks)
+
+
 def _marks_int8_ngrams(name: str, kind: object) -> bool:
     return kind == INT8_NGRAMS and NGRAM_SHARD.search(name) is not None
 
@@ -98,7 +111,7 @@ def _types(description: dict[str, Any]) -> dict[str, str]:
     return {
         name: str(kind)
         for name, kind in description.items()
-        if "." in name and not name.endswith(INDEXER_EXTRAS) and not _marks_int8_ngrams(name, kind)
+        if "." in name and not name.endswith(CACHE_EXTRAS) and not _marks_int8_ngrams(name, kind)
     }
 
 
@@ -107,6 +120,8 @@ def unsupported(description: dict[str, Any]) -> Iterator[str]:
     for kind in sorted(set(types.values()) - {"FLOAT", *TYPES}):
         yield f"the type {kind}"
     yield from (what for key, what in SETTINGS.items() if description.get(key))
+    if description.get("fa_quant_type") and not allows_int8_attention(description):
+        yield "quantised attention with saved scales (take the conversion without c8)"
     if (description.get("metadata") or {}).get("quarot"):
         yield "online rotations"
     if any(name.endswith(".div.mul_scale") for name in types):
@@ -192,7 +207,7 @@ def needed_tensors(weights: Weights, model: ModelConfig) -> Weights:
             continue  # It serves another way of computing the layer.
         elif last == "weight_shape":
             continue  # compressed-tensors notes the shape of what it has packed.
-        elif name.endswith(INDEXER_EXTRAS):
+        elif name.endswith(CACHE_EXTRAS):
             continue
         elif kind and layer.endswith(".module"):
             continue  # Older releases save a smoothed norm twice.

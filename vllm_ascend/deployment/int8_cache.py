@@ -61,6 +61,8 @@ def notes(config: VllmConfig) -> Iterator[str]:
         spec = config.speculative_config
         if spec is not None and spec.uses_target_hidden_states and spec.method != "mtp":
             yield "The draft has ordinary attention, so its own KV cache is not quantised."
-    elif description.of(model).get("indexer_quant_type"):
+    elif description.allows_int8_attention(described := description.of(model)):
+        yield f"{model.model} allows an int8 KV cache, but it stays in {dtype}, at twice the size."
+    elif described.get("indexer_quant_type"):
         advice = f" {FLAG} shrinks the rest of the cache." if is_possible(config) else ""
         yield f"{model.model} allows quantised indexer keys, but they stay in {dtype}.{advice}"

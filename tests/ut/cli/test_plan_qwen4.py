@@ -1,4 +1,4 @@
-"""The manual's commands for Qwen3.8-Flash-Next, at its published size, through `plan`."""
+"""The manual's commands for Flash-Next and Qwen4, at their published sizes, through `plan`."""
 
 import json
 import re
@@ -23,11 +23,11 @@ ROPE = dict(
 )
 
 
-def describe_four_bit_experts(folder):
-    layers = [*(f"model.language_model.layers.{index}" for index in range(48)), "mtp.layers.0"]
+def describe_four_bit_experts(folder, num_layers):
+    layers = [f"model.language_model.layers.{index}" for index in range(num_layers)]
     described = {
         f"{layer}.mlp.experts.0.{matrix}_proj.{part}": quantised.W4A8
-        for layer in layers
+        for layer in (*layers, "mtp.layers.0")
         for matrix in ("gate", "up", "down")
         for part in ("weight", "weight_scale", "weight_offset", "scale_bias")
     }
@@ -51,14 +51,17 @@ def gib_of_a_rank(config, is_four_bit, tp_size, dp_size):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_command_fits_and_its_weights_add_up(tmp_path, name):
-    config = qwen4.write_config(tmp_path, rope_parameters=dict(ROPE), **qwen4.FLASH_NEXT)
-    if is_four_bit := name.endswith("w4a8"):
-        describe_four_bit_experts(tmp_path)
+    sizes = qwen4.QWEN4_35B if "Qwen4" in name else qwen4.FLASH_NEXT
+    config = qwen4.write_config(tmp_path, rope_parameters=dict(ROPE), **sizes)
+    if "Qwen4" in name:
+        qwen4.name_as_qwen4(tmp_path)
+    if is_four_bit := "w4a8" in name:
+        describe_four_bit_experts(tmp_path, sizes["num_hidden_layers"])
     flags = COMMANDS[name]
     facts = run_plan(tmp_path, *flags)
     assert isinstance(facts, dict), facts
-    sizes = [int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp")]
-    expected = gib_of_a_rank(config, is_four_bit, *sizes)
+    ranks = [int(flags[flags.index(flag) + 1]) if flag in flags else 1 for flag in ("-tp", "-dp")]
+    expected = gib_of_a_rank(config, is_four_bit, *ranks)
     print(name, expected, facts["memory"], facts["limits"])
     # The rest is the rotary table, the streams that MTP reads, and the experts' scales.
     assert 0 <= facts["memory"]["weights_gib"] - expected < 1

@@ -34,10 +34,19 @@ def _norm_inputs(
     )
 
 
-# vLLM's model names these, and has no hook for them. Each pass chooses its own keys, so the buffer
-# for a shared choice is left without columns.
+class Predictor(upstream.Qwen4ExpMultiTokenPredictor):
+    _keys_to_ignore_on_load_unexpected = Decoder._keys_to_ignore_on_load_unexpected
+
+    @override
+    def compact_topk_indices(self, row_indices: Tensor) -> None:
+        """Each pass chooses its own groups, whatever index_share_for_mtp_iteration says."""
+
+
+# vLLM's model names these, and has no hook for them. The buffer for a shared choice of groups is
+# left without columns.
 vars(upstream).update(
     GatedResidual=Streams,
+    Qwen4ExpMultiTokenPredictor=Predictor,
     _make_draft_vllm_config=_draft_config,
     fused_pre_fc_norms_split=_norm_inputs,
     get_qsa_topk_buffer_width=lambda config: 0,
@@ -52,7 +61,6 @@ class _WithVocabulary(upstream.Qwen4ExpMTP):
         sizes = self.config.vocab_size, self.config.hidden_size
         self.model.embed_tokens = VocabParallelEmbedding(*sizes)
         self.lm_head = ParallelLMHead(*sizes)
-        self.model._keys_to_ignore_on_load_unexpected = Decoder._keys_to_ignore_on_load_unexpected
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:

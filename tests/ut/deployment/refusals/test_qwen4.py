@@ -1,11 +1,10 @@
 """What Qwen4 cannot do is refused by name."""
 
-import json
-
 import pytest
 
-from tests.support import qwen4
+from tests.support import quantised, qwen4
 from tests.support.marks import nightly
+from vllm_ascend.deployment import int8_cache
 from vllm_ascend.deployment.settings import review
 
 TEXT_ONLY = dict(language_model_only=True, skip_tokenizer_init=True)
@@ -34,10 +33,15 @@ def test_each_size_and_setting_is_named(configure, tmp_path):
 def test_the_table_is_never_left_on_the_host(configure, tmp_path, model_type):
     qwen4.write_config(tmp_path)
     if model_type == "qwen4_moe":
-        names = dict(model_type=model_type, architectures=["Qwen4MoeForConditionalGeneration"])
-        path = tmp_path / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | names))
+        qwen4.name_as_qwen4(tmp_path)
     given = dict(cpu_offload=True, dp_shared_memory=True)
     config = configure(str(tmp_path), engram_config=given, data_parallel_size=2, **TEXT_ONLY)
     assert not config.engram_config.cpu_offload and not config.engram_config.dp_shared_memory
     assert any(note.startswith("--engram-config is ignored") for note in review.notes(config))
+
+
+def test_a_c8_conversion_is_served_with_a_16_bit_cache(configure, checkpoints):
+    folder = quantised.modelslim(checkpoints, qwen4.write(checkpoints), qwen4.RECIPE)
+    qwen4.mark_as_c8(folder)
+    notes = " ".join(int8_cache.notes(configure(folder, dtype="float16", **TEXT_ONLY)))
+    assert "allows an int8 KV cache, but it stays in float16" in notes
