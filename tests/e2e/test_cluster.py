@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support import latent, manifests, manual
-from tests.support.hosts import ADDRESSES, needs_root, two_hosts
+from tests.support.hosts import ADDRESSES, EVERY_ADDRESS, needs_root, two_hosts
 from tests.support.reference import Answer, assert_greedy, random_prompts
 
 pytestmark = [pytest.mark.nightly, pytest.mark.software_npu, needs_root]
@@ -62,6 +62,13 @@ def answer_of(response):
     return Answer.of_choice(response.raise_for_status().json()["choices"][0])
 
 
+def open_to_all(host):
+    """The ports on which it listens at every address."""
+    listeners = host.listeners()
+    print(host.address, sorted(listeners.items()))
+    return {port for port, address in listeners.items() if address == EVERY_ADDRESS}
+
+
 @pytest.mark.parametrize("split", ["-tp", "-pp"])
 def test_one_replica_on_two_nodes(checkpoints, split):
     target = checkpoints.target("qwen3")
@@ -76,6 +83,7 @@ def test_one_replica_on_two_nodes(checkpoints, split):
     ):
         server.wait_until_ready(600)
         answers = [answer_of(ask(server.url, prompt)) for prompt in PROMPTS]
+        open_to_all(first), open_to_all(second)
     assert_greedy(checkpoints.models[target], PROMPTS, answers, exact=True)
 
 
@@ -99,6 +107,8 @@ def test_data_parallelism_on_two_nodes(checkpoints, commands):
             answers = [answer_of(ask(server.url, prompt, chosen)) for prompt in PROMPTS]
             assert_greedy(checkpoints.models[target], PROMPTS, answers, exact=True)
         assert server.metrics()["vllm:spec_decode_num_drafts_total"]
+        assert httpx.get(f"{server.url}/health_generate", timeout=60).is_success
+        open_to_all(hosts[0]), open_to_all(hosts[1])
 
 
 @pytest.mark.parametrize(
@@ -134,6 +144,11 @@ def test_a_pair_behind_the_router(checkpoints, commands):
         assert transferred >= sum(len(prompt) - 1 for prompt in PROMPTS)
         for probe in (prefill, decode):  # The kubelet has no key.
             assert httpx.get(f"{probe.url}/health_generate", timeout=60).is_success
+        assert answer_of(ask(router.url, PROMPTS[1])) == answers[1]
+        # As the page's table of ports says.
+        exposed = open_to_all(hosts[0]) | open_to_all(hosts[1])
+        assert exposed - {8000, 30000} <= set(range(15000, 17001))
+        assert hosts[0].listeners()[8998] == hosts[0].address
 
 
 def test_ray_starts_the_workers_on_two_nodes(checkpoints):

@@ -10,6 +10,7 @@ from tests.support import (
     inkling,
     kimi,
     latent,
+    latent_drafts,
     lookup,
     media,
     minimax_m3,
@@ -62,6 +63,8 @@ TARGETS = {
 def speculation_for(checkpoints, family, draft, target):
     if draft == "mtp" or family in ("v4", "m3"):
         return deepseek_v4.speculation(draft)
+    if draft and draft.startswith("latent-"):
+        return latent_drafts.speculation(checkpoints, draft.removeprefix("latent-"), target)[0]
     return checkpoints.speculation(draft, target) if draft else None
 
 
@@ -79,7 +82,7 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
     ("family", "draft", "both", "prefill", "decode", "drafting"),
     [
         case("hybrid", "mtp", drafting=dict(num_speculative_tokens=1), marks=()),
-        case("v4", "dspark", marks=()),
+        case("v4", "dspark"),
         case("v3.2", "mtp", prefill=TP2),
         case("qwen3", None),
         case("qwen3", "dflash-window", drafting=ONLY_CONTEXT),
@@ -95,6 +98,7 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
         case("hybrid", "dflash-window", drafting=NO_VERIFYING),
         case("hybrid", "mtp", prefill=PP2, decode=dict(enable_prefix_caching=False)),
         case("k3", "dflash", drafting=dict(num_speculative_tokens=1), **kimi.ENGINE_OPTIONS),
+        case("k3", "latent-dspark", **kimi.ENGINE_OPTIONS),
         case("qwen4", "mtp", language_model_only=True),
         case("m3", "dspark", language_model_only=True),
         case("inkling", "mtp", language_model_only=True),
@@ -150,7 +154,7 @@ def test_w8a8_in_bf16(checkpoints, family):
         servers.decode.watch()
         answers = servers.tokens(prompts, PARAMS)
         excess = judge.logprob_excess(prompts, answers), judge.draft_excess(servers.decode.drafts())
-    print("FIGURES", excess)
+    print("Excess of log-probabilities and draft logits:", excess)
     assert max(excess) <= noise.MOST_EXCESS
 
 

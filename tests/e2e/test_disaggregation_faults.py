@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import random
 import signal
 import time
@@ -173,7 +174,9 @@ def test_an_abort_in_mid_transfer_keeps_the_blocks_until_the_write_ends(servers,
 def test_a_frozen_prefill_server_cannot_write_into_another_requests_blocks(servers, tmp_path):
     with in_mid_transfer(servers, tmp_path) as (outcome, _):
         servers.prefill.send_signal(signal.SIGSTOP)
+        frozen_at = time.monotonic()
         assert outcome.result().startswith(f"{LOST}lost connection")
+        print(f"The error came after {time.monotonic() - frozen_at:.0f} s.")
     assert not frees_its_blocks(servers.decode, seconds=1)
     (tmp_path / "go").touch()
     servers.prefill.send_signal(signal.SIGCONT)
@@ -196,12 +199,18 @@ def test_a_write_that_times_out(servers, tmp_path):
 
 
 def test_a_lease_that_expires_and_a_transfer_that_is_claimed_twice(servers):
+    def counts():
+        expired = servers.prefill.counter("vllm:mooncake_num_kv_expired_reqs")
+        return expired, servers.decode.counter("vllm:mooncake_num_failed_recvs")
+
+    expired, failed = counts()
     late, twice = prefill_on(servers.prefill, [OTHER, SHORT])
     answers_in(ask(servers.decode, [SHORT], PARAMS, [twice]))
     assert frees_its_blocks(servers.prefill)
     for outcome in ask(servers.decode, [OTHER, SHORT], PARAMS, [late, twice]):
         assert outcome.startswith(NOT_HELD)
     servers.assert_well()
+    assert counts() == (expired + 1, failed + 2)
 
 
 def test_a_proxy_that_asks_the_decode_server_first(servers):
@@ -339,6 +348,21 @@ def test_a_decode_server_that_is_told_to_recompute(servers):
         assert frees_its_blocks(decode)
 
 
+@nightly
+def test_a_decode_server_says_when_it_prefills_what_it_has_preempted(servers, tmp_path):
+    """Each request arrives in one block and grows into a second. There are three."""
+    prompts = random_prompts([120, 121], seed=5)
+    log = tmp_path / "log"
+    with servers.start("kv_consumer", num_gpu_blocks_override=4, max_model_len=256) as decode:
+        # One rank's worker is in the scheduler's process.
+        decode.on_workers(lambda _: logging.getLogger("vllm").addHandler(logging.FileHandler(log)))
+        answers = Pair(servers.prefill, decode).tokens(prompts, greedy(24))
+        assert decode.counter("vllm:num_preemptions")
+        assert frees_its_blocks(decode)
+    assert_greedy(servers.model, prompts, answers, EXACT)
+    assert "prefills the requests that it preempts" in log.read_text()
+
+
 def fail_some_writes(worker):
     """Mooncake refuses an address that the decode server has not registered."""
     backend = mooncake_of(worker).transfer_backend
@@ -404,7 +428,7 @@ def test_memory_is_flat_over_a_thousand_requests_with_faults(checkpoints):
             if batch % 10 == 9:
                 assert frees_its_blocks(servers.prefill) and frees_its_blocks(servers.decode)
                 history.append(servers.prefill.on_workers(usage) + servers.decode.on_workers(usage))
-    print("FIGURES", outcomes, history)
+    print(outcomes, "Device bytes, host bytes, files and records:", *history, sep="\n")
     assert sum(outcomes.values()) == 1000 and min(outcomes.values()) > 20
     for early, late in zip(history[0], history[-1], strict=True):
         device, host, files, records = (b - a for a, b in zip(early, late, strict=True))

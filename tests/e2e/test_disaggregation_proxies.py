@@ -6,7 +6,6 @@ import os
 import sys
 
 import httpx
-import psutil
 import pytest
 
 from tests.support.disaggregation import needs_mooncake  # noqa: F401
@@ -147,14 +146,6 @@ def test_a_client_is_told_what_went_wrong(cluster):
 
 
 def test_the_bootstrap_servers_listen_only_on_the_hosts_address(cluster):
-    for rank, server in enumerate(cluster.prefillers):
-        front_end = psutil.Process(server.process.pid)
-        listening = {
-            tuple(socket.laddr)
-            for process in (front_end, *front_end.children(recursive=True))
-            for socket in process.net_connections("tcp")
-            if socket.status == psutil.CONN_LISTEN
-        }
-        print("FIGURES", sorted(listening))
-        port = KV_PORT + rank
-        assert [host for host, each in listening if each == port] == [cluster.first.address]
+    listeners = cluster.first.listeners()
+    print(sorted(listeners.items()))
+    assert listeners[KV_PORT] == listeners[KV_PORT + 1] == cluster.first.address

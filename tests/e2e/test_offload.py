@@ -255,6 +255,31 @@ def test_only_a_like_server_reads_anothers_blocks(checkpoints, tmp_path):
 
 
 @nightly
+def test_data_parallel_ranks_share_the_store_and_each_has_its_own_host_memory(checkpoints):
+    target, speculation, _ = latent_with("mtp", "v3")(checkpoints)
+    options = SMALL | dict(speculative_config=speculation, kv_offloading_size=0.05)
+    options.update(data_parallel_size=2, enable_expert_parallel=True)
+    prompts = random_prompts([300, 270], seed=10)
+
+    def serve_on(ranks):
+        """Returns each prompt's cached tokens, and whether any came from the host."""
+        before = engine.counter("vllm:kv_offload_load_bytes")
+        outputs = engine.generate(prompts, greedy(offload.NEW_TOKENS), ranks)
+        answers = list(map(Answer.of_output, outputs))
+        assert_greedy(checkpoints.models[target], prompts, answers, EXACT)
+        assert disaggregation.frees_its_blocks(engine)
+        engine.on_workers(probe.poison_cache)
+        from_host = engine.counter("vllm:kv_offload_load_bytes") - before
+        return [output.num_cached_tokens for output in outputs], from_host > 0
+
+    with running_store() as store, Engine(target, **options, **store.options()) as engine:
+        assert serve_on([0, 1]) == ([0, 0], False)
+        assert serve_on([1, 0]) == ([256, 256], False)
+        store.master.kill()
+        assert serve_on([0, 1]) == ([256, 256], True)
+
+
+@nightly
 def test_the_tutorials_pair_with_a_store_beside_each(checkpoints):
     """The store borrows MooncakeConnector's engine. The prefill server's second run reads it."""
     target, speculation, _ = latent_with("mtp", "v3")(checkpoints)

@@ -255,7 +255,9 @@ def assert_as_one_engine(servers, prompts, params, expected, reads=1, exact=EXAC
         assert_same_drafts(decode.drafts(), expected_drafts, exact)
 
     left = decode.on_workers(lambda worker: worker.prompt_tokens_left)
-    assert {tokens for rank in left for tokens in rank} == {1}
+    # MTP with several modules must itself compute the tokens that its later modules look ahead to.
+    due = decode.call(lambda llm: max(llm.vllm_config.num_reprefillable_tokens, 1))
+    assert {tokens for rank in left for tokens in rank} == {due}
     steps = [step for rank in decode.on_workers(probe.take_steps) for step in rank]
     modes = Counter(mode for mode, *_ in steps)
     assert modes["FULL"] and not modes["NONE"], steps

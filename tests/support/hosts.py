@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 
+import psutil
 import pytest
 
 from tools.server import BIN, launch
@@ -15,6 +16,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="named network namespa
 # The manual's, from the range that is kept for examples.
 ADDRESSES = ("192.0.2.11", "192.0.2.12")
 INTERFACE = "eth0"
+EVERY_ADDRESS = "0.0.0.0"
 
 
 def _ip(*arguments):
@@ -44,6 +46,16 @@ class Host:
                 yield
             finally:
                 _join(before)
+
+    def listeners(self):
+        """Maps each TCP port to the address on which it is open, or to EVERY_ADDRESS."""
+        with self.entered():
+            sockets = psutil.net_connections("tcp")
+        return {
+            each.laddr.port: EVERY_ADDRESS if each.laddr.ip == "::" else each.laddr.ip
+            for each in sockets
+            if each.status == psutil.CONN_LISTEN
+        }
 
     def launch(self, *command, port=8000, env=None):
         """As tools.server.launch. The server's URL answers within either host's `entered`."""
