@@ -255,9 +255,10 @@ def assert_as_one_engine(servers, prompts, params, expected, reads=1, exact=EXAC
         assert_same_drafts(decode.drafts(), expected_drafts, exact)
 
     left = decode.on_workers(lambda worker: worker.prompt_tokens_left)
-    # MTP with several modules must itself compute the tokens that its later modules look ahead to.
-    due = decode.call(lambda llm: max(llm.vllm_config.num_reprefillable_tokens, 1))
-    assert {tokens for rank in left for tokens in rank} == {due}
+    lengths = [len(output.prompt_token_ids) for output in outputs]
+    # One token, or one for each of MTP's modules.
+    due = decode.call(lambda llm: llm.vllm_config.num_reprefillable_tokens) + 1
+    assert {tokens for rank in left for tokens in rank} == {min(due, length) for length in lengths}
     steps = [step for rank in decode.on_workers(probe.take_steps) for step in rank]
     modes = Counter(mode for mode, *_ in steps)
     assert modes["FULL"] and not modes["NONE"], steps
@@ -265,7 +266,6 @@ def assert_as_one_engine(servers, prompts, params, expected, reads=1, exact=EXAC
         num_reads = sum(decode.on_workers(lambda worker: worker.num_reads))
         print(f"Reads: {num_reads} in {len(steps)} steps")
         assert num_reads <= reads * len(steps)
-    lengths = [len(output.prompt_token_ids) for output in outputs]
     needed = decode.on_workers(lambda worker: bytes_of_prompts(worker, lengths))
     replicas = decode.call(lambda llm: llm.vllm_config.parallel_config.data_parallel_size)
     written = sum(prefill.on_workers(lambda worker: sum(worker.bytes_written)))

@@ -13,7 +13,6 @@ from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
-from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
@@ -21,6 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
 
 from vllm_ascend.attention.lengths import NeedsHostLengths, builders_of
 from vllm_ascend.quantization import rotation
+from vllm_ascend.spec_decode.lookahead import ReadsCutTokens
 from vllm_ascend.spec_decode.mrope import FollowsMRope
 from vllm_ascend.spec_decode.padding import MarksPadding
 from vllm_ascend.spec_decode.vocabulary import ReducedVocabulary
@@ -212,7 +212,7 @@ class AscendMtpProposer(MarksPadding, AscendAutoregressiveProposer, MTPSpeculato
         self.model.is_first_pass = False
 
 
-class AscendMultiModuleMtpProposer(MarksPadding, AscendProposer, MultiModuleMTPSpeculator):
+class AscendMultiModuleMtpProposer(MarksPadding, AscendProposer, ReadsCutTokens):
     """Runs each module over the rows of the target's step. All lie in one graph."""
 
     @override

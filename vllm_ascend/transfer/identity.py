@@ -17,6 +17,7 @@ from vllm_ascend.quantization import local_files
 
 # Keys of config.json that say only how it was saved.
 INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
+DRAFT_TOKENS = "number of draft tokens"
 SAMPLE_BYTES = 4096
 # A large model has 100,000 such tensors, and each would be a read from a network's disk.
 LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
@@ -44,6 +45,8 @@ def describe(config: VllmConfig) -> dict[str, str]:
         facts["draft"] = "none"
         return facts
     facts["draft"] = spec.method
+    if config.num_reprefillable_tokens:  # Each token has a module of MTP, with its own cache.
+        facts[DRAFT_TOKENS] = str(spec.num_speculative_tokens)
     if spec.draft_model_config.model != model.model:
         facts.update(_model_facts("draft", spec.draft_model_config))
     return facts

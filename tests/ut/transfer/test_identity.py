@@ -5,6 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support import inkling
 from vllm_ascend.transfer.identity import describe
 
 
@@ -70,3 +71,12 @@ def test_drafts(configure, checkpoints, target):
     assert "draft's sliding_window" in differences(
         with_draft("dflash"), with_draft("dflash-window")
     )
+
+
+def test_mtp_with_several_modules_needs_the_same_number_of_them(configure, checkpoints):
+    def with_tokens(count):
+        speculation = {"method": "mtp", "num_speculative_tokens": count}
+        return configure(target, speculative_config=speculation, language_model_only=True)
+
+    target = inkling.write(checkpoints)
+    assert differences(with_tokens(2), with_tokens(3)) == {"number of draft tokens"}

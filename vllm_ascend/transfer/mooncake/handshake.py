@@ -25,6 +25,7 @@ ADVICE = {
     HEADS: SAME_HEADS,
     DRAFT_HEADS: SAME_HEADS,
     STATE_SHARDS: "Give both one --tensor-parallel-size.",
+    identity.DRAFT_TOKENS: "Give both one num_speculative_tokens.",
     BLOCK_SIZE: "Give both the larger as --block-size.",
     LAYOUT: "Give both the same release of the plugin, and the same flags for the cache.",
 }

@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 
 from typing_extensions import override
-from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (
     MooncakeConnectorMetadata,
@@ -18,6 +17,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ascend.lora.files import digest_of
+from vllm_ascend.spec_decode.cut_prompts import CutPromptParams
 from vllm_ascend.transfer.mooncake.bootstrap import Source, engine_key
 from vllm_ascend.transfer.mooncake.handshake import prompt_digest
 from vllm_ascend.transfer.mooncake.params import (
@@ -54,9 +54,17 @@ class Scheduler(MooncakeConnectorScheduler):
         """The decode server needs the last token's logits, so that token is left to it.
 
         vLLM has both servers compute it unless there is a recurrent state. But a window's oldest
-        block may by then have been freed.
+        block may by then have been freed. MTP with several modules leaves a token for each, since
+        the last module's cache would otherwise need the token that the decode server will sample.
         """
-        return max(super()._prefill_backoff(), 1)
+        return self.vllm_config.num_reprefillable_tokens + 1
+
+    @override
+    def _get_remote_prefill_token_count(self, request: Request) -> int:
+        """vLLM would load all of a prompt that is too short to cut, with the drafts in its MTP."""
+        if self.vllm_config.num_reprefillable_tokens:
+            return max(request.num_prompt_tokens - self._prefill_backoff(), 0)
+        return super()._get_remote_prefill_token_count(request)
 
     @override
     def on_new_request(self, request: Request) -> None:
@@ -93,7 +101,7 @@ class Scheduler(MooncakeConnectorScheduler):
         super().on_new_request(request)
         request.max_tokens = 1  # Further tokens would add blocks that the other server lacks.
         if not request.skip_reading_external_kv:
-            _sample_only(request, list(prompt[request.num_prompt_tokens :][:1]))
+            _sample_only(request, list(prompt[request.num_prompt_tokens :]))
 
     @override
     def get_num_new_matched_tokens(
@@ -176,7 +184,7 @@ def _digest(request: Request, num_tokens: int) -> bytes:
     return prompt_digest(request.prompt_token_ids[:num_tokens]) + adapter
 
 
-def _sample_only(request: Request, next_token: list[int]) -> None:
+def _sample_only(request: Request, cut_token_ids: list[int]) -> None:
     """Makes a prefill server's one token the prompt's next, if it has left that out.
 
     Nobody reads that token, but EAGLE3 and MTP cache it with the last state. And if it ended the
@@ -184,10 +192,11 @@ def _sample_only(request: Request, next_token: list[int]) -> None:
     """
     given = request.sampling_params
     assert given is not None
-    request.sampling_params = SamplingParams(
+    request.sampling_params = CutPromptParams(
+        cut_token_ids=cut_token_ids,
         max_tokens=1,
         temperature=0,
-        allowed_token_ids=next_token or None,
+        allowed_token_ids=cut_token_ids[:1] or None,
         logprobs=given.logprobs,  # The front end expects these.
         logprob_token_ids=given.logprob_token_ids,
         extra_args=given.extra_args,
