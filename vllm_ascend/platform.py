@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
     from vllm_ascend.deployment.memory.logprobs import Limits
+    from vllm_ascend.transfer.mooncake.params import RequestCheck
 
 
 class AscendPlatform(Platform):
@@ -36,7 +37,7 @@ class AscendPlatform(Platform):
     ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]
     # vLLM gives validate_request no configuration. A front end builds its own before it serves.
     _logprob_limits: "Limits | None" = None
-    _disaggregated_role: str | None = None
+    _transfer_check: "RequestCheck | None" = None
 
     # Configuration
 
@@ -76,13 +77,13 @@ class AscendPlatform(Platform):
         from vllm_ascend.deployment.defaults import check_plan
         from vllm_ascend.deployment.memory import logprobs
         from vllm_ascend.deployment.settings.review import review_of
-        from vllm_ascend.transfer.connectors import disaggregated_role
+        from vllm_ascend.transfer.mooncake.params import request_check
 
         if vllm_config.model_config is not None:
             check_plan(vllm_config, runtime.current_chip(), runtime.driver_version())
         if review_of(vllm_config):  # The copy that vLLM makes for a draft must not set the limits.
             cls._logprob_limits = logprobs.limits(vllm_config)
-            cls._disaggregated_role = disaggregated_role(vllm_config)
+            cls._transfer_check = request_check(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.numa_bind and parallel.numa_bind_nodes is None:
             parallel.numa_bind_nodes = cls._numa_nodes(parallel)
@@ -131,10 +132,8 @@ class AscendPlatform(Platform):
             return
         if cls._logprob_limits:
             cls._logprob_limits.check(params)
-        if cls._disaggregated_role:
-            from vllm_ascend.transfer.mooncake.params import check
-
-            check(params, cls._disaggregated_role)
+        if cls._transfer_check:
+            cls._transfer_check.check(params)
 
     # Device
 

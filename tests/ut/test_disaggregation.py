@@ -42,6 +42,7 @@ def test_the_tutorials_settings_reach_our_connector(configure, target, given):
         (transfer("NixlConnector"), "NixlConnector is not supported on Ascend. Use Mooncake"),
         (transfer(kv_connector_module_path="mooncake.mooncake_connector_v1"), "Remove kv_conn"),
         (transfer(extra={"transfer_mode": "layerwise"}), "after each layer. Remove it"),
+        (transfer("MooncakeConnectorV2", extra={"use_layerwise": True}), "asks prefill first"),
         (transfer(extra={"ascend_local_comm_res_path": "/etc/hixlep"}), "ASCEND_LOCAL_COMM_RES"),
         (transfer(extra={"kv_lease_duration": "soon"}), "Use a number of seconds"),
         (transfer(kv_port=70000), "Use a port from 1 to 65535"),
@@ -102,6 +103,29 @@ def test_the_parts_of_a_request_pair_up_by_their_ids():
 )
 def test_parameters_that_vllms_scheduler_would_die_of_or_ignore(given, words):
     assert words in params.refusal(given, "kv_both")
+
+
+def test_only_a_prefill_servers_position_delta_is_taken(configure, target):
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.platforms import current_platform
+
+    def send(delta, **given):
+        extra_args = {"kv_transfer_params": given | {"mrope_position_delta": delta}}
+        current_platform.validate_request({}, SamplingParams(extra_args=extra_args))
+
+    source = dict(transfer_id="a", remote_engine_id="0", remote_bootstrap_addr="http://127.0.0.1")
+    source.update(do_remote_prefill=True)
+    configure(target, kv_transfer_config=transfer(role="kv_both"), max_model_len=256)
+    send(-9, **source)
+    for delta in (257, -(10**12), float("nan"), "9"):
+        with pytest.raises(VLLMValidationError, match="out of range"):
+            send(delta, **source)
+    with pytest.raises(VLLMValidationError, match="Remove it"):
+        send(-9)
+    configure(target, kv_offloading_size=1)
+    with pytest.raises(VLLMValidationError, match="Remove it"):
+        send(-9, **source)
 
 
 def test_only_a_decode_server_needs_parameters():

@@ -17,7 +17,7 @@ PACKAGE = Path(vllm_ascend.__file__).parent
 OUR_ATTRIBUTES = {
     "takes_int8_rows",
     "_logprob_limits",
-    "_disaggregated_role",
+    "_transfer_check",
     "NAME",
     "IMPL",
     "BUILDER",
@@ -26,6 +26,7 @@ OUR_ATTRIBUTES = {
 OUR_ATTRIBUTES |= {"common", "num_draft_passes", "_draft_pass", "_shared"}
 OUR_ATTRIBUTES |= {"links", "balancer"}  # The experts'.
 OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
+OUR_ATTRIBUTES |= {"cut_token_ids"}
 OUR_ATTRIBUTES |= {"long_requests", "long_starts"}
 OUR_ATTRIBUTES |= {"supports_non_causal_multi_token_dcp"}  # vLLM reads it with getattr.
 OUR_ATTRIBUTES |= {"shards", "one_row_each", "schedules", "token_budget"}

@@ -61,8 +61,9 @@ CONNECTORS = (
 # What to use in place of a connector that is not served.
 REPLACEMENTS = {
     "MooncakeLayerwiseConnector": "MooncakeConnector, with a proxy that asks prefill first",
+    "MooncakePushConnector": "MooncakeConnector, with a proxy that asks prefill first",
     "MooncakePullConnector": "MooncakeConnector",
-    "MooncakePushConnector": "MooncakeConnector",
+    "MooncakeD2RHConnectorV1": "MooncakeConnector",
     "NixlConnector": "MooncakeConnector",
     "LMCacheAscendConnector": store_settings.NAME,
     "LMCacheConnectorV1": store_settings.NAME,

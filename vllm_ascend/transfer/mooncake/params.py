@@ -1,10 +1,15 @@
 """A request's `kv_transfer_params`, which a proxy writes and any client could."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import MROPE_POSITION_DELTA_KEY
 from vllm.exceptions import VLLMValidationError
+
+from vllm_ascend.transfer.connectors import disaggregated_role, settings_of
 
 Params = dict[str, Any]
 
@@ -13,10 +18,38 @@ _SAMPLE = re.compile(r"(?:(\d+)_)?(.*)", re.DOTALL)
 _PROMPT = re.compile(r"(cmpl-.*)-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
 
 
-def check(sampling_params: SamplingParams, role: str) -> None:
-    extra_args = sampling_params.extra_args or {}
-    if sentence := refusal(extra_args.get("kv_transfer_params"), role):
-        raise VLLMValidationError(sentence, parameter="kv_transfer_params")
+@dataclass(frozen=True)
+class RequestCheck:
+    """For the front end of a server with any connector."""
+
+    role: str | None  # MooncakeConnector's, if that is among them.
+    max_model_len: int
+
+    def check(self, sampling_params: SamplingParams) -> None:
+        params = (sampling_params.extra_args or {}).get("kv_transfer_params")
+        sentence = refusal(params, self.role) if self.role else None
+        if sentence := sentence or self._bad_position_delta(params):
+            raise VLLMValidationError(sentence, parameter="kv_transfer_params")
+
+    def _bad_position_delta(self, params: object) -> str | None:
+        """vLLM adds it to the request's positions beside any connector, even for offloading.
+
+        Its blocks would then spoil the prefix cache, and a large one would end the engine.
+        """
+        if not isinstance(params, dict) or (delta := params.get(MROPE_POSITION_DELTA_KEY)) is None:
+            return None
+        name = f"kv_transfer_params.{MROPE_POSITION_DELTA_KEY}"
+        if not (self.role and params.get("do_remote_prefill")):
+            return f"{name} is only for a request that a prefill server has read. Remove it."
+        if not isinstance(delta, int | float) or not abs(delta) <= self.max_model_len:
+            return f"{name} is out of range. Pass on what the prefill server returned."
+        return None
+
+
+def request_check(config: VllmConfig) -> RequestCheck | None:
+    if not settings_of(config):
+        return None
+    return RequestCheck(disaggregated_role(config), config.model_config.max_model_len)
 
 
 def refusal(params: object, role: str) -> str | None:

@@ -19,6 +19,10 @@ SERVED = (
 # Each has the values that are served, and what any other asks for.
 REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "transfer_mode": (("request",), "a transfer after each layer. Remove it"),
+    "use_layerwise": (
+        (False,),
+        "a transfer after each layer. Remove it, and use a proxy that asks prefill first",
+    ),
     "transfer_engine": (("te",), "Mooncake's TENT engine. Remove it"),
     "mamba_checkpoint_backoff": ((False,), "a decode server that prefills. Remove it"),
     "custom_mem_pool": ((False,), "a pool of CUDA's memory. Remove it"),
@@ -31,6 +35,7 @@ IGNORED = {
     "prefill": "the servers tell each other their sizes",
     "decode": "the servers tell each other their sizes",
     "use_ascend_direct": "Mooncake's build for cards always does",
+    "enable_tiered_storage": "it is --kv-offloading-size that keeps blocks in host memory",
 }
 
 LEASE_SECONDS = 60
