@@ -9,13 +9,13 @@ import httpx
 import pytest
 
 from tests.support import latent, manifests, manual
-from tests.support.hosts import ADDRESSES, EVERY_ADDRESS, needs_root, two_hosts
+from tests.support.disaggregation import needs_mooncake  # noqa: F401
+from tests.support.hosts import ADDRESSES, EVERY_ADDRESS, IN_FP32, needs_root, two_hosts
 from tests.support.reference import Answer, assert_greedy, random_prompts
 
 pytestmark = [pytest.mark.nightly, pytest.mark.software_npu, needs_root]
 KEY = "a test's key"
 PROMPTS = random_prompts([9, 300, 40])
-IN_FP32 = {"VLLM_ASCEND_SIM_TEST_FP32": "1"}
 SMALL = [
     "--dtype=float32",
     "--max-num-seqs=4",
@@ -116,6 +116,7 @@ def test_data_parallelism_on_two_nodes(checkpoints, commands):
     [from_the_page("Prefill and decode on separate nodes"), from_the_manifest("disaggregated")],
     ids=["page", "manifest"],
 )
+@pytest.mark.usefixtures("needs_mooncake")
 def test_a_pair_behind_the_router(checkpoints, commands):
     target = checkpoints.target("qwen3")
     draft = checkpoints.draft("dflash", target)

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.disaggregation import needs_mooncake  # noqa: F401
-from tests.support.hosts import needs_root, two_hosts
+from tests.support.hosts import IN_FP32, needs_root, two_hosts
 from tests.support.reference import Answer, assert_greedy, random_prompts
 
 pytestmark = [
@@ -45,7 +45,7 @@ class Cluster:
         speculation = json.dumps(checkpoints.speculation("dflash", target))
         serve = ["vllm", "serve", target, "--speculative-config", speculation]
         serve += ["--max-num-seqs", "2", "--max-model-len", "512", "--served-model-name", "tiny"]
-        serve += ["--kv-cache-memory-bytes", "64M"]
+        serve += ["--kv-cache-memory-bytes", "64M", "--dtype", "float32"]
         self.prefillers = []
         for rank in range(2):
             port = 7100 + rank
@@ -53,10 +53,10 @@ class Cluster:
             flags += ["--data-parallel-size", "2", "--data-parallel-rank", str(rank)]
             flags += ["--data-parallel-address", self.first.address, "--enable-expert-parallel"]
             flags += as_in_the_tutorials("kv_producer", KV_PORT, "0")
-            server = self.first.launch(*serve, *flags, port=port)
+            server = self.first.launch(*serve, *flags, port=port, env=IN_FP32)
             self.prefillers.append(stack.enter_context(server))
         flags = ["--host", self.second.address, *as_in_the_tutorials("kv_consumer", 30100, "1")]
-        self.decoder = stack.enter_context(self.second.launch(*serve, *flags))
+        self.decoder = stack.enter_context(self.second.launch(*serve, *flags, env=IN_FP32))
         with self.second.entered():
             for server in (*self.prefillers, self.decoder):
                 server.wait_until_ready(600)
@@ -98,7 +98,7 @@ def assert_serves(cluster, client, seed):
 
     answers = complete(prompts[0]) + complete(prompts[1:3])
     answers += complete(prompts[3], n=2, temperature=1, top_k=1)
-    assert_greedy(cluster.model, prompts + prompts[3:], answers, exact=False)
+    assert_greedy(cluster.model, prompts + prompts[3:], answers, exact=True)
     chat = options | {"messages": [{"role": "user", "content": f"Say {seed}."}], "stream": True}
     events = client.post("/v1/chat/completions", json=chat).raise_for_status().text
     assert '"finish_reason":"length"' in events.replace(" ", "")
@@ -147,5 +147,4 @@ def test_a_client_is_told_what_went_wrong(cluster):
 
 def test_the_bootstrap_servers_listen_only_on_the_hosts_address(cluster):
     listeners = cluster.first.listeners()
-    print(sorted(listeners.items()))
     assert listeners[KV_PORT] == listeners[KV_PORT + 1] == cluster.first.address

@@ -16,6 +16,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="named network namespa
 # The manual's, from the range that is kept for examples.
 ADDRESSES = ("192.0.2.11", "192.0.2.12")
 INTERFACE = "eth0"
+IN_FP32 = {"VLLM_ASCEND_SIM_TEST_FP32": "1"}  # For a server's `env`.
 EVERY_ADDRESS = "0.0.0.0"
 
 

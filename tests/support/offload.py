@@ -55,9 +55,10 @@ class Store:
 
 @contextlib.contextmanager
 def running_store():
-    """The master listens on every interface, so it gets a network that engines then join."""
+    """The master gets a network that engines then join, since they listen on every interface."""
+    listen = ("--rpc_address", "127.0.0.1", "--metrics_host", "127.0.0.1")
     patience = ("--default_kv_lease_ttl", "120000", "--client_ttl", "600")
-    command = [BIN / "mooncake_master", "--port", str(MASTER_PORT), *patience]
+    command = [BIN / "mooncake_master", "--rpc_port", str(MASTER_PORT), *listen, *patience]
     with tempfile.NamedTemporaryFile("w") as file, tempfile.TemporaryFile() as log:
         json.dump(STORE_FILE, file)
         file.flush()
