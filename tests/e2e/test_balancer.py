@@ -1,6 +1,7 @@
 """--enable-eplb: experts move while requests run, and no answer changes."""
 
 import collections
+import itertools
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def skewed(checkpoints, request):
         engine.watch()
         engine.on_workers(probe.watch_dispatch)
         if EXACT:
-            engine.on_workers(routed.count_expert_rows)
+            engine.on_workers(balancing.count_rows_by_layer)
         engine.on_workers(balancing.watch_moves)
         engine.first_contents = balancing.all_contents(engine)
         engine.first_placements, *_ = engine.on_workers(balancing.placements)
@@ -119,27 +120,39 @@ def test_real_rows_count_once_by_either_dispatcher_and_padding_does_not(skewed):
 def test_the_busiest_rank_ends_near_the_mean(skewed):
     """The rows are those that the grouped products got, for prompts that the balancer never saw.
 
-    It has so far counted mostly the three tokens that a tiny model writes, which route otherwise.
+    A placement suits only traffic like that which was counted. A tiny model writes a few tokens
+    over and over, which route otherwise than random prompts, so the traffic changes twice here.
     """
     engine, target, _ = skewed
+    seeds = itertools.count(6)
+    batches = []
 
-    def ratio_for_new_prompts(seed):
-        engine.on_workers(lambda worker: worker.expert_rows.clear())
-        prompts = random_prompts([40] * 8, seed)
-        assert_greedy(target, prompts, engine.tokens(prompts, greedy(2)), EXACT)
-        return balancing.busiest_over_mean(engine.on_workers(lambda w: sum(w.expert_rows)))
+    def serve_a_batch(lengths, max_tokens):
+        prompts = random_prompts(lengths, next(seeds))
+        assert_greedy(target, prompts, engine.tokens(prompts, greedy(max_tokens)), EXACT)
+        batches.append(balancing.take_rows(engine))
+        return balancing.busiest_over_mean_by_layer(batches[-1])
 
     def num_rearrangements():
         return engine.on_workers(lambda worker: len(worker.rearrangements))[0]
 
-    before = engine.on_workers(lambda worker: worker.rearrangements[0]["expert_rows"])
-    ratios = [balancing.busiest_over_mean(before)]
-    enough = num_rearrangements() + 2  # The second has counted only such prompts.
+    first_rows = balancing.as_matrix(engine.on_workers(lambda w: w.rearrangements[0]["rows"]))
+    batches.append(balancing.take_rows(engine) - first_rows)
+    ratios = {
+        "unbalanced": balancing.busiest_over_mean_by_layer(first_rows),
+        "decodes, placed by a prompt": balancing.busiest_over_mean_by_layer(batches[0]),
+        "a mixture, placed by decodes": serve_a_batch([40, 7, 21, 12], 8),
+        "prompts, while the placement follows": [],
+    }
+    enough = num_rearrangements() + 2  # The first of those counts some earlier traffic too.
     while num_rearrangements() < enough:
-        ratios.append(ratio_for_new_prompts(seed=10 + len(ratios)))
-    ratios.append(ratio_for_new_prompts(seed=6))
-    print(f"The busiest rank over the mean, at first and for each batch: {ratios}")
-    assert ratios[0] > 1.25 > ratios[-1]
+        ratios["prompts, while the placement follows"].append(serve_a_batch([40] * 8, 2))
+    settled = ratios["prompts, placed by prompts"] = [serve_a_batch([40] * 8, 2) for _ in range(3)]
+    overall = balancing.busiest_over_mean_by_layer(*batches)
+    ratios["every batch since the first move"] = overall
+    print(*(f"{name}: {by_layer}" for name, by_layer in ratios.items()), sep="\n")
+    assert len(ratios["unbalanced"]) == 3 and min(ratios["unbalanced"]) > 1.25
+    assert max(overall) < 1.25 and max(map(max, settled)) < 1.25
 
 
 def buffers_held_and_planned(worker):

@@ -1,5 +1,8 @@
 """Engines whose small steps reach the experts by MC2, and whose large ones are gathered."""
 
+import collections
+import threading
+
 import pytest
 
 from tests.support import latent, probe, quantised, routed
@@ -145,6 +148,54 @@ def test_only_real_rows_reach_the_experts(served, lengths):
     rows = layers * sum(real for _, real, _, _ in steps[0]) + after - before
     reached = sum(real for rank in products for _, _, real in rank)
     assert reached == rows * target.config.num_experts_per_tok
+
+
+def watch_step_costs(worker):
+    """vLLM also awaits outputs between steps and on a second thread, as it does on CUDA."""
+    from vllm_ascend.sim import trace
+
+    runner, note = worker.model_runner, trace.note
+    worker.step_costs = []
+    in_a_step = threading.local()
+
+    def noting(kind, *args, **details):
+        if getattr(in_a_step, "is_set", False):
+            worker.step_costs[-1][kind] += 1
+        note(kind, *args, **details)
+
+    def counted(method, starts_a_step):
+        def counting(*args, **kwargs):
+            if starts_a_step:
+                worker.step_costs.append(collections.Counter())
+            in_a_step.is_set = True
+            try:
+                return method(*args, **kwargs)
+            finally:
+                in_a_step.is_set = False
+
+        return counting
+
+    trace.note = noting
+    runner.execute_model = counted(runner.execute_model, starts_a_step=True)
+    runner.sample_tokens = counted(runner.sample_tokens, starts_a_step=False)
+
+
+def test_a_step_reads_and_updates_no_more_than_on_one_card(served):
+    """There it reads once, and updates each call of attention."""
+    engine, target, _ = served
+    engine.on_workers(watch_step_costs)
+    serve(served, [5, 37], [0, 1])
+    attention_calls = len(target.model.layers) + engine.on_workers(draft_attention_calls)[0]
+    for steps in engine.on_workers(lambda worker: worker.step_costs):
+        assert max(step["wait"] for step in steps) <= 1
+        assert max(step["update"] for step in steps) == attention_calls
+
+
+def draft_attention_calls(worker):
+    speculation = worker.vllm_config.speculative_config
+    if speculation.method == "mtp":
+        return DRAFT_TOKENS
+    return speculation.draft_model_config.hf_config.num_hidden_layers
 
 
 def watch_quant_modes(worker):

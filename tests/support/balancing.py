@@ -1,5 +1,6 @@
 """Skews a model's routing, and watches the balancer from inside a worker."""
 
+import collections
 import hashlib
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def watch_moves(worker):
         worker.rearrangements.append(
             dict(
                 loads=[int(each.expert_load_window.sum()) for each in state.model_states.values()],
-                expert_rows=sum(getattr(worker, "expert_rows", ())),
+                rows=list(getattr(worker, "rows_by_layer", {}).values()),
                 steps=list(getattr(worker, "seen_steps", ())),
             )
         )
@@ -94,3 +95,38 @@ def all_contents(engine):
 
 def busiest_over_mean(rows):
     return max(rows) * len(rows) / sum(rows)
+
+
+def count_rows_by_layer(worker):
+    """A grouped product's weights name its layer. Every rank meets the layers in one order."""
+    from vllm_ascend.sim.ops import moe
+
+    multiply = moe.multiply_groups
+    worker.rows_by_layer = collections.Counter()
+
+    def counting(rows, experts, ends):
+        worker.rows_by_layer[experts.data_ptr()] += ends[-1]
+        return multiply(rows, experts, ends)
+
+    moe.multiply_groups = counting
+
+
+def take_rows(engine):
+    """The rows since the last call, by rank and layer."""
+
+    def take(worker):
+        rows = list(worker.rows_by_layer.values())
+        worker.rows_by_layer.subtract(dict(worker.rows_by_layer))
+        return rows
+
+    return as_matrix(engine.on_workers(take))
+
+
+def as_matrix(ranks):
+    return torch.tensor(ranks)[:, ::2]  # A layer has two products.
+
+
+def busiest_over_mean_by_layer(*batches):
+    """Each layer of each batch waits for its own busiest rank, which sums of rows would hide."""
+    rows = torch.stack(batches).double()
+    return (rows.amax(dim=1).sum(dim=0) / rows.mean(dim=1).sum(dim=0)).round(decimals=2).tolist()

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 
 from vllm.config import CacheConfig, EPLBConfig
 from vllm.utils.math_utils import cdiv, round_down
+from vllm.utils.system_utils import set_env_var
 
 from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.cli.serve_arguments import Changes, edited, read
@@ -17,9 +18,10 @@ from vllm_ascend.deployment.memory.account import Account, count_memory
 from vllm_ascend.deployment.memory.layouts import Layout
 from vllm_ascend.deployment.memory.skeleton import Unbuildable
 from vllm_ascend.deployment.plan.model import least_default_budget
-from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.device.runtime import current_chip, given_hccl_buffer_mib
 
 BUDGET = "--max-num-batched-tokens"
+BUFFER = "HCCL_BUFFSIZE"
 FEW_SEQUENCES = 32
 SHORTEST_DEFAULT_LEN = 8192
 # Each trial builds the model again, which takes up to a few seconds.
@@ -39,6 +41,19 @@ class Trial:
 
 def proposal(argv: list[str], arguments: Namespace, account: Account) -> Facts | None:
     """`account` is that of the command as given, which does not fit."""
+    if given_hccl_buffer_mib() is not None:
+        # The official tutorials set it for MC2, but it enlarges every communicator.
+        with set_env_var(BUFFER, ""):
+            unset = count_memory(account.config, account.card)
+            if unset.room > account.room:
+                if found := _nearest(argv, arguments, unset):
+                    found["command"] = f"env -u {BUFFER} {found['command']}"
+                    found["changes"] = {BUFFER: None} | found["changes"]
+                return found
+    return _nearest(argv, arguments, account)
+
+
+def _nearest(argv: list[str], arguments: Namespace, account: Account) -> Facts | None:
     found = next((t for t in _Search(argv, arguments, account).trials() if t.account.fits), None)
     if found is None:
         return None
@@ -65,6 +80,7 @@ class _Search:
     def trials(self) -> Iterator[Trial]:
         """In the order of what they cost the user."""
         base = self._given
+        yield base
         if base.account.fixed_cache:
             unsized: Changes = {"--kv-cache-memory-bytes": None, "--num-gpu-blocks-override": None}
             base = self._try(base, self._only_given(unsized)) or base

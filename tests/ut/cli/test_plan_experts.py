@@ -58,6 +58,19 @@ def test_activations_do_not_grow_with_the_ranks(plan):
     assert max(others) <= first + 0.01
 
 
+def test_a_large_budget_takes_more_slices_and_not_larger_ones(plan):
+    # With all 128 heads on one card, the peak would be attention's.
+    few_heads = ["--hf-overrides", '{"num_attention_heads": 8, "num_key_value_heads": 8}']
+
+    def activations(replicas, budget):
+        facts = plan(replicas, *few_heads, "--max-num-batched-tokens", budget)
+        return facts["memory"]["activations_gib"]
+
+    alone, gathered = (activations(ranks, 32768) - activations(ranks, 8192) for ranks in (1, 16))
+    # One replica's experts take a whole step, and two steps at once would take twice as much.
+    assert gathered < alone
+
+
 @pytest.mark.parametrize(
     ("ranks", "reason"),
     [(4, "a token has 8 experts on only 4 ranks"), (12, "an A2's MC2 does not take 12 ranks")],

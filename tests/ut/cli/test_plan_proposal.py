@@ -80,6 +80,17 @@ def test_a_small_share_of_the_card_is_raised(dense):
     assert proposal["changes"] == {"--gpu-memory-utilization": 0.92}
 
 
+def test_a_large_hccl_buffer_goes_before_any_flag_changes(dense, monkeypatch):
+    arguments = ["--card-gib", 6, dense, "-tp", 2, *SMALL]
+    monkeypatch.setenv("HCCL_BUFFSIZE", "2048")
+    facts, refusal = plan_and_refusal(*arguments)
+    assert refusal and facts["proposal"]["changes"] == {"HCCL_BUFFSIZE": None}
+    command = shlex.split(facts["proposal"]["command"])
+    assert command == ["env", "-u", "HCCL_BUFFSIZE", "vllm", "serve", *map(str, arguments[2:])]
+    monkeypatch.delenv("HCCL_BUFFSIZE")
+    assert run_plan(*arguments)["memory"]["full_length_requests"] >= 1
+
+
 def test_flags_override_a_file_whose_secrets_stay_in_it(dense, tmp_path):
     path = tmp_path / "serve.yaml"
     path.write_text("kv-cache-memory-bytes: 20G\napi-key: secret\n")

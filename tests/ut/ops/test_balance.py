@@ -68,8 +68,7 @@ def ratio_under(placement, ids, num_ranks):
     return busiest_over_mean(ranks.bincount(minlength=num_ranks).tolist())
 
 
-@pytest.mark.parametrize("num_ranks", [16, 32, 64])
-def test_one_redundant_expert_a_rank_evens_out_skewed_routing(num_ranks):
+def ratios_of_a_draw(num_ranks):
     counted, later = skewed_rows()
     first = first_placement(num_ranks)
     (ours,) = SparingPolicy().rebalance_experts(
@@ -78,9 +77,15 @@ def test_one_redundant_expert_a_rank_evens_out_skewed_routing(num_ranks):
     (by_group,) = DefaultEplbPolicy().rebalance_experts(
         stats_of(counted, len(first), num_ranks, num_groups=8), first[None]
     )
-    ratios = [ratio_under(each, later, num_ranks) for each in (first, by_group, ours)]
-    print(f"At first, with groups kept on nodes, and ours: {ratios}")
-    assert ratios[0] > 1.25 > ratios[2]
+    return [ratio_under(each, later, num_ranks) for each in (first, by_group, ours)]
+
+
+@pytest.mark.parametrize("num_ranks", [16, 32, 64])
+def test_one_redundant_expert_a_rank_evens_out_skewed_routing(num_ranks):
+    first, by_group, ours = zip(*(ratios_of_a_draw(num_ranks) for _ in range(5)), strict=True)
+    for name, ratios in {"At first": first, "Groups on nodes": by_group, "Ours": ours}.items():
+        print(f"{name}: {min(ratios):.2f} to {max(ratios):.2f}")
+    assert min(first) > 1.25 > max(ours)
 
 
 def test_a_balanced_or_unused_layer_stays_as_it_is():

@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.utils.math_utils import cdiv, round_up
+from vllm.utils.mem_constants import GiB_bytes
 
 from vllm_ascend.device import mc2, runtime
 from vllm_ascend.device.mc2 import Mc2Shape
@@ -23,6 +24,9 @@ from vllm_ascend.ops.moe.routing import Routes
 PROMPT_BUFFER_MIB = 512
 # Each slice of a gathered step reads the experts' weights again, so it should not be smaller.
 MIN_SLICE_ROWS = 4096
+# A slice has room for every copy of its rows, though few are for this rank's experts. At this size
+# the copies already take more than most layers' weights, so larger slices would gain little.
+MAX_SLICE_BYTES = 2 * GiB_bytes
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,14 @@ class LayerSizes:
             takes_int8_rows=method.takes_int8_rows,
             is_sequence_parallel=moe.sp_size > 1,
         )
+
+    @property
+    def gathered_width(self) -> int:
+        """The 16-bit values held for a gathered row: the row itself, and each expert's copy.
+
+        The result comes once the first copies are freed.
+        """
+        return self.shape.top_k * self.expert_width + self.shape.hidden_size
 
 
 @dataclass(frozen=True)
@@ -73,9 +85,7 @@ class Exchange:
             return received + rows * shape.hidden_size
         rows = self.dp_size * num_tokens
         earlier_slices = num_tokens * shape.hidden_size if rows > self.slice_rows else 0
-        # The gathered rows are held throughout. The result comes once the first copies are freed.
-        row_width = shape.top_k * layer.expert_width + shape.hidden_size
-        return min(rows, self.slice_rows) * row_width + earlier_slices
+        return min(rows, self.slice_rows) * layer.gathered_width + earlier_slices
 
     def bytes_sent(self, num_tokens: int) -> int:
         """What a rank sends to the others in one layer, both ways, if routing is even."""
@@ -109,12 +119,16 @@ def choose_exchange(config: VllmConfig, modules: Iterable[torch.nn.Module]) -> E
     parallel = config.parallel_config
     tp_size = parallel.tensor_parallel_size
     dp_size = parallel.data_parallel_size if layers else 1
-    step_rows = round_up(config.scheduler_config.max_num_batched_tokens, tp_size)
+    sizes = frozenset(map(LayerSizes.of, layers))
+    slice_rows = 2 * round_up(config.scheduler_config.max_num_batched_tokens, tp_size)
+    if dp_size > 1:  # One replica gathers nothing, and so has no slices.
+        row_bytes = 2 * max(layer.gathered_width for layer in sizes)
+        slice_rows = min(slice_rows, MAX_SLICE_BYTES // row_bytes)
     exchange = Exchange(
-        layers=frozenset(map(LayerSizes.of, layers)),
+        layers=sizes,
         dp_size=dp_size,
         tp_size=tp_size,
-        slice_rows=max(2 * step_rows, MIN_SLICE_ROWS),
+        slice_rows=max(slice_rows, MIN_SLICE_ROWS),
     )
     if obstacle := _obstacle(config, layers):
         exchange = replace(exchange, obstacle=obstacle)
