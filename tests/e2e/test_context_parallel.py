@@ -107,6 +107,37 @@ def test_kimi_k3s_placeholders_stop_at_a_block_of_states(checkpoints):
         assert steps == kimi_k3_steps(*scene, **blocks, tensor_parallel_size=2)[0]
 
 
+@nightly
+def test_kimi_k3_in_the_manuals_layout_with_a_replica_that_idles(checkpoints):
+    target = kimi.write(checkpoints)
+    model = checkpoints.models[target]
+    speculation, reference = latent_drafts.speculation(checkpoints, "dspark", target, tokens=7)
+    layout = sharded(data_parallel_size=2, enable_expert_parallel=True)
+    tail, short = block_and_one(model), random_prompts([8], seed=8)[0]
+    with test_hybrids.start(target, speculation, **kimi.ENGINE_OPTIONS, **layout) as engine:
+        answers = engine.tokens([tail], greedy(4), ranks=[0])
+        engine.on_workers(probe.take_steps)
+        # One replica pads a last prompt token, and the other has as many rows to prefill.
+        answers += engine.tokens([tail, short], greedy(6), ranks=[0, 1])
+        steps = engine.on_workers(probe.take_steps)
+        test_hybrids.assert_drafts(reference, model, engine, every=2)
+    assert_greedy(model, [tail, tail, short], answers, EXACT)
+    (*_, tail_rows), (short_mode, *_, short_rows) = steps[0][0], steps[-1][0]
+    assert (tail_rows, short_rows, short_mode) == ([8], [8], "PIECEWISE")
+
+
+@nightly
+def test_kimi_k3_in_two_stages_of_two_ranks(checkpoints):
+    """A stage's ranks each send a slice of the blocks' sums, which have three dimensions."""
+    target = kimi.write(checkpoints)
+    model = checkpoints.models[target]
+    speculation, reference = latent_drafts.speculation(checkpoints, "eagle3", target)
+    layout = sharded(pipeline_parallel_size=2)
+    with test_hybrids.start(target, speculation, **kimi.ENGINE_OPTIONS, **layout) as engine:
+        test_hybrids.assert_joining(model, engine, random_prompts([125, 1, 20]), tokens=6)
+        test_hybrids.assert_drafts(reference, model, engine)
+
+
 def serve(checkpoints, target, reference, **options):
     """Holds an engine to the references. Returns its steps, their costs, and a token's bytes."""
     model = checkpoints.models[target]

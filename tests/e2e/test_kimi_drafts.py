@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.test_hybrids import assert_joining, start
-from tests.support import kimi, kimi_views, latent_drafts, trainers
+from tests.support import disaggregation, kimi, kimi_views, latent_drafts, trainers
 from tests.support.checkpoints import MASK
+from tests.support.disaggregation import needs_mooncake  # noqa: F401
 from tests.support.engine import EXACT, greedy
 from tests.support.kimi_views import View
 from tests.support.reference import (
     BlockDraft,
+    assert_greedy,
     median_draft_error,
     random_prompts,
     tolerance,
@@ -108,9 +110,11 @@ def test_a_draft_gets_the_stream_that_it_was_trained_on(checkpoints, tmp_path, k
     ("kind", "options"),
     [
         ("latent-dspark", dict(tensor_parallel_size=2)),
+        ("latent-dspark", dict(pipeline_parallel_size=2)),
         ("latent-eagle3", {}),
         ("specforge-dspark", {}),
     ],
+    ids=["tensor", "pipeline", "latent-eagle3", "specforge-dspark"],
 )
 def test_beside_a_rotated_target(checkpoints, tmp_path, kind, options):
     target = kimi_views.rotated(checkpoints, kimi.write(checkpoints))
@@ -133,3 +137,23 @@ def test_beside_a_rotated_w4a8_target_in_bf16(checkpoints, tmp_path, kind):
     wrong = median_draft_error(reference, View(model, not reads_mixtures), drafts)
     print({"right": right, "wrong": wrong})
     assert right < tolerance(False) < wrong
+
+
+@NIGHTLY
+@pytest.mark.usefixtures("needs_mooncake")
+def test_a_prefill_server_in_stages_sends_a_latent_dsparks_cache(checkpoints):
+    """The official tutorial's layout. Only the prefill server sees the prompts' states."""
+    target = kimi.write(checkpoints)
+    model = checkpoints.models[target]
+    config, draft = latent_drafts.speculation(checkpoints, "dspark", target, layer_ids=LAYER_IDS)
+    prefill = dict(pipeline_parallel_size=2, enforce_eager=True)
+    prompts = random_prompts([129, 128, 2, 270], seed=3)
+    with disaggregation.pair(
+        target, prefill, speculative_config=config, **kimi.ENGINE_OPTIONS
+    ) as servers:
+        servers.decode.watch()
+        answers = servers.tokens(prompts, greedy(6))
+        drafts = servers.decode.drafts()
+    assert_greedy(model, prompts, answers, EXACT)
+    print(error := worst_draft_error(draft, View(model), drafts))
+    assert error < tolerance(EXACT)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from tests.support import kimi, moonshot, moonvit
 from tests.support.reference import random_prompts
 
-# A folder with the .py files of moonshotai/Kimi-K3, whose licence keeps them out of this project.
+# A folder with moonshotai/Kimi-K3's .py and .json files. Their licence keeps them out of here.
 CODE = os.environ.get("KIMI_K3_CODE")
 pytestmark = pytest.mark.skipif(not CODE, reason="set KIMI_K3_CODE to Moonshot's model files")
 
@@ -25,6 +26,26 @@ def published():
 def saved(folder, prefix):
     tensors = load_file(Path(folder, "model.safetensors"))
     return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+
+
+def test_our_published_sizes_are_the_releases():
+    text = json.loads(Path(CODE, "config.json").read_text())["text_config"]
+    ours = {key: value for key, value in kimi.PUBLISHED_K3.items() if "_token_id" not in key}
+    assert ours == {key: text[key] for key in ours}
+
+
+def test_our_checkpoints_have_the_releases_tensors():
+    index = json.loads(Path(CODE, "model.safetensors.index.json").read_text())
+    released = {
+        name.removesuffix("_packed")
+        for name in index["weight_map"]
+        if not re.search(r"\.experts\.[1-9]|weight_scale", name)
+    }
+    with torch.device("meta"):
+        model = kimi.build("k3", kimi.PUBLISHED_K3)
+    weights = kimi.published_weights(model, first_expert_only=True)
+    _, tower = moonvit.build(is_k3=True, sizes=moonvit.K3 | dict(num_hidden_layers=27))
+    assert {f"language_model.{name}" for name, _ in weights} | tower.keys() == released
 
 
 def test_the_language_model(checkpoints, published):
