@@ -159,7 +159,6 @@ def test_w8a8_in_bf16_loses_its_fusions_only_in_steps_with_adapters(checkpoints,
         plain = engine.call(measure, 2)
     errors = [quantised.logprob_errors(it.model, prompts[::2], answers[::2]) for it in served]
     plain_errors = quantised.logprob_errors(served[1].model, prompts[1::2], answers[1::2])
-    print("FIGURES", errors, plain_errors, plain["layer_operators"], adapted["layer_operators"])
     # test_quantisation.py's limits for bf16. The plain model must be far outside them.
     assert (errors[0] < (0.3, 1.0)).all() and (plain_errors < (0.3, 1.0)).all()
     assert errors[1][0] > 1
@@ -180,9 +179,6 @@ def test_a_batch_without_adapters_costs_what_it_would_without_lora(checkpoints, 
         adapted = engine.call(functools.partial(measure, lora_request=request), 5)
         plain = engine.call(measure, 5)
     counts = ("launches", "uploads", "task_updates", "blocking_reads", "idle_reads")
-    print(
-        "FIGURES", [[it[name] for name in (*counts, "layer_operators")] for it in (usual, adapted)]
-    )
     assert all(usual[name] == plain[name] == adapted[name] for name in counts)
     assert usual["layer_operators"] == plain["layer_operators"] == adapted["layer_operators"] - 12
 
@@ -318,7 +314,6 @@ def test_the_plan_counts_the_slots_that_an_engine_holds(target):
     memory = deployment.plan()["memory"]
     with deployment.start() as engine:
         (held,) = engine.on_workers(lambda worker: worker.model_runner.model_memory_usage)
-    print("FIGURES", memory, held)
     assert memory["adapters"]["slots_gib"] > 0.5 * memory["weights_gib"]
     assert memory["weights_gib"] * 2**30 == pytest.approx(held, rel=0.01)
 
