@@ -17,6 +17,7 @@ from tests.support import (
     minimax_m3,
     offload,
     probe,
+    qwen4,
     routed,
 )
 from tests.support.engine import EXACT, Engine, greedy
@@ -173,6 +174,7 @@ CASES = {
     "hybrid-window-tp2": (drafted_by("dflash-window", hybrids.write), TEXT_ONLY | TP2),
     "v4-mtp": (v4("mtp"), {}),
     "v4-dspark-tp2": (v4("dspark"), TP2),
+    "qwen4-mtp": (drafted_by("mtp", qwen4.write), TEXT_ONLY),
     "glm-5.3-flash-mtp": (drafted_by("mtp", glm5_next.write), TEXT_ONLY),
     "inkling-mtp": (inkling_with_three_modules, TEXT_ONLY),
     "m3-dspark": (minimax_m3_with_its_draft, TEXT_ONLY),

@@ -19,9 +19,11 @@ from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts
 from tools.bench.steps import measure
+from vllm_ascend.attention.pooled.pages import MAX_DRAFT_TOKENS
 
 NIGHTLY = pytest.mark.nightly
 TP2 = dict(tensor_parallel_size=2)
+PP2 = dict(pipeline_parallel_size=2)
 EP2 = dict(data_parallel_size=2, enable_expert_parallel=True)
 
 
@@ -185,13 +187,17 @@ def test_qwen4s_own_names_with_a_yarn_override_and_an_adapter(checkpoints, tmp_p
 
 @NIGHTLY
 @pytest.mark.parametrize(
-    "options",
-    [TP2 | dict(enable_expert_parallel=True), dict(pipeline_parallel_size=2)],
-    ids=["tensor", "pipeline"],
+    ("options", "num_drafts"),
+    [
+        (TP2 | dict(enable_expert_parallel=True), MAX_DRAFT_TOKENS),
+        (PP2, 3),
+        (PP2 | dict(env={"VLLM_PP_LAYER_PARTITION": "1,2"}), 3),
+    ],
+    ids=["tensor, with the longest drafts", "pipeline", "a stage without attention"],
 )
-def test_two_ranks(checkpoints, options):
+def test_two_ranks(checkpoints, options, num_drafts):
     target = qwen4.write(checkpoints)
-    speculation, reference = routed.speculation(checkpoints, "mtp", target)
+    speculation, reference = routed.speculation(checkpoints, "mtp", target, num_drafts)
     prompts = random_prompts([170, 5, 1, 43])
     with start(target, speculation, **options) as engine:
         assert_joining(checkpoints.models[target], engine, prompts, tokens=8)

@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from tests.support import quantised, qwen4
-from tests.support.manual import serve_commands
-from tests.support.planning import run_plan
+from tests.support.manual import section, serve_commands
+from tests.support.planning import flags_of, run_plan
 
 pytestmark = pytest.mark.nightly
-COMMANDS = serve_commands("Qwen4 and Qwen3.8-Flash-Next")
+HEADING = "Qwen4 and Qwen3.8-Flash-Next"
+COMMANDS = serve_commands(HEADING)
 WHOLE = r"norm|hyper_connection|indexer|ple\.(key|value|conv)|\.gate\.|expert_gate"
 ROPE = dict(
     rope_type="default",
@@ -66,3 +67,28 @@ def test_the_command_fits_and_its_weights_add_up(tmp_path, name):
     # The rest is the rotary table, the streams that MTP reads, and the experts' scales.
     assert 0 <= facts["memory"]["weights_gib"] - expected < 1
     assert not facts["limits"]
+
+
+def test_the_manuals_stages_hold_the_table_and_a_million_tokens(tmp_path, monkeypatch):
+    """The flags are those of the official tutorial's prefill server for long contexts."""
+    qwen4.write_config(tmp_path, rope_parameters=dict(ROPE), **qwen4.FLASH_NEXT)
+    describe_four_bit_experts(tmp_path, qwen4.FLASH_NEXT["num_hidden_layers"])
+    partition = re.search(r"PARTITION=([\d,]+)", section("models.md", HEADING))[1]
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", partition)
+    yarn = ROPE | dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=262144)
+    options = dict(
+        tensor_parallel_size=2,
+        pipeline_parallel_size=4,
+        enable_expert_parallel=True,
+        max_model_len=1_010_000,
+        max_num_seqs=32,
+        gpu_memory_utilization=0.9,
+        enforce_eager=True,
+        mamba_ssm_cache_dtype="bfloat16",
+        speculative_config=dict(method="qwen3_5_mtp", num_speculative_tokens=3),
+        hf_overrides={"text_config": {"rope_parameters": yarn}},
+    )
+    facts = run_plan(tmp_path, *flags_of(options))
+    assert isinstance(facts, dict), facts
+    print(facts["memory"], facts["stages"], facts["limits"])
+    assert facts["memory"]["kv_cache_tokens"] > 1_010_000
