@@ -2,22 +2,27 @@
 
 import functools
 
+import httpx
 import pytest
 import torch
 
 from tests.e2e.test_endurance import churn, memory
 from tests.e2e.test_hybrids import assert_drafts, assert_joining, start
+from tests.e2e.test_images import answer_in, assert_sees, waits_in_embedding
+from tests.e2e.test_int8_cache import logprob_errors
 from tests.e2e.test_kimi import int8_layers
 from tests.e2e.test_planned_memory import assert_as_the_manual_says, compare
 from tests.e2e.test_releases import PROMPTS as SHORT_PROMPTS
 from tests.e2e.test_releases import assert_serves, judge_of
-from tests.support import glm5_next, latent, planted, probe, releases, routed
+from tests.support import glm5_next, int8_cache, latent, noise, planted, probe, releases, routed
 from tests.support.engine import EXACT, greedy
 from tests.support.indexers import choices_in_prefill
+from tests.support.media import part, picture, png
 from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
 from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
 from tools.bench.steps import measure
+from tools.server import serve
 
 NIGHTLY = pytest.mark.nightly
 TP2_EP = dict(tensor_parallel_size=2, enable_expert_parallel=True)
@@ -33,9 +38,9 @@ def mtp(**options):
 
 @pytest.fixture(scope="module")
 def flash(checkpoints):
-    """With MTP, and too few blocks for all its requests to grow."""
+    """With images and MTP, and too few blocks for all its requests to grow."""
     target = glm5_next.write(checkpoints)
-    with start(target, mtp(), num_gpu_blocks_override=44) as engine:
+    with start(target, mtp(), num_gpu_blocks_override=44, language_model_only=False) as engine:
         yield checkpoints.models[target], checkpoints.models[target, "mtp"], engine
 
 
@@ -90,6 +95,30 @@ def test_preemption_and_prefix_hits(flash):
     assert_drafts(reference, model, engine, every=12)
 
 
+def scenes_for(checkpoints, target):
+    scene = functools.partial(glm5_next.Scene, checkpoints.models[target], target)
+    return [
+        # One token, and sides that need padding.
+        scene("A{}b{}?", [picture(8, 8), picture(21, 99)]),
+        # Chunks and the cache's blocks end inside these, and only their pixels differ.
+        scene("Look: {} and say.", [picture(128, 128, seed=1)]),
+        scene("Look: {} and say.", [picture(128, 128, seed=2)]),
+    ]
+
+
+def test_pictures(checkpoints, flash):
+    _, reference, engine = flash
+    target = glm5_next.write(checkpoints)
+    *scenes, twin = scenes_for(checkpoints, target)
+    engine.drafts()
+    assert_sees(engine, scenes, reference, tokens=4)
+    again, other = assert_sees(engine, [scenes[-1], twin], tokens=2)
+    assert again.num_cached_tokens > other.num_cached_tokens == 0
+    if EXACT:
+        unseen = {"prompt": glm5_next.IMAGE, "multi_modal_data": {"image": picture(16, 40, seed=9)}}
+        assert engine.call(waits_in_embedding, unseen) == (0, glm5_next.TOWER["depth"])
+
+
 @pytest.mark.software_npu
 def test_a_step_neither_reads_nor_updates_a_task(flash):
     step = flash[2].call(measure, 2)
@@ -117,6 +146,38 @@ def test_a_row_reads_as_many_keys_at_ten_times_the_context(flash, length):
     engine.tokens(random_prompts([length], seed=length), greedy(1))
     (keys_read,) = engine.on_workers(lambda worker: worker.mend() or worker.keys_read)
     assert max(keys_read) == glm5_next.TOP_K + glm5_next.GROUP_SIZE - 1
+
+
+@pytest.mark.software_npu
+@pytest.mark.parametrize(
+    ("cache_dtype", "kda_heads"),
+    [("int8", (2, 128)), pytest.param("auto", (6, 128), marks=NIGHTLY)],
+)
+def test_blocks_of_two_pages(checkpoints, cache_dtype, kda_heads):
+    """With the published head size, a state outgrows a page, and vLLM enlarges the blocks."""
+    target = glm5_next.write(checkpoints, kda_heads=kda_heads)
+    model = checkpoints.models[target]
+    both = noise.with_draft(model, glm5_next.mtp_of(checkpoints, target))
+    shared, short, *ends = random_prompts([260, 6, 30, 3], seed=4)
+    prompts = [short, shared + ends[0], shared + ends[1]]
+    options = dict(kv_cache_dtype=cache_dtype, max_num_batched_tokens=272)
+    with start(target, mtp(), "FULL_DECODE_ONLY", **options) as engine:
+        engine.on_workers(int8_cache.watch_rows)
+        assert engine.on_workers(lambda worker: worker.cache_config.block_size) == [256]
+        answers = engine.tokens(prompts[:2], greedy(8))
+        later, cached = routed.answers_joining(engine, prompts[2:], greedy(8))
+        answers += later
+        drafts, rows = engine.drafts(), int8_cache.rows_of(engine)
+        costs = engine.call(measure, 2)
+    if cache_dtype == "int8":
+        both = int8_cache.with_the_engines_ties(both, rows)
+        distance = logprob_errors(model, prompts[:1], answers[:1])[0]
+        assert distance > tolerance(exact=True)  # So a 16-bit cache would not have passed.
+    assert_greedy(both, prompts, answers, exact=True)
+    sample = dict([*drafts.items()][::3])
+    assert worst_draft_error(both.draft.logits, both, sample) < tolerance(exact=True)
+    assert cached == 256
+    assert costs["blocking_reads"] == costs["task_updates"] == 0
 
 
 def peak_of_steps(target, max_model_len):
@@ -157,9 +218,11 @@ def test_two_ranks_whose_draft_chooses_in_every_pass(checkpoints):
     target = glm5_next.write(checkpoints)
     speculation = mtp(index_share_for_mtp_iteration=False)
     reference = functools.partial(checkpoints.models[target, "mtp"], shares_choice=False)
-    with start(target, speculation, enable_batch_sharded_sampling=True, **TP2_EP) as engine:
+    options = dict(enable_batch_sharded_sampling=True, language_model_only=False)
+    with start(target, speculation, **options, **TP2_EP) as engine:
         assert_joining(checkpoints.models[target], engine, random_prompts([170, 1, 43]), tokens=8)
         assert_drafts(reference, checkpoints.models[target], engine)
+        assert_sees(engine, scenes_for(checkpoints, target)[:1], reference, tokens=4)
 
 
 @NIGHTLY
@@ -205,6 +268,47 @@ def test_the_fp8_release_is_converted(checkpoints, tmp_path):
 
 
 @NIGHTLY
-def test_plan_foresees_the_memory(checkpoints):
+@pytest.mark.parametrize("cache_dtype", ["auto", "int8"])
+def test_plan_foresees_the_memory(checkpoints, cache_dtype):
     options = dict(speculative_config=mtp(), language_model_only=True, enforce_eager=True)
-    assert_as_the_manual_says(compare(Deployment(glm5_next.write(checkpoints), **options)))
+    deployment = Deployment(glm5_next.write(checkpoints), kv_cache_dtype=cache_dtype, **options)
+    assert_as_the_manual_says(compare(deployment))
+
+
+@NIGHTLY
+def test_plan_counts_the_tower(checkpoints):
+    """With an eighth of its largest picture."""
+    target = glm5_next.write(checkpoints, published_tower=True)
+    options = dict(max_model_len=2048, max_num_batched_tokens=128, enforce_eager=True)
+    print(ratios := compare(Deployment(target, **options)))
+    assert ratios["models"] == pytest.approx(1, rel=0.01)
+    assert 0.95 < ratios["activations"] < 1.25
+
+
+@NIGHTLY
+def test_a_server_with_the_official_plugins_flags(checkpoints):
+    target = glm5_next.write_w8a8(checkpoints, glm5_next.write(checkpoints))
+    model, shown = int8_cache.with_int8_latents(checkpoints.models[target]), picture(24, 16)
+    scene = glm5_next.Scene(model, target, "user: {}Why?assistant:", [shown])
+    good = part("image/png", png(shown))
+    bad = {
+        "cannot identify image file": [part("image/png", b"no picture")],
+        "At most 1 image": [good] * 2,
+        "At most 0 video": [part("video/mp4", b"no video")],
+    }
+    flags = """-tp 2 --enable-expert-parallel --quantization ascend --kv-cache-dtype int8
+        --dtype bfloat16 --mamba-ssm-cache-dtype bfloat16 --use-replayssm --block-size 32
+        --limit-mm-per-prompt {"image":1,"video":0} --mm-encoder-tp-mode data
+        --speculative-config {"num_speculative_tokens":5,"method":"deepseek_mtp"}
+        --compilation-config {"cudagraph_mode":"FULL_DECODE_ONLY"}
+        --max-model-len 512 --max-num-seqs 1 --max-num-batched-tokens 144
+        --kv-cache-memory-bytes 67108864"""
+    with serve(target, *flags.split()) as server:
+        for cause, parts in bad.items():
+            with pytest.raises(httpx.HTTPStatusError, match="400 Bad Request") as refusal:
+                server.ask(parts, 4)
+            assert cause in refusal.value.response.json()["error"]["message"]
+        answer = answer_in(server.ask([good, {"type": "text", "text": "Why?"}], 12))
+        log = server.log
+    assert "--use-replayssm" in log and "--block-size" in log
+    assert_greedy(scene, [scene.prompt], [answer], exact=False)

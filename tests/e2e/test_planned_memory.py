@@ -20,7 +20,6 @@ NIGHTLY = pytest.mark.nightly
 WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM", "Qwen4ExpForCausalLM")
 WITH_OWN_TESTS += ("KimiLinearForCausalLM", "InklingForConditionalGeneration")
 WITH_OWN_TESTS += ("MiniMaxM3SparseForConditionalGeneration",)
-WITH_OWN_TESTS += ("Glm5NextForConditionalGeneration",)
 TEXT_FAMILIES = [
     architecture
     for architecture, family in FAMILIES.items()

@@ -7,12 +7,13 @@ import re
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import Glm5NextConfig, Glm5NextForConditionalGeneration
 from transformers.models.glm5_next import modeling_glm5_next as modeling
 
-from tests.support import noise, quantised, releases
-from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer, favour, randomize
+from tests.support import media, noise, quantised, releases
+from tests.support.checkpoints import EOS, VOCAB, favour, randomize
 from tests.support.mtp_layers import randomize_routing_bias
 
 GROUP_SIZE = 4
@@ -51,8 +52,27 @@ PUBLISHED = dict(
     first_k_dense_replace=3,
     linear_attn_config=dict(num_heads=64, head_dim=128),
 )
-TOWER = dict(depth=1, hidden_size=64, num_heads=8, intermediate_size=64, out_hidden_size=64)
-TOWER.update(projection_intermediate_size=64)
+PUBLISHED_TOWER = dict(out_hidden_size=4096)
+# A token covers 8 by 8 pixels.
+TOWER = dict(
+    depth=2,
+    hidden_size=128,
+    num_heads=2,
+    intermediate_size=96,
+    patch_size=4,
+    out_hidden_size=TINY["hidden_size"],
+    projection_intermediate_size=64,
+    swiglu_limit=1.0,
+)
+MARKERS = dict(
+    image_start_token_id="<|begin_of_image|>",
+    image_token_id="<|image|>",
+    image_end_token_id="<|end_of_image|>",
+    video_start_token_id="<|begin_of_video|>",
+    video_token_id="<|video|>",
+    video_end_token_id="<|end_of_video|>",
+)
+IMAGE = "".join([*MARKERS.values()][:3])
 # We have not seen ModelSlim's recipe. This has every matrix in int8 that GLM-5's has, and KDA's.
 RECIPE = {r"visual|kv_b_proj|\.wk|weights_proj|\.[fg]_[ab]_proj|\.b_proj|\.gate$": "FLOAT"}
 RECIPE |= {"self_attn|mlp": quantised.DYNAMIC}
@@ -64,11 +84,43 @@ MODELSLIM_NAMES = {
 }
 
 
-def configuration(text):
-    config = Glm5NextConfig(text_config=copy.deepcopy(text), vision_config=dict(TOWER))
+def configuration(text, tower=TOWER):
+    token_ids = {name: number for number, name in enumerate(MARKERS, 300)}
+    config = Glm5NextConfig(text_config=copy.deepcopy(text), vision_config=dict(tower), **token_ids)
     config.architectures = ["Glm5NextForConditionalGeneration"]
     config._attn_implementation = "eager"
     return config
+
+
+def save_processor(folder, config, **limits):
+    template = media.TEMPLATE.replace(media.IMAGE, IMAGE)
+    patch_size = config.vision_config.patch_size
+    transformers.Glm5NextProcessor(
+        transformers.Glm5NextImageProcessor(patch_size=patch_size, **limits),
+        media.tokenizer_with(MARKERS.values(), template),
+        transformers.Glm5NextVideoProcessor(patch_size=patch_size),
+        chat_template=template,
+    ).save_pretrained(folder)
+
+
+class Scene:
+    """A prompt with its pictures, one for each `{}`. It stands for the model in `reference`."""
+
+    drafts_among = media.Scene.drafts_among
+
+    def __init__(self, target, folder, text, pictures):
+        text = text.format(*[IMAGE] * len(pictures))
+        self.request = {"prompt": text, "multi_modal_data": {"image": pictures}}
+        inputs = media.processor_of(folder)(text=[text], images=pictures, return_tensors="pt")
+        self.prompt = inputs["input_ids"][0].tolist()
+        self._pixels = {name: inputs[name] for name in ("pixel_values", "image_grid_thw")}
+        self._target = target
+        self.model = functools.partial(target.model, **self._pixels)
+        self.lm_head = target.lm_head
+        self.get_input_embeddings = target.get_input_embeddings
+
+    def __call__(self, ids):
+        return self._target(ids, **self._pixels)
 
 
 class Mtp(torch.nn.Module):
@@ -144,15 +196,21 @@ def published_weights(model, mtp):
 
 
 @functools.cache
-def write(checkpoints, seed=1, **overrides):
+def write(checkpoints, seed=1, kda_heads=(6, 32), published_tower=False):
     """Returns the folder. The MTP layer's reference is `checkpoints.models[folder, "mtp"]`."""
     folder = str(checkpoints.root / f"glm5-next-{len(checkpoints.models)}")
-    config = configuration(TINY | overrides)
+    kda = TINY["linear_attn_config"] | dict(num_heads=kda_heads[0], head_dim=kda_heads[1])
+    tower = TOWER
+    if published_tower:  # Two of its blocks.
+        tower = dict(depth=2, out_hidden_size=TINY["hidden_size"])
+    config = configuration(TINY | dict(linear_attn_config=kda), tower)
     model = _randomized(Glm5NextForConditionalGeneration(config), seed)
+    model.model.visual.patch_embed.proj.weight /= 8
     favour(model.lm_head.weight)
     mtp = _randomized(Mtp(model.model.language_model.config), seed + 1)
     config.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    most_tokens = 1024 if published_tower else media.MOST_TOKENS
+    save_processor(folder, config, min_image_tokens=1, max_image_tokens=most_tokens)
     releases.save(dict(published_weights(model, mtp)), f"{folder}/model.safetensors")
     checkpoints.models[folder] = model
     checkpoints.models[folder, "mtp"] = mtp.logits

@@ -43,14 +43,18 @@ MROPE = dict(
 )
 
 
+def tokenizer_with(markers, template):
+    """The tests' tokenizer, in which `markers` are the tokens from 300 on."""
+    saved = byte_tokenizer().backend_tokenizer.to_str()
+    for number, marker in enumerate(markers, 300):
+        saved = saved.replace(f"<{number}>", marker)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(saved), eos_token="<eos>", chat_template=template
+    )
+
+
 def save_processor(folder, patch_size=TOWER["patch_size"], most_tokens=(MOST_TOKENS, MOST_TOKENS)):
     """The tests' tokenizer with Qwen's markers, and Qwen3-VL's processors."""
-    saved = byte_tokenizer().backend_tokenizer.to_str()
-    for number, marker in zip(TOKEN_IDS.values(), MARKERS, strict=True):
-        saved = saved.replace(f"<{number}>", marker)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(saved), eos_token="<eos>", chat_template=TEMPLATE
-    )
     area = (2 * patch_size) ** 2
     in_image, in_video = most_tokens
     options = dict(patch_size=patch_size, image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.2, 0.25])
@@ -58,7 +62,7 @@ def save_processor(folder, patch_size=TOWER["patch_size"], most_tokens=(MOST_TOK
     videos = dict(shortest_edge=4 * area, longest_edge=2 * in_video * area)
     transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(size=images, **options),
-        tokenizer,
+        tokenizer_with(MARKERS, TEMPLATE),
         transformers.Qwen3VLVideoProcessor(size=videos, **options),
         chat_template=TEMPLATE,
     ).save_pretrained(folder)
@@ -147,7 +151,7 @@ class Scene:
             clips = dict(
                 videos=[v for v, _ in videos], video_metadata=facts, do_sample_frames=False
             )
-        self._inputs = _processor(folder)(
+        self._inputs = processor_of(folder)(
             text=[text], images=media.get("image"), return_tensors="pt", **clips
         )
         self.prompt = self._inputs["input_ids"][0].tolist()
@@ -187,4 +191,4 @@ class Scene:
         }
 
 
-_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
+processor_of = functools.cache(transformers.AutoProcessor.from_pretrained)

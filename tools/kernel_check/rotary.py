@@ -47,6 +47,8 @@ def launch_all() -> None:
     # GLM-4.5, whole and split, rotates half of each head.
     for heads in (Heads(96, 8, 128), Heads(12, 1, 128), Heads(6, 1, 128)):
         _split_norm_rotate(heads, bfloat16, rotary_dim=64)
+    for num_heads in (16, 1):  # GLM-5.3-Flash's vision tower, whole and on 16 ranks.
+        _split_norm_rotate(Heads(num_heads, num_heads, 64), bfloat16, rotary_dim=64)
 
 
 def _whole_heads(heads: Heads, dtype: torch.dtype) -> None:

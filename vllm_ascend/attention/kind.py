@@ -33,6 +33,8 @@ class AttentionKind(ABC):
     needs_own_draft = False
     # Whether it serves --decode-context-parallel-size. Any states beside it stay whole.
     shards_keys = False
+    # Whether it serves --kv-cache-dtype int8, in a model with latent attention.
+    has_int8_cache = False
     # Whether it gathers the data-parallel ranks' rows, even in a graph whose experts do not.
     gathers_rows = False
 
@@ -77,8 +79,6 @@ class AttentionKind(ABC):
     kv_cache_layout = KVCacheLayout.LHBNC
     # Whether each request holds states of a fixed size, for which vLLM enlarges the blocks.
     holds_states = False
-    # Whether it serves --kv-cache-dtype int8.
-    has_int8_cache = False
 
     def group_layers(self, layers: LayerConfigs, as_vllm_does: Grouping) -> list[KVCacheGroup]:
         """Which layers share a block table.

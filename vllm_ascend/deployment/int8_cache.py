@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm.config import VllmConfig
 
 from vllm_ascend.attention.cache_dtype import INT8
-from vllm_ascend.attention.kinds import cache_kind_of
+from vllm_ascend.attention.kinds import kinds_of
 from vllm_ascend.checkpoints import description
 from vllm_ascend.deployment import migration
 
@@ -17,7 +17,8 @@ def is_wanted(config: VllmConfig) -> bool:
 
 
 def is_possible(config: VllmConfig) -> bool:
-    return cache_kind_of(config.model_config).has_int8_cache
+    model = config.model_config
+    return model.use_mla and any(kind.has_int8_cache for kind in kinds_of(model))
 
 
 def _official_keys(config: VllmConfig) -> list[str]:

@@ -173,6 +173,7 @@ _ROWS = (
         architecture="Glm5NextForConditionalGeneration",
         model_class=".glm5_next.target:AscendGlm5Next",
         mtp=OwnDraft("Glm5NextMTPModel", ".glm5_next.mtp:AscendGlm5NextMtp"),
+        tower=".glm5_next.tower:GlmTower",
     ),
     Family(
         name="Inkling-Small",

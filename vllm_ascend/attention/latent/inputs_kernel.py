@@ -11,7 +11,7 @@ from vllm_ascend.kernels.layers.head_math import load_angles, rotate_pairs
 
 
 @triton.jit
-def _store_quantized(codes_out, scales_out, kv_c, TILE_SIZE: tl.constexpr):
+def store_quantized(codes_out, scales_out, kv_c, TILE_SIZE: tl.constexpr):
     """Each tile gets the scale that makes its largest magnitude 127."""
     NUM_TILES: tl.constexpr = kv_c.shape[0] // TILE_SIZE
     tiles = tl.reshape(kv_c, (NUM_TILES, TILE_SIZE))
@@ -89,7 +89,7 @@ def latent_inputs_kernel(
                     tl.store(kv_c_out + latent_dims, kv_c)
                 else:
                     scales_out = scale_cache + slot * SCALE_STRIDE
-                    _store_quantized(kv_c_out, scales_out, kv_c, QUANT_TILE_SIZE)
+                    store_quantized(kv_c_out, scales_out, kv_c, QUANT_TILE_SIZE)
                 k_pe = tl.load(kv + row * kv_stride + KV_LORA_RANK + rope_dims)
                 if cos_sin_cache is not None:
                     k_pe = rotate_pairs(k_pe, cos, sin)

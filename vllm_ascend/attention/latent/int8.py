@@ -23,6 +23,29 @@ from vllm_ascend.attention.latent.sparse import (
 PER_TILE = 2  # The operator's key_quant_mode and value_quant_mode.
 
 
+def attend_to_int8(
+    indices: Tensor, query: Tensor, rows: Tensor, batch: Batch, scale: float, sparse_mode: int
+) -> Tensor:
+    """Each head of the query ends with its rotary part."""
+    cache = rows[:, :, None]
+    return torch_npu.npu_kv_quant_sparse_flash_attention(
+        query,
+        cache,
+        cache,
+        indices,
+        scale,
+        key_quant_mode=PER_TILE,
+        value_quant_mode=PER_TILE,
+        block_table=batch.block_table,
+        actual_seq_lengths_query=batch.query_ends,
+        actual_seq_lengths_kv=batch.kv_lens,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=sparse_mode,
+        attention_mode=ABSORBED,
+    )
+
+
 class Int8SparseAttention(SparseLatentAttention):
     """The operator takes a head's absorbed query and its rotary part side by side.
 
@@ -41,23 +64,8 @@ class Int8SparseAttention(SparseLatentAttention):
         self, layer: LatentWeights, q_nope: Tensor, q_pe: Tensor, batch: Batch, topk_indices: Tensor
     ) -> Tensor:
         """For this cache, `store_and_rotate` leaves `q_pe` at the end of each head of `q_nope`."""
-        cache = layer.planes[0][:, :, None]
-        return torch_npu.npu_kv_quant_sparse_flash_attention(
-            per_head(q_nope, layer.key_up),
-            cache,
-            cache,
-            topk_indices,
-            self.scale,
-            key_quant_mode=PER_TILE,
-            value_quant_mode=PER_TILE,
-            block_table=batch.block_table,
-            actual_seq_lengths_query=batch.query_ends,
-            actual_seq_lengths_kv=batch.kv_lens,
-            layout_query="TND",
-            layout_kv="PA_BSND",
-            sparse_mode=CAUSAL,
-            attention_mode=ABSORBED,
-        )
+        query = per_head(q_nope, layer.key_up)
+        return attend_to_int8(topk_indices, query, layer.planes[0], batch, self.scale, CAUSAL)
 
 
 class Int8SparseBackend(SparseLatentBackend):

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+import torch
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
 
+from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.kind import AttentionKind
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.pooled import pages
@@ -19,6 +21,7 @@ class PooledKind(AttentionKind):
 
     features = ("an indexer of pooled keys",)
     max_draft_tokens = pages.MAX_DRAFT_TOKENS
+    has_int8_cache = True
 
     def is_used_by(self, model: ModelConfig) -> bool:
         return pools_keys(model)
@@ -62,10 +65,15 @@ class PooledKind(AttentionKind):
         return limits.WORKSPACE_BYTES
 
     def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
+        if config.cache_config.cache_dtype == INT8:
+            return [limits.INDEXER_WORKSPACE_BYTES, limits.INT8_SPARSE_WORKSPACE_BYTES]
         return [limits.INDEXER_WORKSPACE_BYTES, limits.SPARSE_WORKSPACE_BYTES]
 
     def bytes_beside_block(self, groups: list[KVCacheGroup]) -> int:
-        """The operator's rotary keys, which are zeros that all layers share."""
+        """The operator's rotary keys: zeros that all layers share, unless int8 rows hold them."""
         specs = (spec for group in groups for spec in group.kv_cache_specs.values())
-        sizes = (spec.page_size_bytes for spec in specs if isinstance(spec, AttentionSpec))
-        return max(sizes, default=0) * limits.ROPE_SIZE // limits.LATENT_SIZE
+        keys = [spec for spec in specs if isinstance(spec, AttentionSpec)]
+        if any(spec.dtype == torch.int8 for spec in keys):
+            return 0
+        page_bytes = max((spec.page_size_bytes for spec in keys), default=0)
+        return page_bytes * limits.ROPE_SIZE // limits.LATENT_SIZE

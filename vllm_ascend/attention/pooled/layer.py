@@ -85,6 +85,9 @@ def attend_to_groups(
 
 
 class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
+    query_size = LATENT_SIZE  # Anything beyond a latent's size must be zeros.
+    shares_pages = True  # Whether the pooled keys lie behind the latents.
+
     def __init__(
         self,
         name: str,
@@ -133,6 +136,10 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
         self.kv_cache = kv_cache
         self.zero_keys = zero_keys_for(kv_cache, self.num_kv_heads)
 
+    @property
+    def index_cache(self) -> Tensor:
+        return self.kv_cache
+
     def features(self) -> Iterator[str]:
         yield "an indexer of pooled keys"
         if self.padded_heads > MAX_HEADS:
@@ -164,14 +171,14 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
         index_weights: Tensor | None,
         pooling: Pooling,
     ) -> Tensor:
-        """The query and the result are (tokens, KV heads * `padded_heads`, 512).
+        """The query is (tokens, KV heads * `padded_heads`, `query_size`). The result is 512 wide.
 
         A latent is both key and value. Without `index_weights`, the index heads count alike.
         """
         inputs = query, latents, index_states, index_query, index_weights, pooling
         if get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
             return self._attend(*inputs)
-        attn_output = torch.empty_like(query)
+        attn_output = query.new_empty(*query.shape[:2], LATENT_SIZE)
         self._attend_between_graphs(attn_output, *inputs)
         return attn_output
 
@@ -189,9 +196,9 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
         num_tokens = len(query)
         if step is None:  # For a profile, take what attention would.
             query.new_empty(num_tokens * self._scratch_width + WORKSPACE_BYTES // query.itemsize)
-            return torch.zeros_like(query)
+            return query.new_zeros(*query.shape[:2], LATENT_SIZE)
         layout = step.once(("layout", num_tokens), lambda: self._lay_out(step, num_tokens))
-        cache, slot_mapping = self.kv_cache, step.common.slot_mapping
+        cache, slot_mapping = self.index_cache, step.common.slot_mapping
         if self.skip_topk:
             index_query = index_weights = None
         pool_groups(layout, slot_mapping, index_states, cache, pooling)
@@ -199,12 +206,18 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
             layout, slot_mapping, latents, index_states, cache, index_query, index_weights
         )
         sparse_indices = self._lists(step, layout, index_query, index_weights)
-        shape = len(sparse_indices), self.padded_heads, ROPE_SIZE
-        zero_query = step.once(("zero query", shape), lambda: query.new_zeros(shape))
-        attn_output = attend_to_groups(
-            query, zero_query, cache, self.zero_keys, layout, sparse_indices, self.scale
-        )
+        attn_output = self.attend_to_lists(step, layout, query, latents, sparse_indices)
         return attn_output.masked_fill_(step.padding(num_tokens), 0)
+
+    def attend_to_lists(
+        self, step: PooledStep, layout: Layout, query: Tensor, latents: Tensor, lists: Tensor
+    ) -> Tensor:
+        """`latents` are the step's own, for a layer whose cache does not have them yet."""
+        shape = len(lists), self.padded_heads, ROPE_SIZE
+        zero_query = step.once(("zero query", shape), lambda: query.new_zeros(shape))
+        return attend_to_groups(
+            query, zero_query, self.kv_cache, self.zero_keys, layout, lists, self.scale
+        )
 
     def _lay_out(self, step: PooledStep, num_tokens: int) -> Layout:
         common = step.common
@@ -215,6 +228,7 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
             step.phase_block_table,
             num_tokens,
             self.num_kv_heads,
+            self.shares_pages,
         )
 
     def _lists(
@@ -229,7 +243,7 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
             return shared.contiguous().view(-1, 1, width)
         if weights is None:
             weights = step.once(("ones", num_tokens), lambda: query.new_ones(query.shape[:2]))
-        sparse_indices = select_groups(query, weights, self.kv_cache, layout, self.top_k)
+        sparse_indices = select_groups(query, weights, self.index_cache, layout, self.top_k)
         if shared is not None:
             shared.copy_(sparse_indices.view(num_tokens, -1))
         return sparse_indices

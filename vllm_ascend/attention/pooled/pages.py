@@ -20,6 +20,7 @@ RING_SIZE = 16
 STATE_SIZE = 2 * INDEX_SIZE  # A token's index key, and what else its group is pooled with.
 # The rows that the pooled keys and the ring fill. The operator needs a multiple of 16.
 INDEX_ROWS = (GROUPS * INDEX_SIZE + RING_SIZE * STATE_SIZE) // LATENT_SIZE
+INDEX_PLANE_WIDTH = INDEX_ROWS * LATENT_SIZE // BLOCK_SIZE  # A token's share of those.
 # After a step's drafts, the ring must still hold the tokens of the group before them.
 MAX_DRAFT_TOKENS = RING_SIZE - (GROUP_SIZE - 1)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Glm5NextTextConfig
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import divide, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
@@ -20,9 +20,11 @@ from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.utils import refill_derived
 
+from vllm_ascend.attention.cache_dtype import INT8
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.attention.latent.base import per_head
 from vllm_ascend.attention.latent.limits import LATENT_SIZE
+from vllm_ascend.attention.pooled.int8 import Int8PooledAttention
 from vllm_ascend.attention.pooled.kernels.pooling import SoftmaxPooling
 from vllm_ascend.attention.pooled.layer import PooledAttention
 from vllm_ascend.attention.recurrent.kda import KdaLayer, KdaShape
@@ -92,7 +94,7 @@ class GlmIndexer(nn.Module):
 class GlmSparseAttention(AscendLayer, nn.Module):
     """Latent attention in its absorbed form, for prompts too: a row reads few keys."""
 
-    key_up: Tensor  # W_UK, as (padded heads, qk_nope_head_dim, latent size).
+    key_up: Tensor  # W_UK, as (padded heads, qk_nope_head_dim, the operator's query size).
     value_up: Tensor  # W_UV, as (heads, latent size, v_head_dim).
 
     def __init__(
@@ -139,19 +141,18 @@ class GlmSparseAttention(AscendLayer, nn.Module):
             prefix=f"{prefix}.o_proj",
         )
         self.indexer = GlmIndexer(config, quant_config, f"{prefix}.indexer")
+        is_int8 = get_current_vllm_config().cache_config.cache_dtype == INT8
+        attention_class = Int8PooledAttention if is_int8 else PooledAttention
         # vLLM's MTP model looks for `skip_topk` and `topk_indices_buffer` under this name.
-        self.mla_attn = PooledAttention(
-            f"{prefix}.attn",
-            num_heads=self.num_heads,
-            scale=config.qk_nope_head_dim**-0.5,
-            num_kv_heads=1,
-            total_kv_heads=1,
+        self.mla_attn = attention_class(
+            f"{prefix}.attn", num_heads=self.num_heads, scale=config.qk_nope_head_dim**-0.5
         )
 
     def process_weights_after_loading(self) -> None:
         weight = get_and_maybe_dequant_weights(self.kv_b_proj, self.kv_a_layernorm.weight.dtype)
         by_head = weight.detach().unflatten(0, (self.num_heads, -1))
         w_uk, w_uv = by_head.tensor_split([self.config.qk_nope_head_dim], dim=1)
+        w_uk = F.pad(w_uk, (0, self.mla_attn.query_size - LATENT_SIZE))
         refill_derived(self, "key_up", self._with_padded_heads(w_uk, dim=0).contiguous())
         refill_derived(self, "value_up", w_uv.transpose(1, 2).contiguous())
 

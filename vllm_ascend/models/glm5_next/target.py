@@ -1,18 +1,22 @@
 """vLLM's GLM-5.3-Flash, with our attention in place of the kernels of other devices."""
 
 import copy
+from typing import Any
 
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import VllmConfig
+from vllm.model_executor.models.glm4_1v import Glm4vMultiModalProcessor
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.models.glm5next.common import model as upstream
+from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from vllm_ascend.attention.recurrent.kda import load_merged
 from vllm_ascend.checkpoints import Weights, set_defaults
 from vllm_ascend.checkpoints.description import ROTATED_NORM
 from vllm_ascend.models.deepseek import V3_ROUTING
 from vllm_ascend.models.glm5_next.attention import GlmKda, GlmSparseAttention
+from vllm_ascend.models.glm5_next.vision import DummyImages, ImageInfo
 from vllm_ascend.ops import hyper_connections  # noqa: F401
 
 # transformers takes these for granted and so may not save them.
@@ -51,6 +55,9 @@ vars(upstream).update(
 )
 
 
+@MULTIMODAL_REGISTRY.register_processor(
+    Glm4vMultiModalProcessor, info=ImageInfo, dummy_inputs=DummyImages
+)
 class AscendGlm5Next(upstream.Glm5NextForConditionalGeneration):
     hf_to_vllm_mapper = (
         upstream.Glm5NextForConditionalGeneration.hf_to_vllm_mapper | MODELSLIM_NAMES
@@ -67,6 +74,16 @@ class AscendGlm5Next(upstream.Glm5NextForConditionalGeneration):
             )
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._keys_to_ignore_on_load_unexpected = [f"^{ROTATED_NORM}$"]
+        self._is_encoder_warm = False
+
+    @override
+    def embed_multimodal(self, **inputs: object) -> Any:
+        """The first call is the profile run's, whose one picture would warm up only one rank."""
+        if self.use_data_parallel and not self._is_encoder_warm:
+            weight, side = self.visual.patch_embed.proj.weight, self.visual.spatial_merge_size
+            self.visual(weight.new_zeros(side**2, weight[0].numel()), [[1, side, side]])
+            self._is_encoder_warm = True
+        return super().embed_multimodal(**inputs)
 
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
         """vLLM's batch_shard.py looks for this method."""

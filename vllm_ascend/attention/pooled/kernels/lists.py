@@ -14,7 +14,6 @@ from vllm_ascend.attention.pooled.kernels.places import (
     INDEX_ROWS,
     INDEX_SIZE,
     LATENT_SIZE,
-    latent_row,
 )
 from vllm_ascend.kernels.layers.tiling import token_grid
 
@@ -58,8 +57,9 @@ def pooled_layout_kernel(
     num_tokens,
     max_seq_len,
     KV_HEADS: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    ROWS_BEFORE_KEYS: tl.constexpr,
 ):
-    LATENT_ROWS: tl.constexpr = BLOCK_SIZE * KV_HEADS
     INDEX_PAGE_ROWS: tl.constexpr = GROUPS * INDEX_SIZE // LATENT_SIZE
     for request in range(tl.program_id(0), num_reqs, tl.num_programs(0)):
         query_start, query_len, context_len = _load_request(
@@ -72,7 +72,7 @@ def pooled_layout_kernel(
         seq_len = tl.minimum(context_len + query_len, max_seq_len)
         num_pages = tl.cdiv(seq_len, BLOCK_SIZE)
         tl.store(query_ends_ptr + request, query_end * KV_HEADS)
-        tl.store(kv_lens_ptr + request, num_pages * (LATENT_ROWS + INDEX_ROWS))
+        tl.store(kv_lens_ptr + request, num_pages * PAGE_ROWS)
         for phase in range(PHASES):
             phase_request = request * PHASES + phase
             phase_end, kv_len = phase_lengths(context_len, query_len, phase)
@@ -84,10 +84,10 @@ def pooled_layout_kernel(
                 lanes = start + tl.arange(0, TILE)
                 pages_ptr = block_table_ptr + request * block_table_stride
                 pages = tl.load(pages_ptr + lanes, mask=lanes < count, other=0)
-                pages *= (LATENT_ROWS + INDEX_ROWS) // INDEX_PAGE_ROWS
+                pages *= (ROWS_BEFORE_KEYS + INDEX_ROWS) // INDEX_PAGE_ROWS
                 tl.store(
                     phase_block_table_ptr + phase_request * phase_block_table_stride + lanes,
-                    pages + LATENT_ROWS // INDEX_PAGE_ROWS,
+                    pages + ROWS_BEFORE_KEYS // INDEX_PAGE_ROWS,
                     mask=lanes < count,
                 )
 
@@ -103,7 +103,9 @@ def list_groups_kernel(
     max_seq_len,
     TOP_K: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
 ):
+    OTHER_ROWS: tl.constexpr = PAGE_ROWS - BLOCK_SIZE * KV_HEADS
     WIDTH: tl.constexpr = (TOP_K + 1) * GROUP_SIZE - 1
     for item in range(tl.program_id(0), num_tokens * KV_HEADS, tl.num_programs(0)):
         token, head = item // KV_HEADS, item % KV_HEADS
@@ -116,7 +118,8 @@ def list_groups_kernel(
             list_ptr = sparse_indices_ptr + tl.cast(item, tl.int64) * WIDTH
             num_open = end % GROUP_SIZE
             members = tl.arange(0, 2 * GROUP_SIZE)  # A core writes 32 bytes at a time.
-            open_rows = latent_row(end - num_open, KV_HEADS) + head + members * KV_HEADS
+            first_open = (end - num_open) * KV_HEADS + end // BLOCK_SIZE * OTHER_ROWS
+            open_rows = first_open + head + members * KV_HEADS
             tl.store(list_ptr + members, open_rows, mask=members < num_open)
 
             num_groups = tl.minimum(end // GROUP_SIZE, TOP_K)
@@ -126,7 +129,7 @@ def list_groups_kernel(
                 lanes = start + tl.arange(0, TILE)
                 groups = tl.load(topk_ptr + lanes, mask=lanes < num_groups, other=0)
                 groups = tl.maximum(groups, 0)  # A clamped dummy request has too few.
-                rows = groups * (GROUP_SIZE * KV_HEADS) + (groups >> GROUPS_SHIFT) * INDEX_ROWS
+                rows = groups * (GROUP_SIZE * KV_HEADS) + (groups >> GROUPS_SHIFT) * OTHER_ROWS
                 rows += head
                 # A group's rows stay together, since the operator copies them in pairs.
                 even_rows = tl.interleave(rows, rows + 2 * KV_HEADS)
@@ -143,6 +146,8 @@ class Layout(NamedTuple):
     seq_lens: Tensor
     max_seq_len: int
     num_kv_heads: int
+    page_rows: int  # Of the sparse operator's pages.
+    heads_before_keys: int  # The KV heads whose latents lie in the pooled keys' page.
     token_to_req: Tensor  # Padding has -1.
     # The sparse operator's batch, in which a token has a row for each KV head.
     query_ends: Tensor
@@ -161,8 +166,12 @@ def lay_out(
     phase_block_table: Tensor,
     num_tokens: int,
     num_kv_heads: int,
+    shares_pages: bool = True,
 ) -> Layout:
-    """It fills as many rows of `phase_block_table` as the requests have phases."""
+    """It fills as many rows of `phase_block_table` as the requests have phases.
+
+    Without `shares_pages`, the latents lie in one cache, and the pooled keys and ring in another.
+    """
     num_reqs = len(seq_lens)
     num_phases = num_reqs * PHASES.value
     new = query_start_loc.new_empty
@@ -171,6 +180,8 @@ def lay_out(
         seq_lens=seq_lens,
         max_seq_len=min(block_table.shape[1], phase_block_table.shape[1]) * BLOCK_SIZE.value,
         num_kv_heads=num_kv_heads,
+        page_rows=BLOCK_SIZE.value * num_kv_heads + (INDEX_ROWS.value if shares_pages else 0),
+        heads_before_keys=num_kv_heads if shares_pages else 0,
         token_to_req=new(num_tokens),
         query_ends=new(num_reqs),
         kv_lens=new(num_reqs),
@@ -195,6 +206,8 @@ def lay_out(
         num_tokens=num_tokens,
         max_seq_len=layout.max_seq_len,
         KV_HEADS=num_kv_heads,
+        PAGE_ROWS=layout.page_rows,
+        ROWS_BEFORE_KEYS=BLOCK_SIZE.value * layout.heads_before_keys,
     )
     return layout
 
@@ -219,5 +232,6 @@ def list_groups(layout: Layout, topk_indices: Tensor) -> Tensor:
         max_seq_len=layout.max_seq_len,
         TOP_K=top_k,
         KV_HEADS=layout.num_kv_heads,
+        PAGE_ROWS=layout.page_rows,
     )
     return sparse_indices

@@ -181,6 +181,6 @@ def pool_groups(
         cache_ptr=cache,
         num_tokens=len(states),
         STATES_STRIDE=states.stride(0),
-        KV_HEADS=layout.num_kv_heads,
+        KV_HEADS=layout.heads_before_keys,
         **options,
     )

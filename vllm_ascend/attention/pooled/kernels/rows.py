@@ -50,8 +50,9 @@ def store_rows_kernel(
         if request >= 0:
             slot = tl.load(slot_mapping_ptr + token).to(tl.int64)
             if slot >= 0:
-                slot_ptr = cache_ptr + latent_row(slot, KV_HEADS) * LATENT_SIZE
-                _copy(latents_ptr + row * LATENTS_STRIDE, slot_ptr, KV_HEADS * LATENT_SIZE)
+                if KV_HEADS > 0:
+                    slot_ptr = cache_ptr + latent_row(slot, KV_HEADS) * LATENT_SIZE
+                    _copy(latents_ptr + row * LATENTS_STRIDE, slot_ptr, KV_HEADS * LATENT_SIZE)
                 # An earlier token would race with a later one for its place in the ring.
                 if tl.load(query_start_loc_ptr + request + 1) - token <= RING_SIZE:
                     ring_ptr = ring_state_of(cache_ptr, slot, KV_HEADS)
@@ -74,7 +75,7 @@ def store_rows(
     index_query: Tensor | None,
     index_weights: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Returns the last two by phase."""
+    """Returns the last two by phase. It stores only latents that share the pooled keys' pages."""
     phase_query = None if index_query is None else index_query.new_empty(index_query.shape)
     phase_weights = None if index_weights is None else index_weights.new_empty(index_weights.shape)
     store_rows_kernel[token_grid(len(latents))](
@@ -93,7 +94,7 @@ def store_rows(
         STATES_STRIDE=states.stride(0),
         QUERY_STRIDE=0 if index_query is None else index_query.stride(0),
         WEIGHTS_STRIDE=0 if index_weights is None else index_weights.stride(0),
-        KV_HEADS=layout.num_kv_heads,
+        KV_HEADS=layout.heads_before_keys,
         INDEX_HEADS=0 if index_query is None else index_query.shape[1],
     )
     return phase_query, phase_weights

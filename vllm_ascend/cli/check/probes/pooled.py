@@ -1,11 +1,14 @@
 """Attention by pooled keys, at the sizes of Qwen3.8-Flash-Next and GLM-5.3-Flash."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from vllm_ascend.attention.pooled import pages
 from vllm_ascend.attention.pooled.backend import PooledBackend
+from vllm_ascend.attention.pooled.int8 import attend_to_int8_groups
+from vllm_ascend.attention.pooled.kernels.int8_rows import store_int8_rows
 from vllm_ascend.attention.pooled.kernels.lists import lay_out
 from vllm_ascend.attention.pooled.kernels.pooling import MeanPooling, SoftmaxPooling, pool_groups
 from vllm_ascend.attention.pooled.kernels.rows import store_rows
@@ -13,6 +16,7 @@ from vllm_ascend.attention.pooled.layer import attend_to_groups, select_groups, 
 from vllm_ascend.cli.check.probes.attention import Buffers, Requests, places
 from vllm_ascend.cli.check.probes.base import Pairs, captured, noise, npu, probe
 from vllm_ascend.cli.check.probes.caches import allocate_pages
+from vllm_ascend.cli.check.probes.latent import packed, planes_holding, quantized
 from vllm_ascend.cli.check.probes.reference import EPS, good_picks, normed, rotated
 from vllm_ascend.device.chips import BLOCK_SIZE
 
@@ -66,23 +70,48 @@ def _pooled(group: Tensor, weight: Tensor, by_mean: bool) -> Tensor:
     return torch.cat([rotated(start, angles), end])
 
 
+def _on_the_int8_grid(latents: Tensor) -> Tensor:
+    """The nearest values that the int8 cache holds."""
+    codes, scales = quantized(latents)
+    return (codes * scales.repeat_interleave(128, dim=-1)).to(latents.dtype)
+
+
+@probe("Pooled keys: a softmax, int8 cache", 1, 32, by_mean=False, is_int8=True)
 @probe("Pooled keys: a softmax, 32 index heads, fp16", 1, 32, by_mean=False, dtype=torch.float16)
 @probe("Pooled keys: a mean, 4 index heads, 2 KV heads", 2, 4, by_mean=True)
 def attention(
-    num_kv_heads: int, index_heads: int, by_mean: bool, dtype: torch.dtype = torch.bfloat16
+    num_kv_heads: int,
+    index_heads: int,
+    by_mean: bool,
+    dtype: torch.dtype = torch.bfloat16,
+    is_int8: bool = False,
 ) -> Pairs:
-    """In one graph. No vendor page promises pages of 144 or 272 rows, or so few index heads."""
+    """In one graph. No vendor page promises pages of 144 or 272 rows, or so few index heads.
+
+    Nor does one show lists of 2,051 keys. The int8 operator's tiling limits them only on A5.
+    """
     table = 1 + torch.randperm(4 * PAGES_OF_A_REQUEST).view(4, -1).int()
     host = _HostCache(table, num_kv_heads, dtype)
-    spec = AttentionSpec(
-        block_size=BLOCK_SIZE, num_kv_heads=num_kv_heads, head_size=256, dtype=dtype
-    )
-    cache = allocate_pages(
-        PooledBackend.customize_spec(spec), len(host.values), KVCacheLayout.LBHNC
-    )
-    cache.copy_(host.values.view(cache.shape))
-    query = 3 * noise(ROWS, num_kv_heads * 4, 512, dtype=dtype)
     latents = noise(ROWS, num_kv_heads * 512, dtype=dtype)
+    if is_int8:
+        latents = _on_the_int8_grid(latents)
+        host.latents.copy_(_on_the_int8_grid(host.latents))
+        codes, scales = quantized(host.latents[:, :, 0])
+        zeros = latents.new_zeros(*codes.shape[:2], 64)
+        contents = host.values[:, BLOCK_SIZE * 512 :]
+        int8_rows, cache = planes_holding(
+            [packed(codes, zeros, scales), contents.unflatten(1, (BLOCK_SIZE, -1))]
+        )
+    else:
+        spec = AttentionSpec(
+            block_size=BLOCK_SIZE, num_kv_heads=num_kv_heads, head_size=256, dtype=dtype
+        )
+        contents = host.values
+        cache = allocate_pages(
+            PooledBackend.customize_spec(spec), len(contents), KVCacheLayout.LBHNC
+        )
+        cache.copy_(contents.view(cache.shape))
+    query = 3 * noise(ROWS, num_kv_heads * 4, 512, dtype=dtype)
     states = noise(ROWS, 256, dtype=dtype)
     index_query = noise(ROWS, index_heads, 128, dtype=dtype)
     index_weights = noise(ROWS, index_heads, dtype=dtype)
@@ -98,7 +127,13 @@ def attention(
 
     def attend() -> tuple[Tensor, Tensor]:
         layout = lay_out(
-            batch.starts, batch.lengths, batch.table, phase_block_table, ROWS, num_kv_heads
+            batch.starts,
+            batch.lengths,
+            batch.table,
+            phase_block_table,
+            ROWS,
+            num_kv_heads,
+            shares_pages=not is_int8,
         )
         pool_groups(layout, slots, own_states, cache, pooling)
         phase_query, phase_weights = store_rows(
@@ -106,6 +141,10 @@ def attention(
         )
         assert phase_query is not None and phase_weights is not None
         lists = select_groups(phase_query, phase_weights, cache, layout, TOP_K)
+        if is_int8:
+            store_int8_rows(layout, slots, own_latents, int8_rows)
+            wide_query = F.pad(own_query, (0, 64))
+            return attend_to_int8_groups(wide_query, int8_rows, layout, lists, SCALE), lists
         result = attend_to_groups(own_query, zero_query, cache, zero_keys, layout, lists, SCALE)
         return result, lists
 
@@ -118,7 +157,7 @@ def attention(
         listed = lists.cpu().view(ROWS, num_kv_heads, -1)[:, 0].long()
         for row, (request, position) in enumerate(places(step)):
             rows = listed[row][listed[row] >= 0]
-            page_rows = pages.page_rows(num_kv_heads)
+            page_rows = BLOCK_SIZE if is_int8 else pages.page_rows(num_kv_heads)
             tokens = rows // page_rows * BLOCK_SIZE + rows % page_rows // num_kv_heads
             num_groups = (position + 1) // 4
             picks = (tokens // 4).unique()
@@ -131,4 +170,4 @@ def attention(
             seen = host.latents[table[request]].flatten(0, 1)[tokens].float().transpose(0, 1)
             logits = query[row].float().view(num_kv_heads, 4, 512) @ seen.mT * SCALE
             yield result[row], (logits.softmax(dim=-1) @ seen).flatten(0, 1)
-    yield cache.flatten(1), host.values
+    yield cache.flatten(1), contents
