@@ -19,7 +19,7 @@ MANUAL = (Path(__file__).parents[2] / "docs/testing.md").read_text()
 NIGHTLY = pytest.mark.nightly
 WITH_OWN_TESTS = (*latent.ARCHITECTURES, "DeepseekV4ForCausalLM", "Qwen4ExpForCausalLM")
 WITH_OWN_TESTS += ("KimiLinearForCausalLM", "InklingForConditionalGeneration")
-WITH_OWN_TESTS += ("MiniMaxM3SparseForConditionalGeneration",)
+WITH_OWN_TESTS += ("MiniMaxM3SparseForCausalLM",)
 TEXT_FAMILIES = [
     architecture
     for architecture, family in FAMILIES.items()

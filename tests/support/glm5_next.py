@@ -111,7 +111,7 @@ class Scene:
     def __init__(self, target, folder, text, pictures):
         text = text.format(*[IMAGE] * len(pictures))
         self.request = {"prompt": text, "multi_modal_data": {"image": pictures}}
-        inputs = media.processor_of(folder)(text=[text], images=pictures, return_tensors="pt")
+        inputs = media.Scene.processor_of(folder)(text=[text], images=pictures, return_tensors="pt")
         self.prompt = inputs["input_ids"][0].tolist()
         self._pixels = {name: inputs[name] for name in ("pixel_values", "image_grid_thw")}
         self._target = target

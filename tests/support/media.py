@@ -134,6 +134,8 @@ def part(kind, data):
 class Scene:
     """A prompt with its media. It stands for the model in `reference`, with those media in view."""
 
+    processor_of = staticmethod(functools.cache(transformers.AutoProcessor.from_pretrained))
+
     def __init__(self, checkpoints, folder, text, images=(), videos=()):
         self._target = checkpoints.models[folder]
         self.model = self._target.model.language_model
@@ -151,7 +153,7 @@ class Scene:
             clips = dict(
                 videos=[v for v, _ in videos], video_metadata=facts, do_sample_frames=False
             )
-        self._inputs = processor_of(folder)(
+        self._inputs = self.processor_of(folder)(
             text=[text], images=media.get("image"), return_tensors="pt", **clips
         )
         self.prompt = self._inputs["input_ids"][0].tolist()
@@ -167,6 +169,9 @@ class Scene:
         grids = self._given("image_grid", "video_grid")
         return self._target.model.get_rope_index(ids, self._kinds(ids), **grids)[0]
 
+    def position_arguments(self, ids):
+        return dict(position_ids=self.positions(ids), mm_token_type_ids=self._kinds(ids))
+
     def __call__(self, ids, output_hidden_states=False):
         """A state is what the next layer reads, with any of the tower's features added."""
         media = self._given("pixel_values", "image_grid", "video_grid")
@@ -175,9 +180,7 @@ class Scene:
             layer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
             for layer in self.model.layers
         ]
-        last = self._target.model(
-            ids, position_ids=self.positions(ids), mm_token_type_ids=self._kinds(ids), **media
-        ).last_hidden_state
+        last = self._target.model(ids, **self.position_arguments(ids), **media).last_hidden_state
         for hook in hooks:
             hook.remove()
         return SimpleNamespace(logits=self.lm_head(last), hidden_states=(*states, last))
@@ -189,6 +192,3 @@ class Scene:
             for context, draft in drafts.items()
             if list(context[:-1][: len(self.prompt)]) == self.prompt
         }
-
-
-processor_of = functools.cache(transformers.AutoProcessor.from_pretrained)

@@ -13,11 +13,12 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import transformers
 from transformers import AutoModelForImageTextToText, MiniMaxM3VLTextConfig, Qwen3Config
 from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl as modeling
 
-from tests.support import quantised, releases
-from tests.support.checkpoints import EOS, MASK, VOCAB, byte_tokenizer, favour, randomize
+from tests.support import media, quantised, releases
+from tests.support.checkpoints import EOS, MASK, VOCAB, favour, randomize
 from tests.support.reference import BlockDraft
 
 DRAFT_PREFIX = "language_model.model.dspark."
@@ -76,33 +77,48 @@ PUBLISHED_DRAFT = dict(
     dspark_markov_rank=256,
     dspark_target_layer_ids=[3, 17, 31, 45, 59],
 )
-# A conversion may leave the indexer's projections unquantised beside attention's.
-W8A8 = {r"index_": "FLOAT", r"_proj|\.experts\.": quantised.DYNAMIC}
-W4A8 = {r"\.experts\.": quantised.W4A8} | W8A8
-VISION = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-# One of each part that the release holds beside its language model.
-VISION_TENSORS = (
-    "vision_tower.vision_model.pre_layrnorm.weight",
-    "multi_modal_projector.linear_2.bias",
-    "patch_merge_mlp.linear_2.bias",
+TOWER_TENSORS = r"vision_tower|multi_modal_projector|patch_merge_mlp"
+# ModelSlim's recipe (minimax_m3_w8a8.yaml). Only the routed experts' last matrices are int8.
+W8A8 = {rf"index_|down_proj|{TOWER_TENSORS}": "FLOAT", r"_proj|\.experts\.": quantised.DYNAMIC}
+W4A8 = {r"\.experts\.": quantised.W4A8, "down_proj": quantised.DYNAMIC} | W8A8
+# Heads of 80, as published, of which 78 values turn. A small base turns neighbours far apart.
+VISION = dict(
+    hidden_size=320,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    rope_theta=100.0,
+    vision_segment_max_frames=4,
 )
+PUBLISHED_VISION = dict(
+    hidden_size=1280, intermediate_size=5120, num_hidden_layers=32, num_attention_heads=16
+)
+IMAGE, VIDEO = "]<]image[>[", "]<]video[>["
+MARKERS = ("]<]start of image[>[", "]<]end of image[>[", IMAGE, VIDEO)
+# vLLM would profile with 65,536 patches.
+SMALL_DUMMIES = {
+    "image": dict(count=4, width=168, height=168),
+    "video": dict(count=1, width=168, height=168, num_frames=2),
+}
 
 
-def _save_config(folder, architecture, text):
+def _save_config(folder, architecture, text, vision=None):
     config = dict(
         architectures=[architecture],
         model_type="minimax_m3_vl",
         torch_dtype="bfloat16",
         text_config=text,
-        vision_config=VISION,
-        projector_hidden_size=32,
+        vision_config=VISION | (vision or {}),
+        projector_hidden_size=text["hidden_size"],
+        image_token_index=media.TOKEN_IDS["image_token_id"],
+        video_token_index=media.TOKEN_IDS["video_token_id"],
     )
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps(config))
     return str(folder)
 
 
-def write_config(folder, blocks=3, dense_layers=1, sparse=None, **overrides):
+def write_config(folder, blocks=3, dense_layers=1, sparse=None, vision=None, **overrides):
     """M3.1 has no `dense_layers` of attention. `sparse` overrides the indexer's settings."""
     text = TEXT | overrides
     num_layers = text["num_hidden_layers"]
@@ -114,7 +130,7 @@ def write_config(folder, blocks=3, dense_layers=1, sparse=None, **overrides):
         sparse_num_index_heads=text["num_key_value_heads"],
         sparse_topk_blocks=blocks,
     ) | (sparse or {})
-    return _save_config(folder, "MiniMaxM3SparseForConditionalGeneration", text)
+    return _save_config(folder, "MiniMaxM3SparseForConditionalGeneration", text, vision)
 
 
 def write_draft_config(target, **overrides):
@@ -177,13 +193,44 @@ def shapes_of(text, dense_layers):
     return {f"language_model.{name}": shape for name, shape in shapes.items()}
 
 
+def tower_shapes(vision, text_width):
+    width, inner = vision["hidden_size"], vision["intermediate_size"]
+    tower = "vision_tower.vision_model"
+    layers = {
+        f"{tower}.pre_layrnorm": (width,),
+        "multi_modal_projector.linear_1": (text_width, width),
+        "multi_modal_projector.linear_2": (text_width, text_width),
+        "patch_merge_mlp.linear_1": (text_width, 4 * text_width),
+        "patch_merge_mlp.linear_2": (text_width, text_width),
+    }
+    block = {f"self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
+    block |= {"mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
+    block |= {"layer_norm1": (width,), "layer_norm2": (width,)}
+    for index in range(vision["num_hidden_layers"]):
+        layers |= {f"{tower}.encoder.layers.{index}.{name}": shape for name, shape in block.items()}
+    shapes = {f"{tower}.embeddings.patch_embedding.weight": (width, 3, 2, 14, 14)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
+def save_processor(folder):
+    """The tests' tokenizer with MiniMax's markers. Both libraries' processors have its defaults."""
+    template = media.TEMPLATE.replace(media.IMAGE, IMAGE).replace(media.VIDEO, VIDEO)
+    media.tokenizer_with(MARKERS, template).save_pretrained(folder)
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        Path(folder, name).write_text(json.dumps(dict(patch_size=14)))
+
+
 def _random_weight(name, shape, generator):
     noise = torch.randn(shape, generator=generator)
+    if re.search(r"(layrnorm|layer_norm\d)\.weight", name):
+        return 1.5 + 0.2 * noise
     if name.endswith(".q_norm.weight"):  # Sharp attention, so that a wrong key changes the answer.
         return 2 + 0.6 * noise
     if len(shape) == 1:
         return 0.2 * noise
-    return noise if "embed_tokens" in name else noise * shape[-1] ** -0.5
+    return noise if "embed_tokens" in name else noise * noise[0].numel() ** -0.5
 
 
 @functools.cache
@@ -192,13 +239,11 @@ def write(checkpoints, blocks=3, dense_layers=1, **overrides):
     path = checkpoints.root / f"minimax-m3-{len(checkpoints.models)}"
     folder = write_config(path, blocks, dense_layers, **overrides)
     generator = torch.Generator().manual_seed(1)
-    shapes = shapes_of(TEXT | overrides, dense_layers)
+    shapes = shapes_of(TEXT | overrides, dense_layers) | tower_shapes(VISION, TEXT["hidden_size"])
     weights = {name: _random_weight(name, shape, generator) for name, shape in shapes.items()}
     favour(weights["language_model.lm_head.weight"])
-    sizes = VISION["hidden_size"], TEXT["hidden_size"], TEXT["hidden_size"]
-    weights |= {name: torch.ones(size) for name, size in zip(VISION_TENSORS, sizes, strict=True)}
     releases.save(weights, path / "model.safetensors")
-    byte_tokenizer().save_pretrained(folder)
+    save_processor(folder)
     checkpoints.models[folder] = reference_of(folder)
     checkpoints.models[folder, "dspark"] = _write_draft(folder)
     return folder
@@ -208,8 +253,24 @@ def reference_of(folder):
     model, report = AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
-    assert not [name for name in report["missing_keys"] if "language_model" in name]
+    assert not report["missing_keys"]
     return model.eval().requires_grad_(False)
+
+
+class Scene(media.Scene):
+    """The two libraries resize differently, so sides must be multiples of 28 from 168 on."""
+
+    @staticmethod
+    @functools.cache
+    def processor_of(folder):
+        return transformers.MiniMaxM3VLProcessor(
+            transformers.MiniMaxM3VLImageProcessor(),
+            transformers.AutoTokenizer.from_pretrained(folder),
+            transformers.MiniMaxM3VLVideoProcessor(),
+        )
+
+    def position_arguments(self, ids):
+        return {}
 
 
 class Draft(torch.nn.Module):
@@ -288,6 +349,39 @@ def _write_draft(target):
     return draft
 
 
+@torch.no_grad()
+def write_rotated(checkpoints, source):
+    """Under QuaRot alone, in fp32. Its draft has the final norm's weight, as the manual advises."""
+    folder = quantised.new_folder(checkpoints, source)
+    saved = quantised._saved_tensors(source)
+    size = TEXT["hidden_size"]
+    generator = torch.Generator().manual_seed(7)
+    rotation = torch.linalg.qr(torch.randn(size, size, generator=generator))[0]
+    norm_of_readers = {
+        r"(?<=\d\.)self_attn\.(index_)?[qkv]_proj": "input_layernorm",
+        r"(mlp|block_sparse_moe)\.(.*(w1|w3|gate_proj|up_proj)|gate)": "post_attention_layernorm",
+        "lm_head": "model.norm",
+    }
+    tensors = {}
+    for name, weight in saved.items():
+        if re.search(quantised.FOLDED_NORMS, name):
+            weight = torch.zeros(size)
+        elif re.search(r"\.(o_proj|down_proj|w2)\.|patch_merge_mlp\.linear_2", name):
+            weight = rotation.T @ weight
+        elif "embed_tokens" in name:
+            weight = weight @ rotation
+        for reader, norm in norm_of_readers.items():
+            if name.startswith("language_model") and re.search(reader, name):
+                weight = weight * (1 + saved[re.sub(reader, norm, name)]) @ rotation
+        tensors[name] = weight
+    quantised.save_rotated(folder, tensors, rotation)
+    shutil.copytree(f"{source}/dspark", folder / "dspark", dirs_exist_ok=True)
+    final_norm = {"verifier_norm.weight": saved["language_model.model.norm.weight"]}
+    releases.save(final_norm, folder / "dspark" / "final_norm.safetensors")
+    checkpoints.models[str(folder)] = checkpoints.models[source]
+    return str(folder)
+
+
 def alike_prompts(lengths, seed=0):
     """Each block has two tokens of its own, so that its keys are alike.
 
@@ -320,7 +414,7 @@ MXFP8_AND_NVFP4 = releases.Format(
 
 def write_release(checkpoints, source, folder, format):
     """Returns the release, with its draft in MXFP8, and a reference that holds the draft's."""
-    release = releases.write(source, folder, format)
+    release = releases.write(source, folder, format, f"{releases.LEFT_OUT}|{TOWER_TENSORS}")
     shutil.rmtree(folder / "dspark")
     left_out = rf"{releases.LEFT_OUT}|\.fc\."
     draft = releases.write(f"{source}/dspark", folder / "dspark", releases.MXFP8, left_out)

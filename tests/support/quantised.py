@@ -279,6 +279,16 @@ READERS = {
 FOLDED_NORMS = r"(input|post_attention)_layernorm|(model|shared_head)\.norm|\.[eh]norm"
 
 
+def save_rotated(folder, tensors, rotation, **settings):
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, folder / "quant_model_weights.safetensors")
+    (folder / "optional").mkdir()
+    save_file({"global_rotation": rotation.contiguous()}, folder / "optional/quarot.safetensors")
+    optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
+    described = dict.fromkeys(tensors, "FLOAT") | {"optional": optional} | settings
+    (folder / DESCRIPTION).write_text(json.dumps(described))
+
+
 @torch.no_grad()
 def rotated(checkpoints, source):
     """A model under QuaRot alone. It stays in fp32, so drafts can be compared exactly.
@@ -305,18 +315,14 @@ def rotated(checkpoints, source):
         for reader, norm in READERS.items():
             if re.search(reader, name):
                 weight = weight * saved[re.sub(reader, norm, name)] @ rotation
-        tensors[name] = weight.contiguous()
-    save_file(tensors, folder / "quant_model_weights.safetensors")
-    (folder / "optional").mkdir()
-    save_file({"global_rotation": rotation.contiguous()}, folder / "optional/quarot.safetensors")
-    optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
-    described = dict.fromkeys(tensors, "FLOAT") | {"optional": optional}
+        tensors[name] = weight
+    settings = {}
     # ModelSlim saves the rotated final norm for no other model.
     if checkpoints.models[source].config.model_type == "glm_moe_dsa":
         final_norm = rotation.T * saved["model.norm.weight"] @ rotation
         save_file({"rot.weight": final_norm.contiguous()}, folder / "rot.safetensors")
-        described["is_rot_used"] = True
-    (folder / DESCRIPTION).write_text(json.dumps(described))
+        settings["is_rot_used"] = True
+    save_rotated(folder, tensors, rotation, **settings)
     edit_config(source, folder, tie_word_embeddings=False)
     checkpoints.models[str(folder)] = checkpoints.models[source]
     return str(folder)

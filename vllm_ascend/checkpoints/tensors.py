@@ -37,6 +37,7 @@ POOLING_LEFTOVERS = (r"(^|\.)(lm_head|head|unembed)\.",)  # A pooler replaces th
 SPARE_PARTS = (
     r"(^|\.)mtp(_layers)?\.",
     r"(^|\.)(visual|(vision|audio)_(tower|model|encoder)|(multi_modal|mm)_projector)\.",
+    r"(^|\.)patch_merge_mlp\.",
 )
 MAX_LISTED_NAMES = 8
 

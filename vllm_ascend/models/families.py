@@ -108,6 +108,13 @@ _ROWS = (
         name="MiniMax-M3 and M3.1",
         architecture="MiniMaxM3SparseForConditionalGeneration",
         model_class=".minimax_m3.target:AscendMiniMaxM3",
+        tower=".minimax_m3.tower:MiniMaxTower",
+        has_partial_rotary=True,
+    ),
+    Family(
+        name="MiniMax-M3's text model",
+        architecture="MiniMaxM3SparseForCausalLM",
+        model_class=".minimax_m3.target:AscendMiniMaxM3Text",
         has_partial_rotary=True,
     ),
     Family(

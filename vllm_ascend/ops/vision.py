@@ -76,36 +76,71 @@ def rotate_patches(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class GridAngles(NamedTuple):
-    """MoonViT's rotary embedding: a head's pairs turn by the patch's column and row in turn."""
+    """A tower's rotary embedding: each of a head's pairs turns by one axis of its patch's place.
 
-    positions: Tensor  # (2, patches)
+    A grid is a picture's frames, rows and columns. The host does the arithmetic.
+    """
+
+    positions: Tensor  # (axes, patches)
     cos_sin_cache: Tensor
     axes: Tensor
+    head_size: int
+    is_neox: bool
 
     @classmethod
     def of(
         cls, grids: list[list[int]], head_size: int, base: float, device: torch.device
     ) -> "GridAngles":
-        """Each grid is a picture's frames, rows and columns. The host does the arithmetic."""
+        """MoonViT's: neighbouring pairs follow the column and the row in turn."""
         places = [np.indices(grid).reshape(3, -1) for grid in grids]
         _, rows, columns = np.concatenate(places, axis=1)
         frequencies = base ** -(np.arange(0, head_size, 4) / head_size)
-        angles = np.outer(np.arange(max(rows.max(), columns.max()) + 1), frequencies.repeat(2))
-        cos_sin_cache = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return cls(
-            positions=async_tensor_h2d(np.stack([columns, rows]), device, torch.int64),
-            cos_sin_cache=async_tensor_h2d(cos_sin_cache.astype(np.float32), device),
-            axes=async_tensor_h2d([0, 1] * len(frequencies), device, torch.float32),
-        )
+        axes = np.tile([0, 1], len(frequencies))
+        tables = _angle_tables(np.stack([columns, rows]), frequencies.repeat(2), axes, device)
+        return cls(*tables, head_size, is_neox=False)
+
+    @classmethod
+    def of_merged(
+        cls,
+        grids: list[list[int]],
+        merge_size: int,
+        head_size: int,
+        base: float,
+        device: torch.device,
+    ) -> "GridAngles":
+        """MiniMax-M3's: each axis has a third of the pairs. A token's patches come together."""
+        places = []
+        for grid in grids:
+            by_token = np.indices(grid).reshape(
+                3, -1, merge_size, grid[2] // merge_size, merge_size
+            )
+            places.append(by_token.swapaxes(2, 3).reshape(3, -1))
+        num_pairs = head_size // 6
+        frequencies = base ** -(np.arange(num_pairs) / num_pairs)
+        axes = np.arange(3).repeat(num_pairs)
+        positions = np.concatenate(places, axis=1)
+        tables = _angle_tables(positions, np.tile(frequencies, 3), axes, device)
+        return cls(*tables, head_size, is_neox=True)
 
     def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """Each is (patches, heads * head size)."""
-        head_size = self.cos_sin_cache.shape[1]
         query, turned_key = rotate(
-            self.positions, query, key, self.cos_sin_cache, head_size, is_neox=False, axes=self.axes
+            self.positions, query, key, self.cos_sin_cache, self.head_size, self.is_neox, self.axes
         )
         assert turned_key is not None
         return query, turned_key
+
+
+def _angle_tables(
+    positions: np.ndarray, frequencies: np.ndarray, axes: np.ndarray, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    angles = np.outer(np.arange(positions.max() + 1), frequencies)
+    cos_sin_cache = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    return (
+        async_tensor_h2d(positions, device, torch.int64),
+        async_tensor_h2d(cos_sin_cache.astype(np.float32), device),
+        async_tensor_h2d(axes.astype(np.float32), device),
+    )
 
 
 def resample_grid(table: Tensor, interpolation_mode: str, shape: tuple[int, int]) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.logger import init_logger
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import get_target_lm_head
@@ -97,9 +98,11 @@ def adapt(draft: torch.nn.Module, target: torch.nn.Module, spec: SpeculativeConf
     ones = rotation.new_ones(len(rotation))
     norm_weight = ones
     if draft.lm_head is head or any(is_normed):
-        norm_weight = _final_norm(
-            target_config, embedding.weight, head.weight, rotation, draft.verifier_norm
-        )
+        saved = draft.verifier_norm
+        final_norm = getattr(language_model.model, "norm", None)
+        if saved is not None and isinstance(final_norm, GemmaRMSNorm):
+            saved = saved.float() + 1  # That is what such a norm multiplies by.
+        norm_weight = _final_norm(target_config, embedding.weight, head.weight, rotation, saved)
 
     unrotate = rotation.T.to(head.weight.dtype).contiguous()
     gains = torch.stack([norm_weight if normed else ones for normed in is_normed])

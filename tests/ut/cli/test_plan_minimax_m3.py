@@ -15,6 +15,7 @@ from tests.support.planning import run_plan
 COMMANDS = serve_commands("MiniMax-M3 and M3.1")
 TEXT = minimax_m3.TEXT | minimax_m3.PUBLISHED
 # The bytes of a routed expert's weight, and of another matrix in a layer but the indexer's.
+# ModelSlim's W8A8 leaves those that project down in bf16.
 ITEM_SIZES = {
     "MiniMaxAI/MiniMax-M3": (2, 2),
     "MiniMax-M3-w8a8": (1, 1),
@@ -24,11 +25,15 @@ ITEM_SIZES = {
 
 
 def write(folder, name):
-    """Returns the shapes of the language model's tensors."""
+    """Returns the shapes of the tensors that its command loads."""
     is_m31 = "M3.1" in name
     dense_layers = 0 if is_m31 else 3
-    minimax_m3.write_config(folder, 16, dense_layers, **minimax_m3.PUBLISHED)
+    vision = minimax_m3.PUBLISHED_VISION
+    minimax_m3.write_config(folder, 16, dense_layers, vision=vision, **minimax_m3.PUBLISHED)
+    minimax_m3.save_processor(folder)
     shapes = minimax_m3.shapes_of(TEXT, dense_layers)
+    if "--language-model-only" not in COMMANDS[name]:
+        shapes |= minimax_m3.tower_shapes(vision, TEXT["hidden_size"])
     if is_m31:
         minimax_m3.write_draft_config(folder, **minimax_m3.PUBLISHED_DRAFT)
         edit_config(folder, folder, quantization_config=minimax_m3.MXFP8_AND_NVFP4.config)
@@ -49,7 +54,11 @@ def gib_of_a_rank(shapes, name, tp_size, dp_size):
     total = TEXT["max_position_embeddings"] * 64 * 2
     for tensor, shape in shapes.items():
         size = math.prod(shape)
-        if ".experts." in tensor:
+        if re.search(minimax_m3.TOWER_TENSORS, tensor):
+            total += size * 2 / tp_size
+        elif "down_proj" in tensor and name.endswith("w8a8"):
+            total += size * 2 / tp_size
+        elif ".experts." in tensor:
             total += size * routed_size / (tp_size * dp_size)
         elif re.search("norm|index_", tensor):
             total += size * 2
@@ -63,7 +72,7 @@ def gib_of_a_rank(shapes, name, tp_size, dp_size):
 
 
 def plan(folder, flags):
-    facts = run_plan(folder, "--skip-tokenizer-init", *flags)
+    facts = run_plan(folder, *flags)
     assert isinstance(facts, dict), facts
     print(facts["memory"], facts["limits"])
     return facts

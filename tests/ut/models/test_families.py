@@ -13,8 +13,8 @@ def test_every_family_of_text_models_is_compared_with_transformers():
     model_types |= {"qwen3_next", "deepseek_v4", "kimi_linear"}  # These have their own files.
     compared = {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] for model_type in model_types}
     compared.add("Qwen4ExpForCausalLM")  # In test_qwen4.py.
+    compared.add("MiniMaxM3SparseForCausalLM")  # In test_minimax_m3.py.
     compared.add("InklingForConditionalGeneration")  # Its text, in test_inkling.py.
-    compared.add("MiniMaxM3SparseForConditionalGeneration")  # In test_minimax_m3.py.
     assert compared == {key for key, family in FAMILIES.items() if not family.tower}
 
 

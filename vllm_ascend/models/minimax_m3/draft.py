@@ -22,7 +22,8 @@ class AscendMiniMaxDSpark(AscendDSparkDraft):
             for name, weight in weights:
                 name = name.removeprefix("language_model.model.dspark.")
                 name = name.replace(".decoder_layer.", ".")
-                # Its norms scale by one plus their weight.
-                yield name, weight.float() + 1 if name.endswith("norm.weight") else weight
+                # Its norms scale by one plus their weight. The verifier's is the target's.
+                is_own_norm = name.endswith("norm.weight") and not name.startswith("verifier_")
+                yield name, weight.float() + 1 if is_own_norm else weight
 
         return super().load_weights(as_qwen3s())

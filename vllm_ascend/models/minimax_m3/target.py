@@ -1,35 +1,27 @@
-"""The target model, for text alone."""
+"""The target model: vLLM's, with our layers."""
 
-from torch import Tensor, nn
+from typing import Any
+
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.model_executor.models.utils import WeightsMapper
-from vllm.models.minimax_m3.common.mm_preprocess import (
-    MiniMaxM3VLDummyInputsBuilder,
-    MiniMaxM3VLMultiModalProcessor,
-    MiniMaxM3VLProcessingInfo,
-)
+from vllm.models.minimax_m3.common import mm_preprocess, vision_tower
 from vllm.models.minimax_m3.nvidia import model as upstream
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from vllm_ascend.models.minimax_m3.layers import MLP, DecoderLayer, SelfAttention
+from vllm_ascend.models.minimax_m3.processor import ProcessingInfo
+from vllm_ascend.models.minimax_m3.vision import VisionAttention, VisionTransformer
 from vllm_ascend.ops.moe.balance_weights import balanced_moe
 
 
-# vLLM's processor says which inputs the checkpoint takes, so that they are refused by name.
-@MULTIMODAL_REGISTRY.register_processor(
-    MiniMaxM3VLMultiModalProcessor,
-    info=MiniMaxM3VLProcessingInfo,
-    dummy_inputs=MiniMaxM3VLDummyInputsBuilder,
-)
-class AscendMiniMaxM3(upstream.MiniMaxM3SparseForCausalLM, SupportsMultiModal):
+class AscendMiniMaxM3Text(upstream.MiniMaxM3SparseForCausalLM):
     packed_modules_mapping = upstream.MiniMaxM3SparseForCausalLM.packed_modules_mapping | {
         "index_proj": ["index_q_proj", "index_k_proj"]
     }
     hf_to_vllm_mapper = upstream.MiniMaxM3SparseForCausalLM.hf_to_vllm_mapper | WeightsMapper(
-        orig_to_new_prefix={"language_model.": "", "patch_merge_mlp.": None},
+        orig_to_new_prefix={"language_model.": ""},  # --hf-overrides may choose it for a release.
         orig_to_new_stacked={
             ".index_q_proj": (".index_proj", 0),
             ".index_k_proj": (".index_proj", 1),
@@ -48,12 +40,25 @@ class AscendMiniMaxM3(upstream.MiniMaxM3SparseForCausalLM, SupportsMultiModal):
         )
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.model.topk_indices_buffer = None  # Only vLLM's own attention reads it.
-        self._keys_to_ignore_on_load_unexpected = [r"^patch_merge_mlp\."]
+
+
+@MULTIMODAL_REGISTRY.register_processor(
+    mm_preprocess.MiniMaxM3VLMultiModalProcessor,
+    info=ProcessingInfo,
+    dummy_inputs=mm_preprocess.MiniMaxM3VLDummyInputsBuilder,
+)
+class AscendMiniMaxM3(upstream.MiniMaxM3SparseForConditionalGeneration):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        vars(vision_tower).update(
+            MiniMaxVLAttention=VisionAttention, MiniMaxVLVisionTransformer=VisionTransformer
+        )
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._is_encoder_warm = False
 
     @override
-    def get_language_model(self) -> nn.Module:
-        return self
-
-    @override
-    def embed_input_ids(self, input_ids: Tensor, *args: object, **kwargs: object) -> Tensor:
-        return super().embed_input_ids(input_ids)
+    def embed_multimodal(self, **inputs: object) -> Any:
+        """The first call is the profile run's, whose one picture would warm up only one rank."""
+        if self.use_data_parallel and not self._is_encoder_warm:
+            self.vision_tower.vision_model.warm_up()
+            self._is_encoder_warm = True
+        return super().embed_multimodal(**inputs)

@@ -10,7 +10,6 @@ TEXT_ONLY = dict(language_model_only=True, skip_tokenizer_init=True)
 @pytest.mark.parametrize(
     ("text", "options", "words"),
     [
-        ({}, dict(language_model_only=False), "multimodal inputs.*--language-model-only"),
         (dict(num_key_value_heads=4), {}, "--tensor-parallel-size of at least 4"),
         (dict(blocks=17), {}, "index_topk_blocks 17, and Ascend keeps 1 to 16"),
         (dict(sparse={"sparse_block_size": 64}), {}, "index_block_size 64"),

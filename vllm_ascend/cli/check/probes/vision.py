@@ -1,4 +1,4 @@
-"""A vision tower's operators, at the sizes of Qwen's and Kimi's, and M-RoPE's positions."""
+"""A vision tower's operators, at the published towers' sizes, and M-RoPE's positions."""
 
 import itertools
 
@@ -70,6 +70,28 @@ def grid_rotary(heads: int = 16, size: int = HEAD) -> Pairs:
     for result, x in zip(results, qkv.chunk(3, dim=-1), strict=False):
         pairs = torch.view_as_complex(x.float().unflatten(1, (heads, -1, 2)))
         yield result, torch.view_as_real(pairs * turns[:, None]).flatten(1)
+
+
+@probe("Tower: MiniMax-M3's rotary embedding")
+def merged_grid_rotary() -> Pairs:
+    heads, size = 4, 80
+    grids = [[1, 6, 50], [2, 30, 2]]
+    places = [
+        (frame, top + row, left + column)
+        for frames, rows, columns in grids
+        for frame, top, left, row, column in itertools.product(
+            range(frames), range(0, rows, 2), range(0, columns, 2), (0, 1), (0, 1)
+        )
+    ]
+    frequencies = 1e4 ** -(torch.arange(13) / 13)
+    angles = (torch.tensor(places)[:, :, None] * frequencies).flatten(1)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
+    qkv = noise(len(places), 3 * heads * size)
+    on_device = npu(qkv).chunk(3, dim=-1)
+    results = GridAngles.of_merged(grids, 2, size, 1e4, on_device[0].device).rotate(*on_device[:2])
+    for result, x in zip(results, qkv.chunk(3, dim=-1), strict=False):
+        x_rot, x_pass = x.float().unflatten(1, (heads, size)).tensor_split([78], dim=-1)
+        yield result, torch.cat([rotated(x_rot, cos_sin), x_pass], dim=-1).flatten(1)
 
 
 @probe("Tower: Kimi's resampled positions")

@@ -1,0 +1,65 @@
+"""The vision tower: vLLM's, with our rotary kernel in place of its two."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import MiniMaxM3VLVisionConfig
+from typing_extensions import override
+from vllm.models.minimax_m3.common.vision_tower import (
+    MiniMaxVLAttention,
+    MiniMaxVLVisionTransformer,
+)
+
+from vllm_ascend.ops.vision import GridAngles, attend_within_frames
+
+
+class GridSetup(nn.Module):
+    """Stands for vLLM's `VitMropeSetup`, whose two results the encoder only hands on."""
+
+    def __init__(self, config: MiniMaxM3VLVisionConfig) -> None:
+        super().__init__()
+        self._head_size = config.hidden_size // config.num_attention_heads
+        self._base = config.rope_parameters["rope_theta"]
+
+    def forward(
+        self,
+        inv_freq_t: Tensor,
+        inv_freq_h: Tensor,
+        inv_freq_w: Tensor,
+        grid_thw: list[list[int]],
+        spatial_merge_size: int,
+    ) -> tuple[GridAngles, GridAngles]:
+        angles = GridAngles.of_merged(
+            grid_thw, spatial_merge_size, self._head_size, self._base, inv_freq_t.device
+        )
+        return angles, angles
+
+
+class VisionAttention(MiniMaxVLAttention):
+    @override
+    def forward(  # type: ignore[override]
+        self, x: Tensor, cu_seqlens: Tensor, angles: GridAngles, *unused: object
+    ) -> Tensor:
+        query, key, value = self.qkv_proj(x.squeeze(1))[0].chunk(3, dim=-1)
+        query, key = angles.rotate(query, key)
+        shape = len(x), -1, self.head_dim
+        attn_output = attend_within_frames(
+            query.view(shape),
+            key.view(shape),
+            value.view(shape),
+            cu_seqlens.tolist(),
+            self.attn.scale,
+        )
+        return self.out_proj(attn_output.flatten(1))[0].unsqueeze(1)
+
+
+class VisionTransformer(MiniMaxVLVisionTransformer):
+    def __init__(self, config: MiniMaxM3VLVisionConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self.mrope_setup = GridSetup(config)  # type: ignore[assignment]
+
+    def warm_up(self) -> None:
+        """Encodes a picture of one token."""
+        side = self.spatial_merge_size
+        pixels_per_patch = self.embeddings.patch_embedding.input_size
+        self(self.pre_layrnorm.weight.new_zeros(side**2, pixels_per_patch), [[1, side, side]])
