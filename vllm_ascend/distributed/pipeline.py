@@ -74,7 +74,7 @@ def warm_up_updates(runner: "GPUModelRunner") -> None:
         )
     # After a chunk that does not end its prompt, a hybrid is given a count and not a tensor.
     no_request = torch.full((1,), -1, dtype=torch.int64, device=runner.device)
-    runner.model_state.postprocess_state(no_request, 0)  # type: ignore[arg-type]
+    runner.model_state.postprocess_state(no_request, 0)
 
 
 def in_every_stage(names: set[str]) -> set[str]:

@@ -53,7 +53,7 @@ class Slots:
         layer = target.layer
         layer.quant_method = copy.copy(layer.quant_method)  # Layers may share one.
         self._base_apply = layer.quant_method.apply
-        layer.quant_method.apply = self._apply
+        layer.quant_method.apply = self._apply  # type: ignore[method-assign]
         self.need_float_input(False)
 
     def need_float_input(self, is_needed: bool) -> None:

@@ -58,7 +58,7 @@ class RotatedMtp(AscendMtp):
         return super().load_weights(other_weights()) | loaded_here
 
     @override
-    def forward(  # type: ignore[override]  # As vLLM's own, it differs from SupportsPP's.
+    def forward(
         self,
         input_ids: Tensor | None,
         positions: Tensor,
@@ -72,7 +72,8 @@ class RotatedMtp(AscendMtp):
         return super().forward(input_ids, positions, hidden_states, *args, **kwargs)
 
 
-class AscendDeepSeekMtp(RotatedMtp, DeepSeekMTP):
+# As vLLM's own, its forward differs from SupportsPP's.
+class AscendDeepSeekMtp(RotatedMtp, DeepSeekMTP):  # type: ignore[misc]
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         spec = vllm_config.speculative_config

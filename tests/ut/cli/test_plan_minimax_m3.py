@@ -54,9 +54,8 @@ def gib_of_a_rank(shapes, name, tp_size, dp_size):
     total = TEXT["max_position_embeddings"] * 64 * 2
     for tensor, shape in shapes.items():
         size = math.prod(shape)
-        if re.search(minimax_m3.TOWER_TENSORS, tensor):
-            total += size * 2 / tp_size
-        elif "down_proj" in tensor and name.endswith("w8a8"):
+        is_float_down_proj = "down_proj" in tensor and name.endswith("w8a8")
+        if is_float_down_proj or re.search(minimax_m3.TOWER_TENSORS, tensor):
             total += size * 2 / tp_size
         elif ".experts." in tensor:
             total += size * routed_size / (tp_size * dp_size)

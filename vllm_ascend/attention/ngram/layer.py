@@ -56,7 +56,7 @@ class NgramLayer(AscendLayer, upstream.Qwen4ExpPLELayer):
         """It leaves no state from the middle of a prefill."""
 
     @override
-    def start_prefetch(self, *_: Tensor) -> None:  # type: ignore[override]
+    def start_prefetch(self, *_: Tensor) -> None:
         pass
 
     @override

@@ -45,7 +45,7 @@ class MLP(LlamaMLP):
             reduce_results=reduce_results,
             prefix=prefix,
         )
-        self.act_fn = activation_of(config)  # type: ignore[assignment]
+        self.act_fn = activation_of(config)
 
 
 class SelfAttention(nn.Module):
@@ -152,7 +152,7 @@ class SelfAttention(nn.Module):
 
 class DecoderLayer(MiniMaxM3DecoderLayer):
     @override
-    def forward_input_norm(  # type: ignore[override]
+    def forward_input_norm(
         self, hidden_states: Tensor, residual: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """vLLM's passes the norm an option that only its CUDA norm takes."""

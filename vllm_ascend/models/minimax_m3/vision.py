@@ -37,9 +37,7 @@ class GridSetup(nn.Module):
 
 class VisionAttention(MiniMaxVLAttention):
     @override
-    def forward(  # type: ignore[override]
-        self, x: Tensor, cu_seqlens: Tensor, angles: GridAngles, *unused: object
-    ) -> Tensor:
+    def forward(self, x: Tensor, cu_seqlens: Tensor, angles: GridAngles, *unused: object) -> Tensor:
         query, key, value = self.qkv_proj(x.squeeze(1))[0].chunk(3, dim=-1)
         query, key = angles.rotate(query, key)
         shape = len(x), -1, self.head_dim
@@ -56,7 +54,7 @@ class VisionAttention(MiniMaxVLAttention):
 class VisionTransformer(MiniMaxVLVisionTransformer):
     def __init__(self, config: MiniMaxM3VLVisionConfig, **options: Any) -> None:
         super().__init__(config, **options)
-        self.mrope_setup = GridSetup(config)  # type: ignore[assignment]
+        self.mrope_setup = GridSetup(config)
 
     def warm_up(self) -> None:
         """Encodes a picture of one token."""

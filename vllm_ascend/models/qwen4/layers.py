@@ -135,7 +135,7 @@ class Streams(AscendLayer, GatedResidual):
         return self.combine_and_mix(hidden_states, None, None)
 
     @override
-    def combine_and_mix(  # type: ignore[override]
+    def combine_and_mix(
         self, hidden_states: Tensor, prev_block_output: Tensor | None, prev_injection: Tensor | None
     ) -> Mixed:
         hidden_states, normed = combine_and_norm(
@@ -150,7 +150,7 @@ class Streams(AscendLayer, GatedResidual):
         return hidden_states, self._up_gate_mix(lowrank, normed), injection
 
     @override
-    def combine(  # type: ignore[override]
+    def combine(
         self, hidden_states: Tensor, block_output: Tensor, injection: Tensor | None
     ) -> Tensor:
         return combine_and_norm(hidden_states, self.hc_count, block_output, injection)[0]

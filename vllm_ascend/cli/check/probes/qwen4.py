@@ -55,7 +55,10 @@ def ngrams(is_int8: bool) -> Pairs:
     own = slice(500, 3000)  # Other ranks have the rest.
     result = look_up_ngrams(
         found,
-        *map(npu, (multipliers, sizes, offsets, table[own])),
+        npu(multipliers),
+        npu(sizes),
+        npu(offsets),
+        npu(table[own]),
         scales=None if scales is None else npu(scales[own]),
         first_row=own.start,
         dtype=torch.bfloat16,
@@ -70,7 +73,8 @@ def ngram_layer() -> Pairs:
     kv, streams = noise(ROWS, channels + WIDTH), noise(ROWS, channels)
     weights = noise(3, STREAMS, WIDTH) / 4
     key, value = npu(kv).tensor_split([channels], dim=1)
-    gated, inputs = gate_by_keys(key, value, npu(streams), *npu(weights), EPS)
+    key_weight, query_weight, weight = npu(weights)
+    gated, inputs = gate_by_keys(key, value, npu(streams), key_weight, query_weight, weight, EPS)
     key_factor, query_factor, factor = 1 + weights.float()
     scores = normed(kv[:, :channels].view(ROWS, STREAMS, -1), key_factor)
     scores = (scores * normed(streams.view(ROWS, STREAMS, -1), query_factor)).sum(-1) / WIDTH**0.5
