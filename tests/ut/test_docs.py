@@ -126,6 +126,7 @@ NEEDS_NO_ROW = {
     "ops/moe/exchange.py": "The experts' method is ours.",
     "startup.py": "The module is ours.",
     "attention/ngram/table.py": "The parameters are ours.",
+    "models/qwen4/layers.py": "The indexer's module is ours.",
 }
 # These have a row for a change that `changes_another_object` cannot see.
 UNSEEN_CHANGES = {

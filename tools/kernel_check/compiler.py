@@ -142,8 +142,9 @@ def _lower(last_stage: Callable[[], bytes]) -> Compiled:
         memory = json.loads(report.read_text()) if report.exists() else {"Record": []}
     (log,) = logs
     # Also a failure as a mere note: the kernel then fits only with optimisations dropped.
-    if overflow := re.search(r"ub overflow.*", log, re.IGNORECASE):
-        return Compiled(f"UB overflow: {overflow.group()[:100]}")
+    # All but UB are the matrix unit's buffers.
+    if overflow := re.search(r"\b(ub|ca|cb|cc|cbuf) overflow.*", log, re.IGNORECASE):
+        return Compiled(f"{overflow[1].upper()} overflow: {overflow[0][:100]}")
     if not re.search(rb"^define dso_local void @", llvm_ir, re.MULTILINE):
         return Compiled(f"compiler: {_first_error(log)}")
     return Compiled(ub_bytes=_high_water_mark(memory), hivm=log[log.rindex(f"({_LAST_PASS})") :])

@@ -56,7 +56,7 @@ def failures(results) -> dict[str, list[str]]:
         ("load_under_a_mixed_mask", "loses its mask"),
         ("gather", "scalar loop"),
         ("gather_before_a_product", "scalar loop"),
-        ("too_large_a_product", "overflow"),
+        ("too_large_a_product", "CC overflow"),
         ("gather_of_pairs", "scalar loop"),
         ("argmax", "carries an index"),
         ("max_with_index", "carries an index"),
