@@ -80,13 +80,12 @@ class _Search:
     def trials(self) -> Iterator[Trial]:
         """In the order of what they cost the user."""
         base = self._given
-        yield base
         if base.account.fixed_cache:
             unsized: Changes = {"--kv-cache-memory-bytes": None, "--num-gpu-blocks-override": None}
             base = self._try(base, self._only_given(unsized)) or base
             if base.account.fixed_cache:
                 return
-            yield base
+        yield base
 
         base = self._with_least_budget(base)
         yield self._with_budget_restored(base)
