@@ -12,7 +12,13 @@ from tests.support.engine import Engine, greedy
 from tests.support.latent import few_graphs
 from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment
-from tests.support.reference import assert_greedy, random_prompts, tolerance, worst_draft_error
+from tests.support.reference import (
+    assert_greedy,
+    random_prompts,
+    tolerance,
+    without_near_ties,
+    worst_draft_error,
+)
 from tests.support.routed import answers_joining, speculation
 from tests.support.speculative_options import INT8_CACHE
 from tools.bench.steps import measure
@@ -78,6 +84,7 @@ def test_a_family_and_its_draft_equal_their_references(checkpoints, case, draft,
     errors = logprob_errors(model, PROMPTS, answers)
     distances = logprob_errors(checkpoints.models[target], PROMPTS, answers)
     faulty_errors = logprob_errors(model, PROMPTS[:1], faulty)
+    drafts = without_near_ties(draft_reference, model, drafts)
     draft_error = worst_draft_error(draft_reference, model, drafts)
     print(f"{errors=}, unquantised {distances=}, {faulty_errors=}, {draft_error=}")
     assert_greedy(model, PROMPTS, answers, exact=True)

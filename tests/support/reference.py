@@ -210,6 +210,31 @@ def worst_draft_error(draft, target, drafts):
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
+class _LastRowsTies(torch.overrides.TorchFunctionMode):
+    is_found = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk):
+            ranked = args[0].flatten(0, -2)[-1].sort(descending=True).values
+            kept, dropped = ranked.tensor_split([result.values.shape[-1]])
+            if len(dropped) and kept[-1] - dropped[0] < 1e-4 * kept[-1].abs():
+                self.is_found = True
+        return result
+
+
+def without_near_ties(draft, target, drafts):
+    """Leaves out drafts whose keys or experts fp32's last bits choose, which differ by CPU."""
+    clear = {}
+    for context, (tokens, logits) in drafts.items():
+        with _LastRowsTies() as ties:
+            draft_logits(draft, target, list(context), tokens)
+        if not ties.is_found:
+            clear[context] = tokens, logits
+    assert len(clear) >= 0.9 * len(drafts)
+    return clear
+
+
 def median_draft_error(draft, target, drafts):
     """For int8 and 16 bits, where a flipped expert decides the worst."""
     errors = [worst_draft_error(draft, target, {context: drafts[context]}) for context in drafts]

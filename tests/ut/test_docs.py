@@ -134,6 +134,7 @@ UNSEEN_CHANGES = {
     "worker/worker.py": "A subclass of vLLM's sets it on `self`.",
     "transfer/connectors.py": "It sets a dictionary's keys.",
     "checkpoints/trainers.py": "It calls the configuration's `update`.",
+    "models/moonvit_tower.py": "It calls the configuration's `update`.",
     "quantization/compressed_tensors.py": "It removes a dictionary's keys.",
     "quantization/releases.py": "It removes a dictionary's keys.",
 }
@@ -148,6 +149,8 @@ def changes_another_object(node):
         case ast.Call(func=function, args=[owner, *_]) if ast.unparse(function) in SETTERS:
             pass
         case ast.Call(func=ast.Attribute(value=owner, attr=name)) if MODULE_SETTERS.fullmatch(name):
+            pass
+        case ast.Attribute(value=ast.Call(func=ast.Name(id="vars"), args=[owner]), attr="update"):
             pass
         case _:
             return False
