@@ -25,7 +25,8 @@ pytestmark = pytest.mark.software_npu  # Each step is compared exactly.
 
 
 def quantise(checkpoints, folder, method):
-    if format := {"fp8": releases.FP8, "modelopt": releases.MODELOPT}.get(method):
+    formats = {"fp8": releases.FP8, "mxfp8": releases.MXFP8, "modelopt": releases.MODELOPT}
+    if format := formats.get(method):
         release = releases.write(folder, f"{folder}-{method}", format)
         checkpoints.models[release.folder] = release.reference(checkpoints.models[folder])
         return release.folder

@@ -217,7 +217,7 @@ def tower_shapes(vision, text_width):
 def save_processor(folder):
     """The tests' tokenizer with MiniMax's markers. Both libraries' processors have its defaults."""
     template = media.TEMPLATE.replace(media.IMAGE, IMAGE).replace(media.VIDEO, VIDEO)
-    media.tokenizer_with(MARKERS, template).save_pretrained(folder)
+    media.tokenizer_with((*MARKERS, "<mm:think>", "</mm:think>"), template).save_pretrained(folder)
     for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
         Path(folder, name).write_text(json.dumps(dict(patch_size=14)))
 

@@ -102,6 +102,7 @@ CASES = {
     ),
     "shared-choices": Case(drafts("mtp", index_share_for_mtp_iteration=True, **SAMPLED)),
     "fp8": Case(drafts("dflash", model="dflash", quantization="fp8", **SAMPLED)),
+    "mxfp8": Case(drafts("dflash", model="dflash", quantization="mxfp8", **SAMPLED)),
     "nvfp4": Case(drafts("dflash", model="dflash", quantization="modelopt", **SAMPLED)),
     "bfloat16": Case(
         drafts(

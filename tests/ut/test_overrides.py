@@ -28,7 +28,11 @@ OUR_ATTRIBUTES |= {"links", "balancer"}  # The experts'.
 OUR_ATTRIBUTES |= {"prompt_digest", "prompt_digests", "worker_urls", "description", "regions"}
 OUR_ATTRIBUTES |= {"cut_token_ids"}
 OUR_ATTRIBUTES |= {"long_requests", "long_starts"}
-OUR_ATTRIBUTES |= {"supports_non_causal_multi_token_dcp"}  # vLLM reads it with getattr.
+OUR_ATTRIBUTES |= {"query_size", "shares_pages"}  # Those of pooled attention.
+# vLLM reads these with getattr, so not every base class has them.
+OUR_ATTRIBUTES |= {"supports_non_causal_multi_token_dcp", "requires_raw_input_tokens"}
+OUR_ATTRIBUTES |= {"packed_modules_mapping", "hf_to_vllm_mapper"}
+OUR_ATTRIBUTES |= {"_keys_to_ignore_on_load_unexpected"}
 OUR_ATTRIBUTES |= {"shards", "one_row_each", "schedules", "token_budget"}
 OUR_ATTRIBUTES |= {"_skips_race", "_has_raced_in_model_dtype"}  # The verifier's.
 OUR_ATTRIBUTES |= {field.name for field in dataclasses.fields(StepStat)}

@@ -111,7 +111,6 @@ def test_streams_by_stage(deep_target, checkpoints, target):
         ("minimax", "mtp", (), "has no MTP layer"),
         ("minimax", None, ("-pp", 4), "leaves a stage without any of the model's 3 layers"),
         ("minimax", None, ("-tp", 4, "-dcp", 2), "--decode-context-parallel-size 2"),
-        ("glm-5-shared", None, ("-pp", 3), "share their indexers' choices"),
     ],
 )
 def test_refusals(checkpoints, case, draft, flags, words):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
@@ -77,6 +78,7 @@ class BlockSparseAttention(AscendLayer, Attention):
             key_cache=key_cache,
         )
 
+    @override
     def forward(  # type: ignore[override]
         self, query: Tensor, key: Tensor, value: Tensor, signed_query: Tensor
     ) -> Tensor:

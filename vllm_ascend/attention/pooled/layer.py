@@ -161,7 +161,6 @@ class PooledAttention(AscendLayer, nn.Module, AttentionLayerBase):
         width = num_heads * (LATENT_SIZE + ROPE_SIZE) + self.index_heads * INDEX_SIZE
         return width + num_indices * 4 // self.dtype.itemsize
 
-    @override
     def forward(
         self,
         query: Tensor,

@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm.config import SpeculativeConfig
 
 from vllm_ascend import software_chip
-from vllm_ascend.attention.kinds import KINDS
+from vllm_ascend.attention.kinds import max_draft_tokens
 from vllm_ascend.cli.check.isolation import isolated
 from vllm_ascend.cli.plan_table import Facts
 from vllm_ascend.cli.serve_arguments import read, take
@@ -23,8 +23,7 @@ from vllm_ascend.errors import sentence_of
 BUDGET_FLAG = "--max-num-batched-tokens"
 LOADS = (1, 8, 32, 128)
 UNTRAINED_TOKENS = 4  # For a draft that does not say what it was trained for.
-# The most that every kind of attention verifies in a graph.
-COPIED_TOKENS = min(kind.max_draft_tokens for kind in KINDS if kind.max_draft_tokens)
+COPIED_TOKENS = 15  # The K of a long copy, if the model verifies that many.
 SOFTWARE = "These are the software NPU's times on this CPU. They say nothing of a card."
 
 
@@ -82,12 +81,13 @@ def usual_tokens(spec: SpeculativeConfig, given: int | None) -> list[int]:
     return [most >> halvings for halvings in range(most.bit_length())]
 
 
-def lookups(ranked: Rates) -> list[Setting]:
+def lookups(ranked: Rates, max_tokens: int | None = None) -> list[Setting]:
     """Lookup beside the best K, and beside that many drafted tokens with room for a long copy."""
     best = choice.choose({setting: ranked[setting] for setting in ranked.keys() - {OFF}}).tokens
     settings = [Setting(lookup=True, tokens=best)]
-    if best < COPIED_TOKENS:
-        settings.append(Setting(lookup=True, tokens=COPIED_TOKENS, drafted=best))
+    copied_tokens = min(COPIED_TOKENS, max_tokens or COPIED_TOKENS)
+    if best < copied_tokens:
+        settings.append(Setting(lookup=True, tokens=copied_tokens, drafted=best))
     return settings
 
 
@@ -121,7 +121,7 @@ def run(options: argparse.Namespace, argv: list[str]) -> None:
     # vLLM takes confidences from DSpark's head, or from any other draft model's logits.
     if "ngram" not in spec.method:
         further.append(replace(max(search.results), adaptive=True))
-        further += lookups(ranked)
+        further += lookups(ranked, max_draft_tokens(config.model_config))
     # A schedule still runs the draft for its largest K, so fixed Ks only suggest its rates.
     if schedule := choice.schedule(ranked, max_num_seqs, dp_size):
         further.append(schedule)

@@ -49,5 +49,6 @@ class AscendQwen4(AscendQwen3VL, upstream.Qwen4ExpForConditionalGeneration):
     def get_model_state_cls() -> type[NgramModelState]:
         return NgramModelState
 
+    @override
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
         return AscendQwen4Text.compute_logits_local(self.language_model, hidden_states)

@@ -78,6 +78,7 @@ def test_a_difference_within_the_noise_chooses_the_simpler(noise, chosen):
 def test_lookup_is_tried_beside_the_best_k_even_if_that_loses():
     long_copy = Setting(lookup=True, tokens=15, drafted=7)
     assert lookups(table(FALLING)) == [Setting(lookup=True, tokens=7), long_copy]
+    assert lookups(table(FALLING), max_tokens=13)[1] == Setting(lookup=True, tokens=13, drafted=7)
     assert lookups(table({K3: (0.5,) * 4, K15: (0.9,) * 4})) == [Setting(lookup=True, tokens=15)]
 
 

@@ -61,6 +61,6 @@ def test_text_settings_that_vllm_would_misread(
 def test_another_family_is_refused_by_name_unless_it_takes_only_text(configure, tmp_path):
     name = "Qwen2_5_VLForConditionalGeneration"
     AutoConfig.for_model("qwen2_5_vl", architectures=[name]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"{name}.*only for Qwen3-VL.*Add --language-model-only"):
+    with pytest.raises(ValueError, match=f"{name}.*only for .*Qwen3-VL.*Add --language-model-only"):
         configure(str(tmp_path))
     configure(str(tmp_path), language_model_only=True)
