@@ -1,5 +1,6 @@
 """MC2's communicator. Its operators write into the peers' buffers, so nothing else may use it."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +28,11 @@ class Mc2Group:
 
 def new_group(ranks_by_group: list[list[int]], buffer_mib: int) -> dist.ProcessGroup:
     """Every rank of the world must call it. The group takes nothing until it is connected."""
-    # HCCL_BUFFSIZE would enlarge every communicator. Both chips' tiling asks this one for its size.
+    if buffer_mib:
+        # Newer tiling asks the communicator for its size, but older reads this at each call
+        # (GetMaxWindowSize in mc2_tiling_utils.cpp), so the two must agree. torch_npu read it once,
+        # for its first communicator, so no other grows. os.environ keeps what the user gave.
+        os.putenv("HCCL_BUFFSIZE", str(buffer_mib))
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
     options.hccl_config = {"hccl_buffer_size": buffer_mib}
     group, _ = dist.new_subgroups_by_enumeration(ranks_by_group, backend="hccl", pg_options=options)

@@ -1,5 +1,6 @@
 """The software NPU holds MC2's operators to each chip's tiling and kernels."""
 
+import os
 import random
 
 import pytest
@@ -129,6 +130,10 @@ def test_the_operators_rules_and_poison():
                 dispatch(fresh(), **fault)
         with pytest.raises(RuntimeError, match="HCCL's buffer"):
             dispatch(fresh(buffer_mib=0))
+        larger = fresh(buffer_mib=256)
+        os.putenv("HCCL_BUFFSIZE", "200")
+        with pytest.raises(RuntimeError, match="HCCL_BUFFSIZE is the communicator's"):
+            dispatch(larger)
         return True
 
     assert on_two_ranks(rank_main) == [True, True]
