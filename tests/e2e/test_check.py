@@ -53,6 +53,7 @@ def test_this_device_passes(check):
 
 
 @pytest.mark.software_npu
+@pytest.mark.nightly
 def test_a_crash_is_blamed_on_its_probe_and_the_rest_still_run(check):
     status, report = check("--only", "rms norm", fault=CRASH)
     assert status == 1

@@ -85,7 +85,6 @@ def test_kimi_k3s_last_prompt_tokens_and_short_prefills_join_verifications(
     assert {count for step in steps for count in step.accepted.values()} >= {0, 1, 2}
     if EXACT:
         whole_steps, whole_costs, _ = kimi_k3_steps(*scene)
-        print("FIGURES", len(steps), costs, whole_costs)
         assert steps == whole_steps
         assert 0 < costs["wait"] <= len(steps) and 0 < costs["update"] == whole_costs["update"]
 

@@ -171,7 +171,7 @@ def test_bf16_errs_no_more_than_twice_as_much_as_transformers(checkpoints):
     ("draft", "options"),
     [
         ("mtp", {}),
-        ("dspark", {}),
+        pytest.param("dspark", {}, marks=nightly),
         pytest.param("mtp", TP2 | dict(enable_expert_parallel=True), marks=nightly),
         pytest.param("dspark", DP2 | TP2, marks=nightly),
     ],

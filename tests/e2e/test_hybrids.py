@@ -104,7 +104,8 @@ def largest_decode_graph(worker):
     return max(batch.num_reqs for batch in worker.model_runner.cudagraph_manager.graphs)
 
 
-@pytest.mark.parametrize("mode", ["direct", pytest.param("layerwise", marks=NIGHTLY)])
+@NIGHTLY
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
 def test_default_graphs_beside_a_profiled_cache_and_after_a_reload(checkpoints, mode):
     """The norms' factors and the convolution's taps are kept in forms of our own."""
     target, prompts = hybrids.write(checkpoints, "qwen3_next", **WIDE), random_prompts([5, 70, 1])

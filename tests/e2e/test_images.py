@@ -226,6 +226,7 @@ def answer_in(choice):
     return Answer(map(number, steps), tops)
 
 
+@pytest.mark.nightly
 def test_the_api_takes_media_and_survives_bad_ones(checkpoints):
     target = media.write(checkpoints)
     large, (frames, _) = picture(300, 400), (video := clip(4, 32, 48))  # The first is scaled down.

@@ -113,6 +113,7 @@ def test_two_ranks_of_which_one_may_idle(checkpoints, case, options):
     assert worst_draft_error(reference, checkpoints.models[target], drafts) < tolerance(EXACT)
 
 
+@pytest.mark.nightly
 def test_bf16_on_two_ranks_with_graphs_and_a_draft(checkpoints):
     """First one rank idles. Then one decodes while the other prefills, in the expanded form."""
     target = latent.write(checkpoints, "v3")

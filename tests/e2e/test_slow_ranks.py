@@ -17,6 +17,7 @@ SLOW = dict(
 )
 
 
+@pytest.mark.nightly
 def test_static_int8_layers_sum_their_offsets_as_they_load():
     with Engine(str(SMOOTHED), dtype="float16", tensor_parallel_size=2, **SLOW) as engine:
         assert is_close(errors_beside_modelslim(engine, SMOOTHED), "float16")

@@ -115,7 +115,7 @@ def test_the_manuals_command_for_k3_under_context_parallelism(tmp_path):
     flags = [word.replace(name, draft) for word in test_plan_kimi.SHARDED_K3_FLAGS]
     facts = run_plan(tmp_path, "--chip", "a3", *flags, "--tokenizer-mode", "hf")
     assert isinstance(facts, dict), facts
-    print("FIGURES", facts["memory"], facts["limits"])
+    print(facts["memory"], facts["limits"])
     assert not facts["limits"]
 
 

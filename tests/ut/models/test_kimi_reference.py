@@ -62,7 +62,6 @@ def test_the_language_model(checkpoints, published):
     tokens = torch.tensor(random_prompts([300]))
     expected = theirs(tokens, use_cache=False).logits.log_softmax(-1)
     error = (checkpoints.models[target](tokens).logits.log_softmax(-1) - expected).abs().max()
-    print("FIGURES", error.item())
     assert error < 2e-4
 
 
@@ -83,5 +82,4 @@ def test_the_tower(checkpoints, published, grid):
     grids = torch.tensor([[1, *grid]])
     (expected,) = projector(tower(patches, grids))
     (ours,) = checkpoints.models[target, "tower"].get_image_features(patches, grids).pooler_output
-    print("FIGURES", error := (ours - expected).abs().max())
-    assert error < 1e-4
+    assert (ours - expected).abs().max() < 1e-4

@@ -256,6 +256,7 @@ def test_plan_counts_the_converted_sizes(release, tmp_path, config, flags):
     assert difference * 2**30 == saved - scales
 
 
+@pytest.mark.nightly
 def test_the_manuals_command_fits_at_the_published_size(tmp_path):
     block = re.search(r"```sh\n(.*?)```", section("quantisation.md", HEADING), re.DOTALL)[1]
     _, _, name, *flags = shlex.split(block.replace("\\\n", ""))
