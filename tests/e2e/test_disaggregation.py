@@ -8,6 +8,7 @@ from tests.support import (
     glm5_next,
     hybrids,
     inkling,
+    int8_cache,
     kimi,
     latent,
     latent_drafts,
@@ -100,7 +101,8 @@ def case(family, draft, prefill=None, decode=None, drafting=None, marks=nightly,
         case("hybrid", "mtp", prefill=PP2, decode=dict(enable_prefix_caching=False)),
         case("k3", "dflash", drafting=dict(num_speculative_tokens=1), **kimi.ENGINE_OPTIONS),
         case("k3", "latent-dspark", **kimi.ENGINE_OPTIONS),
-        case("qwen4", "mtp", language_model_only=True),
+        # The prefill server holds every prompt at once, in five groups of blocks.
+        case("qwen4", "mtp", language_model_only=True, kv_cache_memory_bytes=128 << 20),
         case("m3", "dspark", language_model_only=True),
         case("inkling", "mtp", language_model_only=True),
         case("v4", "mtp", prefill=TP2, drafting=NO_VERIFYING),
@@ -125,7 +127,17 @@ def test_a_pair_equals_one_engine(checkpoints, family, draft, both, prefill, dec
             expected = run_alone(servers.prefill, PROMPTS, PARAMS)
         # These kinds keep their lengths on the device, unless a dense draft is beside them.
         reads = 0 if draft is None or family in ("v4", "v3.2", "qwen4", "glm-5.3-flash") else 1
-        answers = assert_as_one_engine(servers, PROMPTS, PARAMS, expected, reads, **ranks)
+        # KDA's last bits depend on the batch, and decide where a value is between two int8 codes.
+        has_ties = "kv_cache_dtype" in both and family == "glm-5.3-flash"
+        if has_ties and EXACT:
+            for engine in (servers.prefill, servers.decode):
+                engine.on_workers(int8_cache.watch_rows)
+        exact = EXACT and not has_ties
+        answers = assert_as_one_engine(servers, PROMPTS, PARAMS, expected, reads, exact, **ranks)
+        if has_ties and EXACT:
+            rows = int8_cache.rows_of(servers.prefill) + int8_cache.rows_of(servers.decode)
+            rounded = int8_cache.with_the_engines_ties(checkpoints.models[target], rows)
+            assert_greedy(rounded, PROMPTS, answers, exact=True)
         # Both servers then have a prefix of the first two. The third is a single token.
         longer = [PROMPTS[5] + answers[5][:3], PROMPTS[5][:257], PROMPTS[0][:1]]
         servers.tokens([PROMPTS[5]], PARAMS)

@@ -334,7 +334,18 @@ def test_other_caches_that_unequal_ranks_would_cut(checkpoints, family, words):
         speculation = checkpoints.speculation("dflash", target)
     options = dict(speculative_config=speculation, enforce_eager=True)
     with pair(target, prefill=dict(tensor_parallel_size=2), **options) as servers:
-        assert words in servers.outputs([LONG], PARAMS)[0]
+        (source,) = prefill_on(servers.prefill, [LONG])
+        assert words in ask(servers.decode, [LONG], PARAMS, [source])[0]
+        assert frees_its_blocks(servers.prefill)
+        # Nor does a pull that comes first leave the blocks to their lease, of a minute.
+        with ThreadPoolExecutor() as pool:
+            early = source | {"transfer_name": "early"}
+            outcomes = pool.submit(ask, servers.decode, [LONG], PARAMS, [early])
+            while not all(servers.prefill.on_workers(lambda w: len(mooncake_of(w).reqs_need_send))):
+                assert not outcomes.done()
+            late = {"do_remote_decode": True, "transfer_id": "early"}
+            ask(servers.prefill, [LONG], greedy(1), [late])
+            assert words in outcomes.result()[0]
         assert frees_its_blocks(servers.prefill) and frees_its_blocks(servers.decode)
 
 

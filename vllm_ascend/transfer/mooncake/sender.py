@@ -21,6 +21,7 @@ from vllm_ascend.transfer.mooncake.handshake import Pull
 # Some proxies ask both servers at once, so a pull may be this far ahead of its request. vLLM would
 # wait for eight minutes, in one of its twenty tasks.
 ARRIVAL_SECONDS = 10
+GIVEN_UP = 0.0  # As the end of a lease, long past.
 
 
 class Sender(MooncakeConnectorWorker):
@@ -50,15 +51,16 @@ class Sender(MooncakeConnectorWorker):
         self, identity: bytes, sock: zmq.asyncio.Socket, meta: MooncakeXferMetadata
     ) -> None:
         assert isinstance(meta, Pull)
-        transfer_ids = [transfer_id for transfer_id, _ in meta.req_blocks.values()]
+        wanted = [
+            self.reqs_need_send.setdefault(transfer_id, self._unknown(transfer_id))
+            for transfer_id, _ in meta.req_blocks.values()
+            if transfer_id not in self._expired_transfer_ids
+        ]
         has_layout = bool(meta.kv_caches_base_addr)
         if has_layout and (sentence := handshake.mismatch(self.description, meta.description)):
-            for transfer_id in transfer_ids:
-                self._give_up(transfer_id)
+            for held in wanted:
+                await _give_up(held)
             raise ValueError(sentence)  # vLLM sends it to the decode server.
-        for transfer_id in transfer_ids:
-            if transfer_id not in self._expired_transfer_ids:
-                self.reqs_need_send.setdefault(transfer_id, self._unknown(transfer_id))
         await super().send_kv_to_decode(identity, sock, meta)
 
     def _unknown(self, transfer_id: str) -> SendBlockMeta:
@@ -72,15 +74,10 @@ class Sender(MooncakeConnectorWorker):
 
     @override
     def _renew_kv_leases(self, transfer_ids: list[str]) -> MooncakeXferResponse:
-        """Otherwise a decode server would prolong its own wait for a request that never comes."""
+        """Not for a request that has yet to come, and may never; nor for a refused pull's."""
         entries = filter(None, map(self.reqs_need_send.get, transfer_ids))
-        return super()._renew_kv_leases([held.transfer_id for held in entries if held.p_req_id])
-
-    def _give_up(self, transfer_id: str) -> None:
-        """vLLM then frees its blocks within a second."""
-        held = self.reqs_need_send.get(transfer_id)
-        if held is not None and held.ready.is_set():
-            held.expire_time = 0
+        alive = [held for held in entries if held.p_req_id and held.expire_time != GIVEN_UP]
+        return super()._renew_kv_leases([held.transfer_id for held in alive])
 
     @override
     def _prepare_transfer_regions(
@@ -108,7 +105,7 @@ class Sender(MooncakeConnectorWorker):
                 matching.append((req_id, held))
             else:
                 refused.append(req_id)
-                self._give_up(held.transfer_id)
+                await _give_up(held)
         sources, targets, lengths, failed, reason = await super()._build_transfer_params(
             matching, agent_meta, *args
         )
@@ -124,3 +121,9 @@ class Sender(MooncakeConnectorWorker):
             dropped.ready.set()
             self._expired_transfer_ids[transfer_id] = time.perf_counter()
         return dropped
+
+
+async def _give_up(held: SendBlockMeta) -> None:
+    """vLLM then frees the blocks within a second."""
+    await held.ready.wait()  # A pull may overtake the blocks, whose arrival starts a new lease.
+    held.expire_time = GIVEN_UP
