@@ -207,6 +207,7 @@ def test_a_server_chats_and_refuses_a_picture(folder):
 
         def chat(content):
             request = {"messages": [{"role": "user", "content": content}], "max_tokens": 20}
+            request["ignore_eos"] = True  # The model is random, and is sampled.
             return httpx.post(f"{server.url}/v1/chat/completions", json=request, timeout=120)
 
         assert chat("Hello").json()["usage"]["completion_tokens"] == 20

@@ -184,7 +184,9 @@ def test_a_step_reads_and_updates_no_more_than_on_one_card(served):
     """There it reads once, and updates each call of attention."""
     engine, target, _ = served
     engine.on_workers(watch_step_costs)
-    serve(served, [5, 37], [0, 1])
+    # An idle rank drafts outside the methods that are watched, so none is left idle.
+    replicas = engine.on_workers(lambda worker: worker.parallel_config.data_parallel_size)[0]
+    serve(served, [5, 37, 6, 9][:replicas], list(range(replicas)))
     attention_calls = len(target.model.layers) + engine.on_workers(draft_attention_calls)[0]
     for steps in engine.on_workers(lambda worker: worker.step_costs):
         assert max(step["wait"] for step in steps) <= 1

@@ -21,6 +21,7 @@ from vllm_ascend.attention.biased.attend import BiasedKeys
 from vllm_ascend.attention.biased.backend import BiasedBackend, BiasedMetadata, HistoryBackend
 from vllm_ascend.attention.biased.kernels.convolution import Ring, convolve
 from vllm_ascend.attention.dense.fused import mistiled_groups
+from vllm_ascend.attention.dense.limits import largest_workspace_bytes
 from vllm_ascend.attention.kind import AscendLayer
 from vllm_ascend.device.chips import BLOCK_SIZE
 
@@ -137,7 +138,10 @@ class BiasedAttention(_Pages):
         return self.num_heads * (self.extent + num_keys + 5 * self.spec.head_size)
 
     def workspace_bytes(self) -> int:
-        return limits.near_workspace_bytes(self.spec.head_size)
+        """The calls on near and on far keys follow each other, so the larger's counts."""
+        near = limits.near_workspace_bytes(self.spec.head_size)
+        far = 0 if self.is_window else largest_workspace_bytes(self.num_heads, self.spec.head_size)
+        return max(near, far)
 
     @override
     def get_attn_backend(self) -> type[BiasedBackend]:
