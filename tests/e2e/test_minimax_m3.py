@@ -248,11 +248,14 @@ def test_the_published_formats(checkpoints, tmp_path, format, options):
         target = quantised.modelslim(checkpoints, source, recipe, dtype=torch.bfloat16)
         shutil.copytree(f"{source}/dspark", f"{target}/dspark", dirs_exist_ok=True)
         judge = noise.Judge(noise.with_draft(checkpoints.models[target], draft), torch.bfloat16)
-    prompts = random_prompts([530, 400, 30, 7])
+    prompts = random_prompts([530, 400, 340, 200, 30, 7])
     with Engine(target, dtype="bfloat16", speculative_config=OWN_DRAFT, **options) as engine:
         engine.watch()
         answers, drafts = engine.tokens(prompts, greedy(20)), engine.drafts()
-    assert max(judge.logprob_excess(prompts, answers), judge.draft_excess(drafts)) < MOST_EXCESS
+    assert judge.logprob_excess(prompts, answers) < MOST_EXCESS
+    # So would a block that flips, in either run. Drafts are judged where every block is kept.
+    unchosen = {context: draft for context, draft in drafts.items() if len(context) <= 3 * 128}
+    assert judge.draft_excess(unchosen) < MOST_EXCESS
 
 
 @pytest.mark.nightly

@@ -10,7 +10,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import InklingForConditionalGeneration, PreTrainedTokenizerFast
+from transformers import (
+    InklingFeatureExtractor,
+    InklingForConditionalGeneration,
+    InklingImageProcessor,
+    InklingProcessor,
+    PreTrainedTokenizerFast,
+)
 from transformers.models.inkling.modeling_inkling import InklingRMSNorm
 from vllm.renderers.inkling_encoding import SPECIAL_TOKEN_SPELLINGS
 
@@ -191,7 +197,8 @@ def write(checkpoints, chain_norm=False, **overrides):
     head *= text["logits_mup_width_multiplier"]
     head[text["unpadded_vocab_size"] :] *= 1000  # These would win, were they scored.
     releases.save(weights, Path(folder, "model.safetensors"))
-    _tokenizer().save_pretrained(folder)
+    processor = InklingProcessor(InklingFeatureExtractor(), InklingImageProcessor(), _tokenizer())
+    processor.save_pretrained(folder)  # vLLM reads it even to refuse a picture.
     model = checkpoints.models[folder] = reference_of(folder)
     checkpoints.models[folder, "mtp"] = model.draft.logits
     return folder
