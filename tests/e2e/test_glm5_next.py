@@ -259,7 +259,8 @@ def test_modelslims_w8a8_in_bf16(checkpoints):
 
 @NIGHTLY
 def test_the_fp8_release_is_converted(checkpoints, tmp_path):
-    source = glm5_next.write(checkpoints)
+    """Every expert is chosen: a few that flip in rounding would decide the drafts' quartile."""
+    source = glm5_next.write(checkpoints, num_experts_per_tok=glm5_next.TINY["n_routed_experts"])
     left_out = rf"{releases.LEFT_OUT}|compress|layers\.[02]\.self_attn"  # KDA stays in bf16.
     release = releases.write(source, tmp_path / "release", releases.FP8, left_out)
     judge = judge_of(checkpoints, source, release, glm5_next.mtp_of(checkpoints, source))
@@ -289,7 +290,10 @@ def test_plan_counts_the_tower(checkpoints):
 def test_a_server_with_the_official_plugins_flags(checkpoints):
     target = glm5_next.write_w8a8(checkpoints, glm5_next.write(checkpoints))
     model, shown = int8_cache.with_int8_latents(checkpoints.models[target]), picture(24, 16)
-    scene = glm5_next.Scene(model, target, "user: {}Why?assistant:", [shown])
+
+    def in_scene(model):
+        return glm5_next.Scene(model, target, "user: {}Why?assistant:", [shown])
+
     good = part("image/png", png(shown))
     bad = {
         "cannot identify image file": [part("image/png", b"no picture")],
@@ -308,7 +312,8 @@ def test_a_server_with_the_official_plugins_flags(checkpoints):
             with pytest.raises(httpx.HTTPStatusError, match="400 Bad Request") as refusal:
                 server.ask(parts, 4)
             assert cause in refusal.value.response.json()["error"]["message"]
-        answer = answer_in(server.ask([good, {"type": "text", "text": "Why?"}], 12))
+        answer = answer_in(server.ask([good, {"type": "text", "text": "Why?"}], 40))
         log = server.log
     assert "--use-replayssm" in log and "--block-size" in log
-    assert_greedy(scene, [scene.prompt], [answer], exact=False)
+    judge = Judge(model, torch.bfloat16, in_scene)
+    assert judge.logprob_excess([in_scene(model).prompt], [answer]) <= MOST_EXCESS

@@ -196,14 +196,14 @@ def published_weights(model, mtp):
 
 
 @functools.cache
-def write(checkpoints, seed=1, kda_heads=(6, 32), published_tower=False):
+def write(checkpoints, seed=1, kda_heads=(6, 32), published_tower=False, **overrides):
     """Returns the folder. The MTP layer's reference is `checkpoints.models[folder, "mtp"]`."""
     folder = str(checkpoints.root / f"glm5-next-{len(checkpoints.models)}")
     kda = TINY["linear_attn_config"] | dict(num_heads=kda_heads[0], head_dim=kda_heads[1])
     tower = TOWER
     if published_tower:  # Two of its blocks.
         tower = dict(depth=2, out_hidden_size=TINY["hidden_size"])
-    config = configuration(TINY | dict(linear_attn_config=kda), tower)
+    config = configuration(TINY | dict(linear_attn_config=kda) | overrides, tower)
     model = _randomized(Glm5NextForConditionalGeneration(config), seed)
     model.model.visual.patch_embed.proj.weight /= 8
     favour(model.lm_head.weight)

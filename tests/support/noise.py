@@ -61,8 +61,8 @@ class Judge:
     ratios, for quantiles, depths or layers, it returns the largest.
     """
 
-    def __init__(self, reference, dtype):
-        self._models = reference, _rounding_to(dtype, reference)
+    def __init__(self, reference, dtype, in_scene=lambda model: model):
+        self._models = in_scene(reference), in_scene(_rounding_to(dtype, reference))
 
     @torch.no_grad()
     def logprob_excess(self, prompts, answers):

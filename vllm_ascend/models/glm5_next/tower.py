@@ -37,12 +37,13 @@ class GlmTower(Tower):
         # and then the latter and its output. A block also holds its input, the residual and a norm.
         heads_width = num_heads * head_size
         padded = padded_values(num_patches, num_heads, head_size)
-        attention = max(6 * heads_width, 4 * heads_width + padded)
-        mlp = 3 * vision.intermediate_size // num_shards
-        block = 3 * width + max(attention, mlp)
+        attention = 3 * width + max(6 * heads_width, 4 * heads_width + padded)
+        mlp = 3 * width + 3 * vision.intermediate_size // num_shards
         merger_width = 3 * vision.projection_intermediate_size // num_shards
         merger = width + (3 * vision.out_hidden_size + merger_width) // patches_per_token
 
         pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        values = pixels + 2 * head_size + max(block, merger)  # The second are the angles.
-        return num_patches * values * get_dtype_size(self.model.dtype) + WORKSPACE_BYTES
+        kept = pixels + 2 * head_size  # The second are the angles.
+        value_bytes = num_patches * get_dtype_size(self.model.dtype)
+        peak = max(attention * value_bytes + WORKSPACE_BYTES, max(mlp, merger) * value_bytes)
+        return kept * value_bytes + peak
