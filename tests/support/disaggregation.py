@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import subprocess
 import sys
-import threading
 import time
 import uuid
 from collections import Counter
@@ -165,30 +164,6 @@ def watch_prompt_tokens(worker):
     runner.add_requests = watched
 
 
-def watch_reads(worker):
-    """Counts the times that the model's thread waits for the device within a step."""
-    from tools.bench.workload import watching
-    from vllm_ascend.sim import trace
-
-    note = trace.note
-    stepping = []
-    worker.num_reads = 0
-
-    def counting(kind, *args, **details):
-        if kind == "wait" and threading.get_ident() in stepping:
-            worker.num_reads += 1
-        note(kind, *args, **details)
-
-    def enter():
-        stepping.append(threading.get_ident())
-
-    trace.note = counting
-    worker.read_watches = contextlib.ExitStack()
-    for method in ("execute_model", "sample_tokens"):
-        watch = watching(worker.model_runner, method, enter, lambda _: stepping.pop())
-        worker.read_watches.enter_context(watch)
-
-
 @dataclass
 class Pair:
     prefill: Engine
@@ -241,7 +216,7 @@ def assert_as_one_engine(servers, prompts, params, expected, reads=1, exact=EXAC
     decode.on_workers(probe.watch_dispatch)
     decode.on_workers(watch_prompt_tokens)
     if EXACT:
-        decode.on_workers(watch_reads)
+        decode.on_workers(probe.watch_reads)
     outputs = servers.outputs(prompts, params, **ranks)
     answers = answers_in(outputs)
 

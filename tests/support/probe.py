@@ -1,6 +1,8 @@
 """Watches a worker from the inside, without changing what it does or when it waits."""
 
+import contextlib
 import pickle
+import threading
 from pathlib import Path
 
 import torch
@@ -122,3 +124,27 @@ def captured_and_planned(worker):
         return sorted(graph.rows for graph in graphs)
 
     return [(rows_of(target), rows_of(draft)) for target, draft in (captured, planned)]
+
+
+def watch_reads(worker):
+    """Counts the times that the model's thread waits for the device within a step."""
+    from tools.bench.workload import watching
+    from vllm_ascend.sim import trace
+
+    note = trace.note
+    stepping = []
+    worker.num_reads = 0
+
+    def counting(kind, *args, **details):
+        if kind == "wait" and threading.get_ident() in stepping:
+            worker.num_reads += 1
+        note(kind, *args, **details)
+
+    def enter():
+        stepping.append(threading.get_ident())
+
+    trace.note = counting
+    worker.read_watches = contextlib.ExitStack()
+    for method in ("execute_model", "sample_tokens"):
+        watch = watching(worker.model_runner, method, enter, lambda _: stepping.pop())
+        worker.read_watches.enter_context(watch)
