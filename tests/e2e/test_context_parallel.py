@@ -19,7 +19,8 @@ LONG, *SHORT = random_prompts([740, 5, 1, 125, 251], seed=3)
 # The long one has more keys than one expanded call takes, and the last two hit its blocks.
 PROMPTS = [*SHORT, LONG, LONG[:520] + random_prompts([200])[0], LONG[:530]]
 ARRIVALS = list(zip([0, 1, 2, 3, 4, 10, 12], PROMPTS, strict=True))
-FOUR_HEADS = dict(num_attention_heads=4, num_key_value_heads=4)
+# With the usual seed, two experts' scores for one token are so close that rounding decides.
+FOUR_HEADS = dict(num_attention_heads=4, num_key_value_heads=4, seed=2)
 MANY_HEADS = dict(num_attention_heads=32, num_key_value_heads=32)
 
 

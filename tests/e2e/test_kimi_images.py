@@ -6,14 +6,16 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 
 from tests.e2e.test_images import answer_in, assert_sees, waits_in_embedding
 from tests.e2e.test_kimi_drafts import specforge_dspark
 from tests.e2e.test_planned_memory import compare
 from tests.support import kimi_views, latent_drafts, moonvit, probe, quantised
-from tests.support.engine import EXACT, Engine
+from tests.support.engine import EXACT, Engine, greedy
 from tests.support.media import part, picture, png
 from tests.support.moonvit import Scene
+from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment, run_plan
 from tests.support.reference import assert_greedy
 from tools.server import serve
@@ -35,15 +37,15 @@ START = dict(
 TP2 = dict(tensor_parallel_size=2)
 
 
-def scenes_for(checkpoints, target, mixtures=False):
+def scenes_for(checkpoints, target, mixtures=False, opening=""):
     scene = functools.partial(Scene, checkpoints, target, mixtures=mixtures)
     return [
         scene("Only text."),
         # One token; the learned positions' own size; and sides that need padding.
         scene("A{}b{}c{}?", [picture(8, 8), picture(32, 32), picture(21, 99)]),
         # The cache's blocks end inside these, and only their pixels differ.
-        scene("Look: {} and say.", [picture(128, 128, seed=1)]),
-        scene("Look: {} and say.", [picture(128, 128, seed=2)]),
+        scene(opening + "Look: {} and say.", [picture(128, 128, seed=1)]),
+        scene(opening + "Look: {} and say.", [picture(128, 128, seed=2)]),
     ]
 
 
@@ -89,19 +91,26 @@ def test_k3_with_a_dspark_that_reads_mixtures(checkpoints, tmp_path, is_rotated,
         target = kimi_views.rotated(checkpoints, target)
         kimi_views.add_final_norm(tmp_path, checkpoints.models[target])
     config = dict(model=str(tmp_path), draft_sample_method="probabilistic")
-    with Engine(target, speculative_config=config, **START, **options) as engine:
-        assert_serves(engine, scenes_for(checkpoints, target, mixtures=True), draft)
+    opening = "Now," * 64 if options else ""  # On two ranks the draft's blocks hold 512 tokens.
+    scenes = scenes_for(checkpoints, target, mixtures=True, opening=opening)
+    with Engine(target, speculative_config=config, max_model_len=768, **START, **options) as engine:
+        assert_serves(engine, scenes, draft)
 
 
 @NIGHTLY
 def test_k25_with_the_towers_mlps_in_int8_as_modelslim_saves_them(checkpoints):
     target = moonvit.write(checkpoints, "k2.5", intermediate_size=96)
     kimi_views.quantise(target, r"vision_tower.*\.fc\d", quantised.DYNAMIC)
-    for name, weight in checkpoints.models[target, "tower"].named_parameters():
-        if ".mlp." in name and weight.dim() == 2:
-            weight.data = quantised.fake_rows(weight.data)
+    for name, layer in checkpoints.models[target, "tower"].named_modules():
+        if ".mlp." in name and isinstance(layer, torch.nn.Linear):
+            layer.weight.data = quantised.fake_rows(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: quantised.fake_rows(inputs[0]))
     with Engine(target, dtype="bfloat16", enforce_eager=True, tokenizer_mode="hf") as engine:
-        assert_sees(engine, scenes_for(checkpoints, target)[1:3], exact=False, tokens=4)
+        scenes = scenes_for(checkpoints, target)[1:3]
+        answers = engine.tokens([scene.request for scene in scenes], greedy(24))
+    for scene, answer in zip(scenes, answers, strict=True):
+        judge = Judge(checkpoints.models[target], torch.bfloat16, scene.seen_by)
+        assert judge.logprob_excess([scene.prompt], [answer]) <= MOST_EXCESS
 
 
 @NIGHTLY

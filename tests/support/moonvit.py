@@ -4,6 +4,7 @@ transformers has K2.5's. K3's differences, from Moonshot's modeling_kimi_k3.py, 
 around it: RMS norms, no biases, wider heads, bilinear positions and another projector.
 """
 
+import copy
 import functools
 import json
 import shutil
@@ -212,6 +213,12 @@ class Scene(View):
             self.request["multi_modal_data"] = {"image": list(pictures)}
         elif pictures:
             self.request["multi_modal_data"] = {"vision_chunk": list(map(_chunk, pictures))}
+
+    def seen_by(self, model):
+        """The same features in front of another language model."""
+        twin = copy.copy(self)
+        View.__init__(twin, model, self._mixtures)
+        return twin
 
     def embed(self, ids):
         embeddings = super().embed(ids)

@@ -59,7 +59,7 @@ def _measure(
     arguments: list[str], speculation: dict[str, Any], eager: bool
 ) -> Iterator[Acceptance]:
     from vllm import LLM, EngineArgs, SamplingParams
-    from vllm.entrypoints.chat_utils import ChatCompletionMessageParam
+    from vllm.renderers.chat_utils.types import ChatCompletionMessageParam
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.metrics.reader import Counter, Vector
 
