@@ -94,7 +94,7 @@ def plan(folder, draft, tokens, *flags):
     facts = run_plan(folder, *FLAGS, *flags)
     assert isinstance(facts, dict), facts
     print(facts["memory"], facts["limits"])
-    return facts["memory"]["weights_gib"]
+    return facts["memory"]["weights_gib"] + facts["memory"]["draft_gib"]
 
 
 def test_k3_with_its_tower_and_each_draft(tmp_path):

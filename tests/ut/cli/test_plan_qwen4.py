@@ -70,7 +70,7 @@ def test_the_command_fits_and_its_weights_add_up(tmp_path, name):
 
 
 def test_the_manuals_stages_hold_the_table_and_a_million_tokens(tmp_path, monkeypatch):
-    """The flags are those of the official tutorial's prefill server for long contexts."""
+    """The other flags are those of the official tutorial's prefill server for long contexts."""
     qwen4.write_config(tmp_path, rope_parameters=dict(ROPE), **qwen4.FLASH_NEXT)
     describe_four_bit_experts(tmp_path, qwen4.FLASH_NEXT["num_hidden_layers"])
     partition = re.search(r"PARTITION=([\d,]+)", section("models.md", HEADING))[1]
@@ -82,7 +82,7 @@ def test_the_manuals_stages_hold_the_table_and_a_million_tokens(tmp_path, monkey
         enable_expert_parallel=True,
         max_model_len=1_010_000,
         max_num_seqs=32,
-        gpu_memory_utilization=0.9,
+        gpu_memory_utilization=0.95,
         enforce_eager=True,
         mamba_ssm_cache_dtype="bfloat16",
         speculative_config=dict(method="qwen3_5_mtp", num_speculative_tokens=3),
