@@ -6,7 +6,7 @@ from tools.kernel_check.step import BLOCK_SIZE, EPS, HEAD_SIZE, MODEL_LEN, TOKEN
 from vllm_ascend.attention.blocks.kernels.choice import choose_blocks
 from vllm_ascend.attention.blocks.kernels.index_inputs import store_index_key
 from vllm_ascend.kernels.layers.norm_rotary import norm_rotate_context, split_norm_rotate
-from vllm_ascend.ops.vision import GridAngles
+from vllm_ascend.kernels.layers.rotary import rotate
 
 BLOCKS = 1 << 18
 HEADS, INDEX_HEADS, ROTARY_DIM, KEPT_BLOCKS, DRAFT_LAYERS = 64, 4, 64, 16, 5
@@ -47,13 +47,9 @@ def launch_all() -> None:
     ranking = tensor(int32, TOKENS, 1, KEPT_BLOCKS * BLOCK_SIZE)
     choose_blocks(ranking, step.query_start_loc[1:], step.seq_lens, step.block_table)
 
-    angles = GridAngles(
-        positions=tensor(int64, 3, PATCHES),
-        cos_sin_cache=tensor(float32, 256, TOWER_ROTARY_DIM),
-        axes=tensor(float32, TOWER_ROTARY_DIM // 2),
-        head_size=TOWER_HEAD_SIZE,
-        is_neox=True,
-    )
+    places = tensor(int64, 3, PATCHES)
+    angles, axes = tensor(float32, 256, TOWER_ROTARY_DIM), tensor(float32, TOWER_ROTARY_DIM // 2)
     for tp_size, dtype in ((1, bfloat16), (4, bfloat16), (8, bfloat16), (4, float32)):
         qkv = tensor(dtype, PATCHES, 3 * TOWER_HEADS // tp_size * TOWER_HEAD_SIZE)
-        angles.rotate(*qkv.chunk(3, dim=-1)[:2])
+        query, key, _ = qkv.chunk(3, dim=-1)
+        rotate(places, query, key, angles, TOWER_HEAD_SIZE, is_neox=True, axes=axes)
