@@ -87,6 +87,7 @@ def prefilled_tokens(server):
 
 
 def assert_serves(cluster, client, seed):
+    """Returns how many tokens each prefill server computed."""
     prompts = random_prompts([200, 40, 129, 7], seed=seed)
     before = [prefilled_tokens(server) for server in (cluster.decoder, *cluster.prefillers)]
     options = {"model": "tiny", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -105,7 +106,8 @@ def assert_serves(cluster, client, seed):
 
     after = [prefilled_tokens(server) for server in (cluster.decoder, *cluster.prefillers)]
     on_decoder, *on_prefillers = (new - old for old, new in zip(before, after, strict=True))
-    assert on_decoder == 6 and all(on_prefillers)
+    assert on_decoder == 6
+    return on_prefillers
 
 
 @pytest.mark.parametrize("protocol", ["mooncake", "nixl"])
@@ -117,16 +119,19 @@ def test_behind_vllms_router(cluster, protocol):
     for rank, server in enumerate(cluster.prefillers):
         command += ["--prefill", server.url, str(KV_PORT + rank)]
     with cluster.behind(*command) as client:
-        assert_serves(cluster, client, seed=len(protocol))
+        assert all(assert_serves(cluster, client, seed=len(protocol)))
 
 
 @pytest.mark.skipif(not OFFICIAL_PROXY, reason="set OFFICIAL_PROXY to the official plugin's script")
-def test_behind_the_official_proxy(cluster):
-    command = [sys.executable, OFFICIAL_PROXY, "--prefiller-ports", "7100", "7101"]
+@pytest.mark.parametrize("first", [0, 1])
+def test_behind_the_official_proxy(cluster, first):
+    """While no prefill server is busy, it picks the first in its list."""
+    ports = map(str, (7100 + first, 7101 - first))
+    command = [sys.executable, OFFICIAL_PROXY, "--prefiller-ports", *ports]
     command += ["--prefiller-hosts", cluster.first.address, cluster.first.address]
     command += ["--decoder-hosts", cluster.second.address, "--decoder-ports", "8000"]
     with cluster.behind(*command, health="/healthcheck") as client:
-        assert_serves(cluster, client, seed=1)
+        assert assert_serves(cluster, client, seed=first)[first]
 
 
 def test_a_client_is_told_what_went_wrong(cluster):
