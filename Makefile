@@ -60,7 +60,7 @@ lint: install
 lint-delivery: install $(LINTERS) $(PROMTOOL) $(LWS_CRD)
 	PATH="$(abspath $(LINTERS))/bin:$$PATH" actionlint
 	$(LINTERS)/bin/shellcheck --external-sources docker/*.sh docker/cxx20/bisheng vllm_ascend/patches/*.sh \
-		tools/kernel_check/stand_ins/* .ci/run
+		$(filter-out %.py %/__pycache__,$(wildcard tools/kernel_check/stand_ins/*)) .ci/run
 	for file in Dockerfile Dockerfile.a3; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
 	$(BIN)/uv tool run kubernetes-validate==1.37.0 --strict \
 		deploy/kubernetes.yaml deploy/two-nodes.yaml deploy/disaggregated.yaml
