@@ -301,7 +301,8 @@ def start_recording(worker):
 def counts_of_events(worker):
     """A replay names the tasks of its graph."""
     counts = collections.Counter(event.kind for event in worker.events)
-    counts["wait"] = worker.num_reads  # Not the outputs' thread, whose last may be yet to come.
+    # Not the waits of the outputs' thread, whose last may be yet to come.
+    counts["wait"] = probe.reads_in_steps(worker)
     counts["tasks"] = sum(len(event.details.get("tasks", ())) for event in worker.events)
     return counts
 
@@ -316,7 +317,7 @@ def test_an_ordinary_step_has_no_further_read_or_task_update(checkpoints):
         settings = options(window_size=1000, step_interval=3000) | changes
         with Engine(target, speculative_config=speculation, **TP2, **settings) as engine:
             engine.on_workers(start_recording)
-            engine.on_workers(probe.watch_reads)
+            engine.on_workers(probe.watch_step_costs)
             engine.tokens(PROMPTS[:1], greedy(20))
             return engine.on_workers(counts_of_events)[0]
 

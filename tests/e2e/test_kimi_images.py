@@ -17,7 +17,7 @@ from tests.support.media import part, picture, png
 from tests.support.moonvit import Scene
 from tests.support.noise import MOST_EXCESS, Judge
 from tests.support.planning import Deployment, run_plan
-from tests.support.reference import assert_greedy
+from tests.support.reference import Answer, assert_greedy
 from tools.server import serve
 
 NIGHTLY = pytest.mark.nightly
@@ -107,8 +107,10 @@ def test_k25_with_the_towers_mlps_in_int8_as_modelslim_saves_them(checkpoints):
             layer.register_forward_pre_hook(lambda _, inputs: quantised.fake_rows(inputs[0]))
     with Engine(target, dtype="bfloat16", enforce_eager=True, tokenizer_mode="hf") as engine:
         scenes = scenes_for(checkpoints, target)[1:3]
-        answers = engine.tokens([scene.request for scene in scenes], greedy(24))
-    for scene, answer in zip(scenes, answers, strict=True):
+        outputs = engine.generate([scene.request for scene in scenes], greedy(24))
+    for scene, output in zip(scenes, outputs, strict=True):
+        assert output.prompt_token_ids == scene.prompt
+        answer = Answer.of_output(output)
         judge = Judge(checkpoints.models[target], torch.bfloat16, scene.seen_by)
         assert judge.logprob_excess([scene.prompt], [answer]) <= MOST_EXCESS
 

@@ -1,8 +1,5 @@
 """Engines whose small steps reach the experts by MC2, and whose large ones are gathered."""
 
-import collections
-import threading
-
 import pytest
 
 from tests.support import latent, probe, quantised, routed
@@ -150,40 +147,10 @@ def test_only_real_rows_reach_the_experts(served, lengths):
     assert reached == rows * target.config.num_experts_per_tok
 
 
-def watch_step_costs(worker):
-    """vLLM also awaits outputs between steps and on a second thread, as it does on CUDA."""
-    from vllm_ascend.sim import trace
-
-    runner, note = worker.model_runner, trace.note
-    worker.step_costs = []
-    in_a_step = threading.local()
-
-    def noting(kind, *args, **details):
-        if getattr(in_a_step, "is_set", False):
-            worker.step_costs[-1][kind] += 1
-        note(kind, *args, **details)
-
-    def counted(method, starts_a_step):
-        def counting(*args, **kwargs):
-            if starts_a_step:
-                worker.step_costs.append(collections.Counter())
-            in_a_step.is_set = True
-            try:
-                return method(*args, **kwargs)
-            finally:
-                in_a_step.is_set = False
-
-        return counting
-
-    trace.note = noting
-    runner.execute_model = counted(runner.execute_model, starts_a_step=True)
-    runner.sample_tokens = counted(runner.sample_tokens, starts_a_step=False)
-
-
 def test_a_step_reads_and_updates_no_more_than_on_one_card(served):
     """There it reads once, and updates each call of attention."""
     engine, target, _ = served
-    engine.on_workers(watch_step_costs)
+    engine.on_workers(probe.watch_step_costs)
     # An idle rank drafts outside the methods that are watched, so none is left idle.
     replicas = engine.on_workers(lambda worker: worker.parallel_config.data_parallel_size)[0]
     serve(served, [5, 37, 6, 9][:replicas], list(range(replicas)))

@@ -216,7 +216,7 @@ def assert_as_one_engine(servers, prompts, params, expected, reads=1, exact=EXAC
     decode.on_workers(probe.watch_dispatch)
     decode.on_workers(watch_prompt_tokens)
     if EXACT:
-        decode.on_workers(probe.watch_reads)
+        decode.on_workers(probe.watch_step_costs)
     outputs = servers.outputs(prompts, params, **ranks)
     answers = answers_in(outputs)
 
@@ -238,7 +238,7 @@ def assert_as_one_engine(servers, prompts, params, expected, reads=1, exact=EXAC
     modes = Counter(mode for mode, *_ in steps)
     assert modes["FULL"] and not modes["NONE"], steps
     if EXACT:
-        num_reads = sum(decode.on_workers(lambda worker: worker.num_reads))
+        num_reads = sum(decode.on_workers(probe.reads_in_steps))
         print(f"Reads: {num_reads} in {len(steps)} steps")
         assert num_reads <= reads * len(steps)
     needed = decode.on_workers(lambda worker: bytes_of_prompts(worker, lengths))

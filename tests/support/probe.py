@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import threading
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -126,25 +127,36 @@ def captured_and_planned(worker):
     return [(rows_of(target), rows_of(draft)) for target, draft in (captured, planned)]
 
 
-def watch_reads(worker):
-    """Counts the times that the model's thread waits for the device within a step."""
+def watch_step_costs(worker):
+    """Counts each step's events by kind, on the model's thread.
+
+    vLLM also awaits outputs between steps and on a second thread, as it does on CUDA.
+    """
     from tools.bench.workload import watching
     from vllm_ascend.sim import trace
 
     note = trace.note
     stepping = []
-    worker.num_reads = 0
+    worker.step_costs = []
 
     def counting(kind, *args, **details):
-        if kind == "wait" and threading.get_ident() in stepping:
-            worker.num_reads += 1
+        if threading.get_ident() in stepping:
+            worker.step_costs[-1][kind] += 1
         note(kind, *args, **details)
 
-    def enter():
+    def resume():
         stepping.append(threading.get_ident())
 
+    def begin():
+        worker.step_costs.append(Counter())
+        resume()
+
     trace.note = counting
-    worker.read_watches = contextlib.ExitStack()
-    for method in ("execute_model", "sample_tokens"):
+    worker.step_watches = contextlib.ExitStack()
+    for method, enter in (("execute_model", begin), ("sample_tokens", resume)):
         watch = watching(worker.model_runner, method, enter, lambda _: stepping.pop())
-        worker.read_watches.enter_context(watch)
+        worker.step_watches.enter_context(watch)
+
+
+def reads_in_steps(worker):
+    return sum(step["wait"] for step in worker.step_costs)
