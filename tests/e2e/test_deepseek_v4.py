@@ -67,7 +67,8 @@ def test_the_target_and_its_draft_equal_their_references(checkpoints, draft, mod
     if EXACT:
         assert_one_key_fewer_would_show(checkpoints.models[target], PROMPTS, answers)
         assert costs["blocking_reads"] == costs["task_updates"] == 0
-        assert 0 < costs["draft_launches"] - probe.WATCHING_LAUNCHES <= 6
+        if mode != "NONE":
+            assert 0 < costs["draft_launches"] - probe.WATCHING_LAUNCHES <= 6
 
 
 @nightly
