@@ -27,8 +27,10 @@ def swiglu_of(x: Tensor) -> Tensor:
 
 
 def product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """Accumulates in int32, as the cube units do."""
-    return torch._int_mm(rows.contiguous(), matrix)
+    """The cube units' sums in int32. fp64 holds them exactly, and is quicker for many rows."""
+    if len(rows) <= 4:
+        return torch._int_mm(rows.contiguous(), matrix)
+    return (rows.double() @ matrix.double()).int()
 
 
 def scale_in_bits(scale: Tensor) -> Tensor:

@@ -100,7 +100,8 @@ def multiply_groups(rows: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
     require(ends[-1] <= len(rows), "the groups fit the rows")
     result = rows.new_full((len(rows), experts.shape[2]), torch.nan)
     for start, end, matrix in zip([0, *ends], ends, experts, strict=False):
-        result[start:end] = rows[start:end].float() @ matrix.float()
+        if end > start:
+            result[start:end] = rows[start:end].float() @ matrix.float()
     return result
 
 
