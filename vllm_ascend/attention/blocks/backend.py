@@ -33,7 +33,7 @@ class BlockSparseMetadata(FusedMetadata):
 
         vLLM puts prompts after decodes, so a short prompt is usually not among them.
         """
-        query_ends, kv_lens, _ = self.arguments(None).values()
+        query_ends, kv_lens, _ = self.real_requests()
         (too_long,) = np.nonzero(np.array(kv_lens) > self.num_blocks * BLOCK_SIZE)
         if not len(too_long):
             return 0, 0
@@ -42,13 +42,8 @@ class BlockSparseMetadata(FusedMetadata):
     @functools.cached_property
     def short_arguments(self) -> dict[str, Any]:
         """The operator's arguments for the other requests, which keep all their keys."""
-        query_ends, kv_lens, block_table = self.arguments(None).values()
-        num_long, long_rows = self.long_requests
-        return {
-            "actual_seq_lengths": [end - long_rows for end in query_ends[num_long:]],
-            "actual_seq_lengths_kv": kv_lens[num_long:],
-            "block_table": block_table[num_long:],
-        }
+        num_long, _ = self.long_requests
+        return self.real_requests().part(num_long).arguments()
 
     def row_arguments(self, rows: range) -> dict[str, Any]:
         """Its lengths for rows as requests. Padding gets one key, so that its output is finite."""
@@ -64,7 +59,7 @@ class BlockSparseMetadata(FusedMetadata):
 
     @functools.cached_property
     def _row_lens(self) -> list[int]:
-        query_ends, kv_lens, _ = self.arguments(None).values()
+        query_ends, kv_lens, _ = self.real_requests()
         shifts = np.repeat(np.subtract(kv_lens, query_ends), np.diff(query_ends, prepend=0))
         # A dummy request may have more rows than the model has positions.
         positions = (np.arange(query_ends[-1]) + shifts).clip(min=0)
@@ -142,7 +137,7 @@ class BlockSparseAttentionImpl(FusedAttention):
                 **self._options(causal=True, one_row_each=True),
                 **metadata.row_arguments(rows),
             )
-        real_rows = metadata.arguments(None)["actual_seq_lengths"][-1]
+        real_rows = metadata.real_requests().num_rows
         if long_rows < real_rows:
             part = slice(long_rows, real_rows)
             options = self._options(causal=True, one_row_each=metadata.one_row_each)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -90,21 +90,52 @@ def capture_attention(
     graph.add_task(launch, update, arguments, source)
 
 
+class Requests(NamedTuple):
+    """Those of one call to the operator."""
+
+    query_ends: list[int]
+    kv_lens: list[int]
+    block_table: Tensor
+
+    @classmethod
+    def fitted(
+        cls,
+        batch_lengths: lengths.Lengths,
+        block_table: Tensor,
+        num_rows: int | None,
+        tokens_per_block: int = BLOCK_SIZE,
+    ) -> "Requests":
+        """A batch's real requests, and fillers up to `num_rows` if that is given."""
+        table_rows, max_blocks = block_table.shape
+        query_ends, kv_lens = fit_to_rows(
+            *batch_lengths(), num_rows, table_rows, capacity=max_blocks * tokens_per_block
+        )
+        if len(query_ends) != table_rows:
+            block_table = block_table[: len(query_ends)]
+        return cls(query_ends, kv_lens, block_table)
+
+    @property
+    def num_rows(self) -> int:
+        return self.query_ends[-1]
+
+    def part(self, first: int, last: int | None = None) -> "Requests":
+        """Some of them, for a call whose query starts at their first row."""
+        first_row = self.query_ends[first - 1] if first else 0
+        query_ends = [end - first_row for end in self.query_ends[first:last]]
+        return Requests(query_ends, self.kv_lens[first:last], self.block_table[first:last])
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "actual_seq_lengths": self.query_ends,
+            "actual_seq_lengths_kv": self.kv_lens,
+            "block_table": self.block_table,
+        }
+
+
 def _fitted_arguments(
     batch_lengths: lengths.Lengths, block_table: Tensor, num_rows: int | None
 ) -> dict[str, Any]:
-    table_rows, max_blocks = block_table.shape
-    query_ends, kv_lens = batch_lengths()
-    query_ends, kv_lens = fit_to_rows(
-        query_ends, kv_lens, num_rows, table_rows, capacity=max_blocks * BLOCK_SIZE
-    )
-    if len(query_ends) != table_rows:
-        block_table = block_table[: len(query_ends)]
-    return {
-        "actual_seq_lengths": query_ends,
-        "actual_seq_lengths_kv": kv_lens,
-        "block_table": block_table,
-    }
+    return Requests.fitted(batch_lengths, block_table, num_rows).arguments()
 
 
 @dataclass
@@ -130,6 +161,9 @@ class FusedMetadata(AttentionMetadata):
         self.lengths = functools.partial(source, self.common, self.num_draft_passes)
         self._shared.clear()
 
+    def real_requests(self) -> Requests:
+        return self.once("real", lambda: Requests.fitted(self.lengths, self.block_table, None))
+
     def arguments(self, num_rows: int | None) -> dict[str, Any]:
         """The operator's arguments that change from step to step."""
         return self.once(
@@ -143,14 +177,13 @@ class FusedMetadata(AttentionMetadata):
         """
 
         def make() -> dict[str, Any]:
-            real = self.arguments(None)
-            query_ends, kv_lens, _ = real.values()
-            if not 0 < num_rows - query_ends[-1] <= BLOCK_SIZE:
-                return real
+            real = self.real_requests()
+            if not 0 < num_rows - real.num_rows <= BLOCK_SIZE:
+                return real.arguments()
             # A filler could turn CANN away from its kernels for decodes.
-            if self.one_row_each or may_split_keys(query_ends, kv_lens):
-                return real
-            with_null_row = F.pad(real["block_table"], (0, 0, 0, 1))
+            if self.one_row_each or may_split_keys(real.query_ends, real.kv_lens):
+                return real.arguments()
+            with_null_row = F.pad(real.block_table, (0, 0, 0, 1))
             return _fitted_arguments(self.lengths, with_null_row, num_rows)
 
         return self.once(("eager", num_rows), make)

@@ -14,6 +14,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend.attention.backend import BAND, CAUSAL
 from vllm_ascend.attention.dense import fused
+from vllm_ascend.attention.dense.fused import Requests
 from vllm_ascend.attention.latent import expanded
 from vllm_ascend.attention.latent.base import LatentAttention, LatentWeights, PlaneBackend, per_head
 from vllm_ascend.attention.latent.limits import MAX_ROWS
@@ -25,20 +26,15 @@ from vllm_ascend.graph.acl_graph import AclGraph, weak_ref
 class LatentMetadata(fused.FusedMetadata):
     token_budget: int = 0
 
-    def parts(self, expands: bool) -> tuple[dict[str, Any], list[expanded.Group]]:
-        """Outside a graph: the absorbed call's lengths, and the long prefills after its rows."""
+    def parts(self, expands: bool) -> tuple[Requests | None, list[expanded.Group]]:
+        """Outside a graph: the absorbed call's requests, and the long prefills after its rows."""
         return self.once("parts", lambda: self._split(expands))
-
-    def _requests(self) -> tuple[list[int], list[int], Tensor]:
-        """The query ends, KV lengths and block table of the real requests."""
-        query_ends, kv_lens, block_table = self.arguments(None).values()
-        return query_ends, kv_lens, block_table
 
     def _locate(self, block_table: Tensor, runs: list[expanded.Run]) -> expanded.Keys:
         return expanded.locate(block_table, runs)
 
-    def _split(self, expands: bool) -> tuple[dict[str, Any], list[expanded.Group]]:
-        query_ends, kv_lens, block_table = self._requests()
+    def _split(self, expands: bool) -> tuple[Requests | None, list[expanded.Group]]:
+        query_ends, kv_lens, block_table = self.real_requests()
         starts = [0, *query_ends]
         num_short = len(query_ends)
         # vLLM sorts requests by their rows. Only a dummy has more of them than keys.
@@ -53,14 +49,12 @@ class LatentMetadata(fused.FusedMetadata):
             self.token_budget,
             locate=lambda runs: self._locate(block_table[num_short:], runs),
         )
-        absorbed = {}
+        absorbed = None
         if num_short:
             absorbed = self._in_pieces(starts[: num_short + 1], kv_lens, block_table)
         return absorbed, long_prefills
 
-    def _in_pieces(
-        self, starts: list[int], kv_lens: list[int], block_table: Tensor
-    ) -> dict[str, Any]:
+    def _in_pieces(self, starts: list[int], kv_lens: list[int], block_table: Tensor) -> Requests:
         """A longer request becomes several, each with the keys up to its own last row."""
         piece_ends = []
         piece_kv_lens = []
@@ -77,11 +71,7 @@ class LatentMetadata(fused.FusedMetadata):
         else:
             indices = async_tensor_h2d(owners, block_table.device, torch.int32)
             block_table = block_table.index_select(0, indices)
-        return {
-            "actual_seq_lengths": piece_ends,
-            "actual_seq_lengths_kv": piece_kv_lens,
-            "block_table": block_table,
-        }
+        return Requests(piece_ends, piece_kv_lens, block_table)
 
 
 # Returns the metadata of the step that is running.
@@ -136,12 +126,12 @@ class FusedLatentAttention(LatentAttention):
         self, layer: LatentWeights, q_nope: Tensor, q_pe: Tensor, metadata: LatentMetadata
     ) -> Tensor:
         if AclGraph.capturing is not None:
-            return self._absorbed(layer, q_nope, q_pe, metadata, {})
-        lengths, groups = metadata.parts(self.expands)
+            return self._absorbed(layer, q_nope, q_pe, metadata, None)
+        requests, groups = metadata.parts(self.expands)
         parts = []
-        if lengths:
-            rows = lengths["actual_seq_lengths"][-1]
-            parts.append(self._absorbed(layer, q_nope[:rows], q_pe[:rows], metadata, lengths))
+        if requests is not None:
+            rows = requests.num_rows
+            parts.append(self._absorbed(layer, q_nope[:rows], q_pe[:rows], metadata, requests))
         for group in groups:
             parts.append(self._expanded(layer, q_nope, q_pe, group))
         spare_rows = len(q_nope) - sum(map(len, parts))
@@ -181,11 +171,11 @@ class FusedLatentAttention(LatentAttention):
         metadata = get_metadata()
         if metadata is None:  # vLLM may capture the pieces without any.
             return
-        lengths, groups = metadata.parts(self.expands)
-        if lengths:
-            rows = lengths["actual_seq_lengths"][-1]
+        requests, groups = metadata.parts(self.expands)
+        if requests is not None:
+            rows = requests.num_rows
             self._attend_to_latents(
-                layer, ql_nope[:rows], q_pe[:rows], metadata, lengths, absorbed_output[:rows]
+                layer, ql_nope[:rows], q_pe[:rows], metadata, requests, absorbed_output[:rows]
             )
         for group in groups:
             assert expanded_output is not None
@@ -204,11 +194,11 @@ class FusedLatentAttention(LatentAttention):
         q_nope: Tensor,
         q_pe: Tensor,
         metadata: LatentMetadata,
-        lengths: dict[str, Any],
+        requests: Requests | None,
     ) -> Tensor:
         ql_nope = per_head(q_nope, layer.key_up)
         attn_output = torch.empty_like(ql_nope)
-        self._attend_to_latents(layer, ql_nope, q_pe, metadata, lengths, attn_output)
+        self._attend_to_latents(layer, ql_nope, q_pe, metadata, requests, attn_output)
         return per_head(attn_output, layer.value_up)
 
     def _attend_to_latents(
@@ -217,7 +207,7 @@ class FusedLatentAttention(LatentAttention):
         ql_nope: Tensor,
         q_pe: Tensor,
         metadata: LatentMetadata,
-        lengths: dict[str, Any],
+        requests: Requests | None,
         attn_output: Tensor,
     ) -> None:
         masking: dict[str, Any] = {}
@@ -227,7 +217,7 @@ class FusedLatentAttention(LatentAttention):
             masking.update(pre_tokens=before, next_tokens=after)
         elif metadata.causal and not metadata.one_row_each:
             masking.update(sparse_mode=CAUSAL, atten_mask=self._mask)
-        self._call_operator(layer, ql_nope, q_pe, metadata, lengths, attn_output, **masking)
+        self._call_operator(layer, ql_nope, q_pe, metadata, requests, attn_output, **masking)
 
     def _call_operator(
         self,
@@ -235,11 +225,12 @@ class FusedLatentAttention(LatentAttention):
         ql_nope: Tensor,
         q_pe: Tensor,
         metadata: LatentMetadata,
-        lengths: dict[str, Any],
+        requests: Requests | None,
         attn_output: Tensor,
         lse: Tensor | None = None,
         **options: Any,
     ) -> None:
+        """A graph is given no `requests`, since each replay takes them from its own metadata."""
         kv_c_cache, k_pe_cache = map(_operator_view, layer.planes)
         inputs = ql_nope, kv_c_cache, kv_c_cache  # A key's latent is its value too.
         options |= {
@@ -256,7 +247,9 @@ class FusedLatentAttention(LatentAttention):
             options["query_rope"] = weak_ref(q_pe)
             metadata.capture(graph, inputs, options, attn_output, lse)
         else:
-            fused.fused_attention(*inputs, attn_output, lse, query_rope=q_pe, **options, **lengths)
+            assert requests is not None
+            options |= requests.arguments()
+            fused.fused_attention(*inputs, attn_output, lse, query_rope=q_pe, **options)
 
 
 class FusedLatentBackend(PlaneBackend):

@@ -12,6 +12,7 @@ mask, to the keys that a request's first row sees, and a kernel adds each row's 
 import bisect
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dcp_group
 
+from vllm_ascend.attention.dense.fused import Requests
 from vllm_ascend.attention.latent import expanded, shard_kernels
 from vllm_ascend.attention.latent.base import LatentWeights
 from vllm_ascend.attention.latent.fused import (
@@ -33,7 +35,6 @@ from vllm_ascend.attention.latent.fused import (
 from vllm_ascend.attention.latent.limits import LATENT_SIZE, MAX_ROWS, ROPE_SIZE
 from vllm_ascend.attention.latent.shards import Shards, shard_group
 from vllm_ascend.attention.lengths import DraftPassLengths, Lengths
-from vllm_ascend.attention.lengths.padding import fit_to_rows
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
 
@@ -108,39 +109,35 @@ class ShardedMetadata(LatentMetadata):
         self.lengths = functools.partial(_operator_lengths, self.lengths, self.shards, self.causal)
 
     @override
-    def _requests(self) -> tuple[list[int], list[int], Tensor]:
-        table_rows, max_blocks = self.block_table.shape
-        capacity = max_blocks * BLOCK_SIZE * self.shards.size
-        query_ends, kv_lens = self._whole_lengths()
-        query_ends, kv_lens = fit_to_rows(query_ends, kv_lens, None, table_rows, capacity)
-        return query_ends, kv_lens, self.block_table[: len(query_ends)]
+    def real_requests(self) -> Requests:
+        """With their whole lengths, of which each block in the table holds a share."""
+        tokens_per_block = BLOCK_SIZE * self.shards.size
+        return Requests.fitted(self._whole_lengths, self.block_table, None, tokens_per_block)
 
     @override
     def _locate(self, block_table: Tensor, runs: list[expanded.Run]) -> expanded.Keys:
         return _locate_in_shards(self.shards, block_table, runs)
 
-    def calls(self, pieces: dict[str, Any]) -> list[tuple[slice, dict[str, Any]]]:
-        """Outside a graph: the rows and lengths of each call for `parts`' absorbed pieces.
+    def calls(self, pieces: Requests | None) -> Sequence[tuple[slice, Requests | None]]:
+        """The rows and requests of each call for `parts`' absorbed pieces. A graph makes one call.
 
         A row is `shards.size` times as wide here, so a call takes that share of the token budget.
         """
+        if pieces is None:
+            return [(slice(None), None)]
         return self.once("calls", lambda: self._share_out(pieces))
 
-    def _share_out(self, pieces: dict[str, Any]) -> list[tuple[slice, dict[str, Any]]]:
-        query_ends, whole_lens, block_table = pieces.values()
-        kv_lens = _operator_lens(query_ends, whole_lens, self.shards, self.causal)
+    def _share_out(self, pieces: Requests) -> list[tuple[slice, Requests]]:
+        query_ends = pieces.query_ends
+        kv_lens = _operator_lens(query_ends, pieces.kv_lens, self.shards, self.causal)
+        on_shard = pieces._replace(kv_lens=kv_lens)
         max_rows = max(self.token_budget // self.shards.size, MAX_ROWS)
         calls = []
         first = 0
         first_row = 0
         while first < len(query_ends):
             last = bisect.bisect_right(query_ends, first_row + max_rows)
-            lengths = {
-                "actual_seq_lengths": [end - first_row for end in query_ends[first:last]],
-                "actual_seq_lengths_kv": kv_lens[first:last],
-                "block_table": block_table[first:last],
-            }
-            calls.append((slice(first_row, query_ends[last - 1]), lengths))
+            calls.append((slice(first_row, query_ends[last - 1]), on_shard.part(first, last)))
             first = last
             first_row = query_ends[last - 1]
         return calls
@@ -203,16 +200,15 @@ class ShardedLatentAttention(FusedLatentAttention):
         ql_nope: Tensor,
         q_pe: Tensor,
         metadata: LatentMetadata,
-        lengths: dict[str, Any],
+        requests: Requests | None,
         attn_output: Tensor,
     ) -> None:
         assert isinstance(metadata, ShardedMetadata)
         spans = metadata.later_keys(len(ql_nope))
-        calls = [(slice(None), lengths)] if AclGraph.capturing else metadata.calls(lengths)
-        for rows, call_lengths in calls:
+        for rows, call_requests in metadata.calls(requests):
             gathered_nope, gathered_pe = self._gather_queries(ql_nope[rows], q_pe[rows])
             parcels = self.attend_to_shard(
-                layer, gathered_nope, gathered_pe, metadata, call_lengths, spans[:, rows]
+                layer, gathered_nope, gathered_pe, metadata, call_requests, spans[:, rows]
             )
             shard_kernels.merge_parcels(self._exchange(parcels), self.num_heads, attn_output[rows])
 
@@ -233,14 +229,14 @@ class ShardedLatentAttention(FusedLatentAttention):
         ql_nope: Tensor,
         q_pe: Tensor,
         metadata: ShardedMetadata,
-        lengths: dict[str, Any],
+        requests: Requests | None,
         spans: Tensor,
     ) -> Tensor:
         """Every rank's heads attend to this rank's keys. Returns the parcels for those ranks."""
         attn_output = torch.empty_like(ql_nope)
         lse = ql_nope.new_empty(*ql_nope.shape[:2], 1, dtype=torch.float32)
         self._call_operator(
-            layer, ql_nope, q_pe, metadata, lengths, attn_output, lse, softmax_lse_flag=True
+            layer, ql_nope, q_pe, metadata, requests, attn_output, lse, softmax_lse_flag=True
         )
         return shard_kernels.pack_parcels(
             ql_nope,

@@ -37,7 +37,6 @@ class ShardedLayer(LatentLayer):
 
     ranks: int = 2
     interleave: int = 1
-    causal: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,14 +84,12 @@ class ShardedLayer(LatentLayer):
     def _parcels(self, rank: Any, ql_nope: Tensor, q_pe: Tensor) -> Tensor:
         metadata = rank.latest
         spans = metadata.later_keys(len(ql_nope))
-        calls: list[tuple[slice, dict[str, Any]]] = [(slice(None), {})]
-        if not AclGraph.capturing:
-            calls = metadata.calls(metadata.parts(expands=False)[0])
+        pieces = None if AclGraph.capturing else metadata.parts(expands=False)[0]
         parcels = [
             self.sharded.attend_to_shard(
-                rank, ql_nope[rows], q_pe[rows], metadata, lengths, spans[:, rows]
+                rank, ql_nope[rows], q_pe[rows], metadata, requests, spans[:, rows]
             )
-            for rows, lengths in calls
+            for rows, requests in metadata.calls(pieces)
         ]
         return torch.cat(parcels, dim=1)
 
@@ -107,18 +104,6 @@ class ShardedLayer(LatentLayer):
             shard_kernels.merge_parcels(received, self.sharded.num_heads, output)
             outputs.append(output[:, : self.sharded.num_heads])
         return per_head(torch.cat(outputs, dim=1), self.value_up)
-
-    @override
-    def reference(self, query: Tensor, requests: Requests, chosen: Tensor | None = None) -> Tensor:
-        if self.causal:
-            return super().reference(query, requests)
-        outputs: list[Tensor] = []
-        for request, (rows, length) in enumerate(requests):
-            # Each row is alone at the end of its request, and the earlier requests have no rows.
-            alone = [(0, 1)] * request + [(1, length)]
-            for _ in range(rows):
-                outputs.append(super().reference(query[len(outputs) :], alone))
-        return torch.cat(outputs)
 
 
 # Some ranks hold none of a request's keys, or none that its first row sees.
