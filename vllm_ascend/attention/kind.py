@@ -6,7 +6,7 @@ which needs no weights.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig
@@ -94,6 +94,13 @@ class AttentionKind(ABC):
                     layers[name] = replace(layer, manager_config=FullAttentionManager.config())
             unify_hybrid_kv_cache_specs(layers)
         return as_vllm_does(layers)
+
+
+def refuse_flags(family: str, flags: Mapping[str, object]) -> Iterator[str]:
+    """For a kind's `refusals`. `flags` says whether each was given."""
+    for flag, is_given in flags.items():
+        if is_given:
+            yield f"{flag} is not supported for {family} on Ascend. Remove it."
 
 
 class AscendLayer:

@@ -6,7 +6,7 @@ from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
 
 from vllm_ascend.attention.biased import limits
 from vllm_ascend.attention.dense.kind import flash_flag
-from vllm_ascend.attention.kind import AttentionKind
+from vllm_ascend.attention.kind import AttentionKind, refuse_flags
 from vllm_ascend.device.chips import BLOCK_SIZE
 
 # transformers computes the model as if config.json said this, and so do we.
@@ -68,9 +68,7 @@ class BiasedKind(AttentionKind):
             "cudagraph_mode FULL": config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL,
             "enable_adaptive_verification": spec is not None and spec.enable_adaptive_verification,
         }
-        for flag, is_given in flags.items():
-            if is_given:
-                yield f"{flag} is not supported for Inkling on Ascend. Remove it."
+        yield from refuse_flags("Inkling", flags)
         if spec is None:
             return
         if spec.uses_target_hidden_states and spec.method != "mtp":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_ascend.attention.dense.kind import flash_flag
-from vllm_ascend.attention.kind import AttentionKind
+from vllm_ascend.attention.kind import AttentionKind, refuse_flags
 from vllm_ascend.attention.latent.limits import INDEX_SIZE, INDEXER_WORKSPACE_BYTES, MAX_SELECTED
 from vllm_ascend.device.chips import BLOCK_SIZE
 
@@ -49,9 +49,7 @@ class BlockSparseKind(AttentionKind):
             "--model-impl transformers": model.using_transformers_backend(),
             f"{flash_flag(config)} FLASH_ATTN": flash_flag(config),
         }
-        for flag, is_given in flags.items():
-            if is_given:
-                yield f"{flag} is not supported for MiniMax-M3 on Ascend. Remove it."
+        yield from refuse_flags("MiniMax-M3", flags)
 
     def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
         return [INDEXER_WORKSPACE_BYTES]

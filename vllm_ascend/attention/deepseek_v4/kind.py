@@ -7,7 +7,7 @@ from vllm.distributed.utils import get_pp_indices
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from vllm_ascend.attention.deepseek_v4.groups import groups_of, sink_key_bytes
-from vllm_ascend.attention.kind import Grouping, LayerConfigs
+from vllm_ascend.attention.kind import Grouping, LayerConfigs, refuse_flags
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.kind import LatentOperatorsKind, compresses_keys
 
@@ -34,9 +34,7 @@ class CompressedKind(LatentOperatorsKind):
             "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
             "--model-impl transformers": model.using_transformers_backend(),
         }
-        for flag, is_given in flags.items():
-            if is_given:
-                yield f"{flag} is not supported for DeepSeek-V4 on Ascend. Remove it."
+        yield from refuse_flags("DeepSeek-V4", flags)
         yield from _draft_refusals(config)
 
     def sharded_sizes(self, model: ModelConfig) -> dict[str, int]:

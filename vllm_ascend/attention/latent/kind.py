@@ -93,6 +93,4 @@ class SparseKind(LatentOperatorsKind):
             yield str(error)
 
     def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
-        if config.cache_config.cache_dtype == INT8:
-            return [limits.INDEXER_WORKSPACE_BYTES, limits.INT8_SPARSE_WORKSPACE_BYTES]
-        return [limits.INDEXER_WORKSPACE_BYTES, limits.SPARSE_WORKSPACE_BYTES]
+        return limits.selection_workspaces(is_int8=config.cache_config.cache_dtype == INT8)

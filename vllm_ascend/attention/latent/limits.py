@@ -15,3 +15,9 @@ FUSED_GRAPH_WORKSPACE_BYTES = 250 << 20
 INDEXER_WORKSPACE_BYTES = 70 << 20
 SPARSE_WORKSPACE_BYTES = 100 << 20
 INT8_SPARSE_WORKSPACE_BYTES = 116 << 20  # kv_quant_sparse_flash_attention_tiling.cpp
+
+
+def selection_workspaces(is_int8: bool) -> list[int]:
+    """The indexer's, and then that of attention to the keys that it chose."""
+    attention = INT8_SPARSE_WORKSPACE_BYTES if is_int8 else SPARSE_WORKSPACE_BYTES
+    return [INDEXER_WORKSPACE_BYTES, attention]

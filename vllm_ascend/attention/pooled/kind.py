@@ -65,9 +65,7 @@ class PooledKind(AttentionKind):
         return limits.WORKSPACE_BYTES
 
     def graph_workspace_bytes(self, model: ModelConfig, config: VllmConfig) -> list[int]:
-        if config.cache_config.cache_dtype == INT8:
-            return [limits.INDEXER_WORKSPACE_BYTES, limits.INT8_SPARSE_WORKSPACE_BYTES]
-        return [limits.INDEXER_WORKSPACE_BYTES, limits.SPARSE_WORKSPACE_BYTES]
+        return limits.selection_workspaces(is_int8=config.cache_config.cache_dtype == INT8)
 
     def bytes_beside_block(self, groups: list[KVCacheGroup]) -> int:
         """The operator's rotary keys: zeros that all layers share, unless int8 rows hold them."""
