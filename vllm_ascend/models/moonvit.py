@@ -13,8 +13,9 @@ from vllm.model_executor.models.kimi_k25 import KimiK25ForConditionalGeneration
 from vllm.model_executor.models.utils import StageMissingLayer, maybe_prefix
 
 from vllm_ascend.checkpoints import description
+from vllm_ascend.models.encoder_warm_up import WarmsEncoder
 from vllm_ascend.models.moonvit_tower import ROTATION, vision_config_of
-from vllm_ascend.ops.vision import GridAngles, attend_within_frames, resample_grid
+from vllm_ascend.ops.vision import GridAngles, resample_grid, rotate_and_attend
 
 make_upstream_norm = upstream._make_vision_norm
 
@@ -31,17 +32,10 @@ class EncoderLayer(upstream.MoonViTEncoderLayer):
     def attention_qkvpacked(  # type: ignore[override]
         self, x: Tensor, cu_seqlens: Tensor, rope_freqs_cis: GridAngles, **unused: Any
     ) -> Tensor:
-        query, key, value = self.wqkv(x)[0].chunk(3, dim=-1)
-        query, key = rope_freqs_cis.rotate(query, key)
-        shape = len(x), -1, self.hidden_size_per_attention_head
-        attn_output = attend_within_frames(
-            query.view(shape),
-            key.view(shape),
-            value.view(shape),
-            cu_seqlens.tolist(),
-            self.attn.scale,
+        attn_output = rotate_and_attend(
+            self.wqkv(x)[0], rope_freqs_cis, cu_seqlens, self.attn.scale
         )
-        return self.wo(attn_output.flatten(1))[0]
+        return self.wo(attn_output)[0]
 
 
 def _make_norm(norm_type: str, hidden_dim: int) -> nn.Module:
@@ -78,14 +72,13 @@ class Projector(upstream.KimiK25MultiModalProjector):
         return embeddings if self.rot_proj is None else self.rot_proj(embeddings)
 
 
-class WithMoonVit(nn.Module):
+class WithMoonVit(WarmsEncoder):
     """A mixin that goes before vLLM's Kimi-K2.5 or K3."""
 
     def __init__(self, vllm_config: VllmConfig, prefix: str = "") -> None:
         model_config = vllm_config.model_config
         vision_config = vision_config_of(model_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._is_encoder_warm = False
         if isinstance(self.mm_projector, StageMissingLayer):
             return
         # vLLM's projector has no place for a rotation, and has had any int8 layer's scales cast.
@@ -98,14 +91,11 @@ class WithMoonVit(nn.Module):
             prefix=maybe_prefix(prefix, "mm_projector"),
         )
 
-    def embed_multimodal(self, **inputs: object) -> Any:
-        """The first call is the profile run's, whose one picture would warm up only one rank."""
-        if self.use_data_parallel and not self._is_encoder_warm:
-            encoder = self.vision_tower.encoder
-            norm_weight = encoder.final_layernorm.weight
-            encoder(norm_weight.new_zeros(4, len(norm_weight)), [[1, 2, 2]])
-            self._is_encoder_warm = True
-        return super().embed_multimodal(**inputs)
+    @override
+    def encode_one_token(self) -> None:
+        encoder = self.vision_tower.encoder
+        norm_weight = encoder.final_layernorm.weight
+        encoder(norm_weight.new_zeros(4, len(norm_weight)), [[1, 2, 2]])
 
     @property
     def device(self) -> torch.device:

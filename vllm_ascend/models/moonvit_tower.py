@@ -42,10 +42,6 @@ class MoonVitTower(Tower):
             )
 
     @override
-    def features_per_token(self) -> int:
-        return 1
-
-    @override
     def peak_bytes(self, num_tokens: int, tp_size: int) -> int:
         vision = self._vision
         width = vision.hidden_size

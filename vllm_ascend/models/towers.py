@@ -15,13 +15,13 @@ class Tower(ABC):
         # Whether each tensor-parallel rank has the whole tower, and takes some of the pictures.
         self.splits_pictures = model.get_multimodal_config().mm_encoder_tp_mode == "data"
 
-    @abstractmethod
     def causes(self) -> Iterator[str]:
         """Why this checkpoint's images cannot be served, in a sentence each."""
+        return iter(())
 
-    @abstractmethod
     def features_per_token(self) -> int:
         """How many vectors of the language model's width the tower gives for one token."""
+        return 1
 
     @abstractmethod
     def peak_bytes(self, num_tokens: int, tp_size: int) -> int:

@@ -131,6 +131,14 @@ class GridAngles(NamedTuple):
         return query, turned_key
 
 
+def rotate_and_attend(qkv: Tensor, angles: GridAngles, cu_seqlens: Tensor, scale: float) -> Tensor:
+    """From a fused projection's output to (patches, heads * head size)."""
+    query, key, value = qkv.chunk(3, dim=-1)
+    query, key = angles.rotate(query, key)
+    query, key, value = (each.view(len(qkv), -1, angles.head_size) for each in (query, key, value))
+    return attend_within_frames(query, key, value, cu_seqlens.tolist(), scale).flatten(1)
+
+
 def _angle_tables(
     positions: np.ndarray, frequencies: np.ndarray, axes: np.ndarray, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """vLLM's GLM-5.3-Flash, with our attention in place of the kernels of other devices."""
 
 import copy
-from typing import Any
 
 from torch import Tensor
 from typing_extensions import override
@@ -15,6 +14,7 @@ from vllm_ascend.attention.recurrent.kda import load_merged
 from vllm_ascend.checkpoints import Weights, set_defaults
 from vllm_ascend.checkpoints.description import ROTATED_NORM
 from vllm_ascend.models.deepseek import V3_ROUTING
+from vllm_ascend.models.encoder_warm_up import WarmsEncoder
 from vllm_ascend.models.glm5_next.attention import GlmKda, GlmSparseAttention
 from vllm_ascend.models.glm5_next.vision import DummyImages, ImageInfo
 from vllm_ascend.ops import hyper_connections  # noqa: F401
@@ -58,7 +58,7 @@ vars(upstream).update(
 @MULTIMODAL_REGISTRY.register_processor(
     Glm4vMultiModalProcessor, info=ImageInfo, dummy_inputs=DummyImages
 )
-class AscendGlm5Next(upstream.Glm5NextForConditionalGeneration):
+class AscendGlm5Next(WarmsEncoder, upstream.Glm5NextForConditionalGeneration):
     hf_to_vllm_mapper = (
         upstream.Glm5NextForConditionalGeneration.hf_to_vllm_mapper | MODELSLIM_NAMES
     )
@@ -74,16 +74,11 @@ class AscendGlm5Next(upstream.Glm5NextForConditionalGeneration):
             )
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._keys_to_ignore_on_load_unexpected = [f"^{ROTATED_NORM}$"]
-        self._is_encoder_warm = False
 
     @override
-    def embed_multimodal(self, **inputs: object) -> Any:
-        """The first call is the profile run's, whose one picture would warm up only one rank."""
-        if self.use_data_parallel and not self._is_encoder_warm:
-            weight, side = self.visual.patch_embed.proj.weight, self.visual.spatial_merge_size
-            self.visual(weight.new_zeros(side**2, weight[0].numel()), [[1, side, side]])
-            self._is_encoder_warm = True
-        return super().embed_multimodal(**inputs)
+    def encode_one_token(self) -> None:
+        weight, side = self.visual.patch_embed.proj.weight, self.visual.spatial_merge_size
+        self.visual(weight.new_zeros(side**2, weight[0].numel()), [[1, side, side]])
 
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
         """vLLM's batch_shard.py looks for this method."""

@@ -22,10 +22,6 @@ class GlmTower(Tower):
             )
 
     @override
-    def features_per_token(self) -> int:
-        return 1
-
-    @override
     def peak_bytes(self, num_tokens: int, tp_size: int) -> int:
         vision = self.model.hf_config.vision_config
         width, patches_per_token = vision.hidden_size, vision.spatial_merge_size**2

@@ -1,7 +1,5 @@
 """The target model: vLLM's, with our layers."""
 
-from typing import Any
-
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
@@ -10,6 +8,7 @@ from vllm.models.minimax_m3.common import mm_preprocess, vision_tower
 from vllm.models.minimax_m3.nvidia import model as upstream
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
+from vllm_ascend.models.encoder_warm_up import WarmsEncoder
 from vllm_ascend.models.minimax_m3.layers import MLP, DecoderLayer, SelfAttention
 from vllm_ascend.models.minimax_m3.processor import ProcessingInfo
 from vllm_ascend.models.minimax_m3.vision import VisionAttention, VisionTransformer
@@ -47,18 +46,13 @@ class AscendMiniMaxM3Text(upstream.MiniMaxM3SparseForCausalLM):
     info=ProcessingInfo,
     dummy_inputs=mm_preprocess.MiniMaxM3VLDummyInputsBuilder,
 )
-class AscendMiniMaxM3(upstream.MiniMaxM3SparseForConditionalGeneration):
+class AscendMiniMaxM3(WarmsEncoder, upstream.MiniMaxM3SparseForConditionalGeneration):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         vars(vision_tower).update(
             MiniMaxVLAttention=VisionAttention, MiniMaxVLVisionTransformer=VisionTransformer
         )
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._is_encoder_warm = False
 
     @override
-    def embed_multimodal(self, **inputs: object) -> Any:
-        """The first call is the profile run's, whose one picture would warm up only one rank."""
-        if self.use_data_parallel and not self._is_encoder_warm:
-            self.vision_tower.vision_model.warm_up()
-            self._is_encoder_warm = True
-        return super().embed_multimodal(**inputs)
+    def encode_one_token(self) -> None:
+        self.vision_tower.vision_model.warm_up()

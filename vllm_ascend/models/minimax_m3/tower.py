@@ -1,7 +1,5 @@
 """The vision tower, as planning and refusing see it."""
 
-from collections.abc import Iterator
-
 from typing_extensions import override
 from vllm.models.minimax_m3.common.vision_tower import VIT_CHUNK_PATCHES
 from vllm.transformers_utils.processors.minimax_m3 import VIDEO_DETAIL_MAX_LONG_SIDE_PIXEL
@@ -13,14 +11,6 @@ from vllm_ascend.ops.vision import padded_values
 
 
 class MiniMaxTower(Tower):
-    @override
-    def causes(self) -> Iterator[str]:
-        yield from ()
-
-    @override
-    def features_per_token(self) -> int:
-        return 1
-
     @override
     def peak_bytes(self, num_tokens: int, tp_size: int) -> int:
         config = self.model.hf_config

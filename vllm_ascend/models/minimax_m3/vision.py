@@ -10,7 +10,7 @@ from vllm.models.minimax_m3.common.vision_tower import (
     MiniMaxVLVisionTransformer,
 )
 
-from vllm_ascend.ops.vision import GridAngles, attend_within_frames
+from vllm_ascend.ops.vision import GridAngles, rotate_and_attend
 
 
 class GridSetup(nn.Module):
@@ -38,17 +38,9 @@ class GridSetup(nn.Module):
 class VisionAttention(MiniMaxVLAttention):
     @override
     def forward(self, x: Tensor, cu_seqlens: Tensor, angles: GridAngles, *unused: object) -> Tensor:
-        query, key, value = self.qkv_proj(x.squeeze(1))[0].chunk(3, dim=-1)
-        query, key = angles.rotate(query, key)
-        shape = len(x), -1, self.head_dim
-        attn_output = attend_within_frames(
-            query.view(shape),
-            key.view(shape),
-            value.view(shape),
-            cu_seqlens.tolist(),
-            self.attn.scale,
-        )
-        return self.out_proj(attn_output.flatten(1))[0].unsqueeze(1)
+        qkv = self.qkv_proj(x.squeeze(1))[0]
+        attn_output = rotate_and_attend(qkv, angles, cu_seqlens, self.attn.scale)
+        return self.out_proj(attn_output)[0].unsqueeze(1)
 
 
 class VisionTransformer(MiniMaxVLVisionTransformer):

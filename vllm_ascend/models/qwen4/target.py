@@ -8,6 +8,7 @@ from vllm.models.qwen4_exp.xpu import model as upstream
 from vllm_ascend.attention.ngram.layer import NgramLayer, NgramModelState
 from vllm_ascend.models.qwen3_vl import AscendQwen3VL
 from vllm_ascend.models.qwen4.layers import SparseAttention, Streams
+from vllm_ascend.models.sharded_logits import ShardedLogits
 
 
 class Decoder(upstream.Qwen4ExpModel):
@@ -32,15 +33,11 @@ vars(upstream).update(
 )
 
 
-class AscendQwen4Text(upstream.Qwen4ExpForCausalLM):
+class AscendQwen4Text(upstream.Qwen4ExpForCausalLM, ShardedLogits):
     @staticmethod
     @override
     def get_model_state_cls() -> type[NgramModelState]:
         return NgramModelState
-
-    def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
-        """vLLM's batch_shard.py looks for this method."""
-        return self.logits_processor(self.lm_head, hidden_states, skip_gather=True)
 
 
 class AscendQwen4(AscendQwen3VL, upstream.Qwen4ExpForConditionalGeneration):
@@ -51,4 +48,4 @@ class AscendQwen4(AscendQwen3VL, upstream.Qwen4ExpForConditionalGeneration):
 
     @override
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
-        return AscendQwen4Text.compute_logits_local(self.language_model, hidden_states)
+        return ShardedLogits.compute_logits_local(self.language_model, hidden_states)
