@@ -35,9 +35,9 @@ class Connector:
 
 CONNECTORS = (
     Connector(
-        name="MooncakeConnector",
+        name=mooncake.NAME,
         aliases=("MooncakeConnectorV1", "MooncakeConnectorV2", "MooncakeHybridConnector"),
-        module="vllm_ascend.transfer.mooncake.connector",
+        module=f"{__package__}.mooncake.connector",
         refusals=mooncake.refusals,
         notes=mooncake.notes,
         prepare_worker=mooncake.prepare_worker,
@@ -60,11 +60,11 @@ CONNECTORS = (
 )
 # What to use in place of a connector that is not served.
 REPLACEMENTS = {
-    "MooncakeLayerwiseConnector": "MooncakeConnector, with a proxy that asks prefill first",
-    "MooncakePushConnector": "MooncakeConnector, with a proxy that asks prefill first",
-    "MooncakePullConnector": "MooncakeConnector",
-    "MooncakeD2RHConnectorV1": "MooncakeConnector",
-    "NixlConnector": "MooncakeConnector",
+    "MooncakeLayerwiseConnector": f"{mooncake.NAME}, with a proxy that asks prefill first",
+    "MooncakePushConnector": f"{mooncake.NAME}, with a proxy that asks prefill first",
+    "MooncakePullConnector": mooncake.NAME,
+    "MooncakeD2RHConnectorV1": mooncake.NAME,
+    "NixlConnector": mooncake.NAME,
     "LMCacheAscendConnector": store_settings.NAME,
     "LMCacheConnectorV1": store_settings.NAME,
     "UCMConnector": store_settings.NAME,
@@ -116,6 +116,6 @@ def prepare_worker(config: VllmConfig) -> None:
 def disaggregated_role(config: VllmConfig) -> str | None:
     """kv_producer for a prefill server, kv_consumer for a decode server, or kv_both."""
     for settings in settings_of(config):
-        if settings.get("kv_connector") == "MooncakeConnector":
+        if settings.get("kv_connector") == mooncake.NAME:
             return settings.get("kv_role")
     return None

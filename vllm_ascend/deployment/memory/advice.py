@@ -51,10 +51,11 @@ def _check_addressable(account: Account, flag: str, size: int) -> None:
     if size // account.block_bytes <= account.blocks:
         return
     most = account.blocks * account.block_bytes
+    counts_blocks = account.config.cache_config.num_gpu_blocks_override is not None
     raise DoesNotFit(
         f"{flag} gives the KV cache {_size(size)}, and Ascend's attention can address only "
         f"{_size(most)} of this model's. Drop it, or use at most "
-        f"{account.blocks if 'blocks' in flag else most}.",
+        f"{account.blocks if counts_blocks else most}.",
         account,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 from vllm import envs
 from vllm.config import VllmConfig
 
+NAME = "MooncakeConnector"
 # Keys of kv_connector_extra_config that vLLM's connector reads.
 SERVED = (
     "bootstrap_server_address",
