@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.engine import Engine
-from vllm_ascend.cli import plan
+from vllm_ascend.cli.plan import command as plan
 
 REFUSAL = "`vllm serve` would refuse this: "
 

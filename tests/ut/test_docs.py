@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.manual import section
 from tests.support.planning import run_plan
-from vllm_ascend.cli import plan
+from vllm_ascend.cli.plan import command as plan
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -134,7 +134,7 @@ UNSEEN_CHANGES = {
     "worker/worker.py": "A subclass of vLLM's sets it on `self`.",
     "transfer/connectors.py": "It sets a dictionary's keys.",
     "checkpoints/trainers.py": "It calls the configuration's `update`.",
-    "models/moonvit_tower.py": "It calls the configuration's `update`.",
+    "models/kimi/tower.py": "It calls the configuration's `update`.",
     "quantization/compressed_tensors.py": "It removes a dictionary's keys.",
     "quantization/releases.py": "It removes a dictionary's keys.",
 }

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import deepseek_v4, inkling, kimi, quantised
 from tests.support.manual import section, serve_commands
 from tests.support.planning import run_plan, write_config
-from vllm_ascend.cli.plan_table import table
+from vllm_ascend.cli.plan.table import table
 from vllm_ascend.lora import origin
 
 QWEN3_8B = dict(

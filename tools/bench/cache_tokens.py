@@ -26,14 +26,15 @@ ENGINE_CACHE_BYTES = 1 << 30
 
 
 def _planned(cache_dtype: str) -> int:
-    from vllm_ascend.cli import plan_facts, serve_arguments
+    from vllm_ascend.cli import serve_arguments
+    from vllm_ascend.cli.plan.facts import facts_of
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(GLM_5_2))
         flags = [*FLAGS.split(), "--skip-tokenizer-init", "--kv-cache-dtype", cache_dtype]
         flags += ["--speculative-config", json.dumps(MTP)]
         arguments, config = serve_arguments.read([folder, *flags])
-        return plan_facts.facts_of(arguments, config, CARD_GIB)["memory"]["kv_cache_tokens"]
+        return facts_of(arguments, config, CARD_GIB)["memory"]["kv_cache_tokens"]
 
 
 def _in_an_engine(cache_dtype: str) -> int:

@@ -17,7 +17,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "demo": Command(".demo", "serve SmolLM2 with a small embedded draft"),
     "plan": Command(
-        ".plan", "show what `vllm serve` would admit and capture, without a card or weights"
+        ".plan.command", "show what `vllm serve` would admit and capture, without a card or weights"
     ),
     "tune": Command(
         ".tune.command", "time speculative settings, and print the `vllm serve` line to use"

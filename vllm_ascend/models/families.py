@@ -131,22 +131,22 @@ _ROWS = (
     Family(
         name="Kimi-K2.5 and K2.6",
         architecture="KimiK25ForConditionalGeneration",
-        model_class=".moonvit:AscendKimiK25",
-        tower=".moonvit_tower:MoonVitTower",
+        model_class=".kimi.vision:AscendKimiK25",
+        tower=".kimi.tower:MoonVitTower",
     ),
     Family(
         name="Kimi-Linear",
         architecture="KimiLinearForCausalLM",
-        model_class=".kimi:AscendKimiLinear",
+        model_class=".kimi.target:AscendKimiLinear",
         defers_last_norm=True,
         activations=("silu", "situ"),
     ),
     Family(
         name="Kimi-K3",
         architecture="KimiK3ForConditionalGeneration",
-        model_class=".kimi:AscendKimiK3",
+        model_class=".kimi.target:AscendKimiK3",
         defers_last_norm=True,
-        tower=".moonvit_tower:MoonVitTower",
+        tower=".kimi.tower:MoonVitTower",
         activations=("silu", "situ"),
     ),
     Family(

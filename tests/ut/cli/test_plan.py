@@ -7,7 +7,7 @@ import pytest
 from tests.support.checkpoints import edit_config
 from tests.support.planning import run_plan
 from tools.server import BIN
-from vllm_ascend.cli import plan
+from vllm_ascend.cli.plan import command as plan
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.planning import run_plan, write_config
-from vllm_ascend.cli.plan_table import table
+from vllm_ascend.cli.plan.table import table
 
 
 @pytest.fixture(scope="module")

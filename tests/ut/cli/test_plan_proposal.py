@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.planning import plan_and_refusal, run_plan, write_config
-from vllm_ascend.cli import plan
+from vllm_ascend.cli.plan import command as plan
 
 QWEN3_32B = dict(hidden_size=5120, intermediate_size=25_600, head_dim=128)
 QWEN3_32B |= dict(num_attention_heads=64, num_key_value_heads=8, max_position_embeddings=40_960)

@@ -8,7 +8,7 @@ import pytest
 from tests.support import hybrids
 from tests.support.offload import STORE_FILE
 from tests.support.planning import run_plan
-from vllm_ascend.cli.plan_table import table
+from vllm_ascend.cli.plan.table import table
 from vllm_ascend.deployment.memory.host import check_host_fit
 from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.transfer.connectors import settings_of

@@ -11,7 +11,7 @@ from vllm.config import SpeculativeConfig
 from vllm_ascend import software_chip
 from vllm_ascend.attention.kinds import max_draft_tokens
 from vllm_ascend.cli.check.isolation import isolated
-from vllm_ascend.cli.plan_table import Facts
+from vllm_ascend.cli.plan.table import Facts
 from vllm_ascend.cli.serve_arguments import read, take
 from vllm_ascend.cli.tune import chart, choice, folders, rates, report
 from vllm_ascend.cli.tune.arguments import Arguments, share
@@ -32,7 +32,7 @@ def plan(arguments: Arguments, settings: list[Setting]) -> Iterator[Facts | str]
     for setting in settings:
         try:
             given, config = read(arguments.serving(setting))
-            from vllm_ascend.cli.plan_facts import facts_of  # Reading has brought up the device.
+            from vllm_ascend.cli.plan.facts import facts_of  # Reading has brought up the device.
 
             facts = facts_of(given, config, None)
         except Exception as error:

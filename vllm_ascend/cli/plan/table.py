@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-Facts = dict[str, Any]  # An object of the JSON that plan_facts.py makes.
+Facts = dict[str, Any]  # An object of the JSON that facts.py makes.
 
 
 def table(facts: Facts) -> str:

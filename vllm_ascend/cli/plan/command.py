@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from vllm_ascend import register_platform, software_chip
-from vllm_ascend.cli.plan_table import proposal_lines, table
+from vllm_ascend.cli.plan.table import proposal_lines, table
 from vllm_ascend.device.chips import CARD_GIB, CHIPS
 
 if TYPE_CHECKING:
@@ -68,8 +68,8 @@ def _plan(
     as_json: bool,
 ) -> int:
     # These need the device, which reading has brought up.
-    from vllm_ascend.cli.plan_facts import facts_of
-    from vllm_ascend.cli.plan_proposal import proposal
+    from vllm_ascend.cli.plan.facts import facts_of
+    from vllm_ascend.cli.plan.proposal import proposal
     from vllm_ascend.deployment.memory.advice import DoesNotFit
 
     try:

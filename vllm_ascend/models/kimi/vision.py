@@ -14,7 +14,7 @@ from vllm.model_executor.models.utils import StageMissingLayer, maybe_prefix
 
 from vllm_ascend.checkpoints import description
 from vllm_ascend.models.encoder_warm_up import WarmsEncoder
-from vllm_ascend.models.moonvit_tower import ROTATION, vision_config_of
+from vllm_ascend.models.kimi.tower import ROTATION, vision_config_of
 from vllm_ascend.ops.vision import GridAngles, resample_grid, rotate_and_attend
 
 make_upstream_norm = upstream._make_vision_norm

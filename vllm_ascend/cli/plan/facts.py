@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.utils.mem_constants import GiB_bytes, MiB_bytes
 
 from vllm_ascend import patches
-from vllm_ascend.cli.plan_table import Facts
+from vllm_ascend.cli.plan.table import Facts
 from vllm_ascend.deployment.memory.account import Account, count_stages, tightest
 from vllm_ascend.deployment.memory.advice import check_fit, state_limit
 from vllm_ascend.deployment.memory.host import host_memory, offloaded_tokens

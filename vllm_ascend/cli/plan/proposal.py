@@ -11,7 +11,7 @@ from vllm.config import CacheConfig, EPLBConfig
 from vllm.utils.math_utils import cdiv, round_down
 from vllm.utils.system_utils import set_env_var
 
-from vllm_ascend.cli.plan_table import Facts
+from vllm_ascend.cli.plan.table import Facts
 from vllm_ascend.cli.serve_arguments import Changes, edited, read
 from vllm_ascend.deployment.memory import estimates, layouts
 from vllm_ascend.deployment.memory.account import Account, count_memory

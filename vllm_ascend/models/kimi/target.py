@@ -24,8 +24,8 @@ from vllm_ascend.attention.latent.layer import AscendLatentLayer
 from vllm_ascend.attention.recurrent.kda import KdaLayer, KdaShape, load_merged
 from vllm_ascend.checkpoints import Weights, set_defaults
 from vllm_ascend.kernels.layers.attention_residuals import mix_residuals
-from vllm_ascend.models.kimi_states import KimiDecoder
-from vllm_ascend.models.moonvit import WithMoonVit
+from vllm_ascend.models.kimi.states import KimiDecoder
+from vllm_ascend.models.kimi.vision import WithMoonVit
 from vllm_ascend.ops.moe.balance_weights import balanced_moe
 
 # Moonshot's model and transformers' give the latents' norms this, whatever rms_norm_eps is.

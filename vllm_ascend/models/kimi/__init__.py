@@ -1,0 +1,1 @@
+"""Kimi-Linear, Kimi-K3, and the vision tower of K2.5 and K3."""
