@@ -32,7 +32,7 @@ if vllm_ascend.software_chip():
     os.sched_yield = functools.partial(time.sleep, 0.001)
 
 # Freezing would not last: vLLM thaws and collects after each capture, which would walk and copy
-# all that was imported. Python cannot free an object that it no longer tracks, so a list keeps them.
+# all that was imported. Python cannot free what it no longer tracks, so a list keeps it all.
 gc_untrack = importlib.import_module("vllm.utils.gc_utils").gc_untrack
 gc.collect()
 IMPORTED = gc_untrack([gc_untrack(each) for each in gc.get_objects()])

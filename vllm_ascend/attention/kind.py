@@ -114,6 +114,10 @@ class AscendLayer:
         """The most 16-bit values that it holds at once for each row of a step."""
         return 0
 
+    def piece_row_width(self) -> int:
+        """The part of those that piecewise graphs hold. The rest lies between the pieces."""
+        return self.row_width()
+
     def workspace_bytes(self) -> int:
         """What its operators take on top of those, however few the rows."""
         return 0

@@ -76,6 +76,10 @@ class LatentAttention(AscendLayer, AttentionImplBase):
         qk_head_dim = self.qk_nope_head_dim + ROPE_SIZE
         return self.padded_heads * (2 * qk_head_dim + 3 * LATENT_SIZE + self.v_head_dim)
 
+    def piece_row_width(self) -> int:
+        """The query as it is projected and as it is handed on, and the output."""
+        return self.padded_heads * (2 * (self.qk_nope_head_dim + ROPE_SIZE) + self.v_head_dim)
+
 
 class PlaneBackend(AscendBackend):
     """A cache of one contiguous (blocks, block size, width), and no attention of its own."""

@@ -116,6 +116,9 @@ class FusedLatentAttention(LatentAttention):
             return max(self._absorbed_width(), self._expanded_width())
         return self._absorbed_width()
 
+    def piece_row_width(self) -> int:
+        return self.row_width()  # See `attend_in_pieces`.
+
     def _absorbed_width(self) -> int:
         return super().row_width()
 

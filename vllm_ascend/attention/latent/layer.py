@@ -150,6 +150,12 @@ class AscendLatentLayer(AscendLayer, MultiHeadLatentAttentionWrapper):
             width += 2 * (self.indexer.n_head * self.indexer.head_dim + self.topk_tokens)
         return width
 
+    def piece_row_width(self) -> int:
+        width = self._impl.piece_row_width()
+        if self.indexer is not None:
+            width += 2 * self.indexer.n_head * self.indexer.head_dim
+        return width
+
     @override
     def forward(
         self,

@@ -66,7 +66,7 @@ def graphs(plan: Plan, skeleton: Skeleton) -> int:
     whole_rows = max((graph.rows for graph in every_graph if graph.pieces == 1), default=0)
     piece_rows = max((graph.rows for graph in every_graph if graph.pieces > 1), default=0)
     # Pieces are captured first, and a wider whole graph may not fit in the blocks that they leave.
-    pool = _forward(skeleton, piece_rows) + skeleton.expert_workspace
+    pool = _forward(skeleton, piece_rows, in_pieces=True) + skeleton.expert_workspace
     if whole_rows > piece_rows:
         pool += _forward(skeleton, whole_rows)
     if whole_rows:  # Between pieces, attention runs eagerly, and takes nothing from the pool.
@@ -144,10 +144,11 @@ def _hccl_buffers() -> int:
     return 2 * (runtime.DEFAULT_HCCL_BUFFER_MIB if given is None else given) * MiB_bytes
 
 
-def _forward(skeleton: Skeleton, rows: int) -> int:
+def _forward(skeleton: Skeleton, rows: int, in_pieces: bool = False) -> int:
     model = skeleton.config.model_config
     exchange = skeleton.exchange
-    in_a_layer = max(rows * skeleton.row_width, exchange.values_held(rows))
+    row_width = skeleton.piece_row_width if in_pieces else skeleton.row_width
+    in_a_layer = max(rows * row_width, exchange.values_held(rows))
     between_layers = rows * (skeleton.output_width + 2 * model.get_hidden_size())
     workspace = mc2.WORKSPACE_BYTES if 0 < rows <= exchange.mc2_tokens else 0
     return (in_a_layer + between_layers) * get_dtype_size(model.dtype) + workspace

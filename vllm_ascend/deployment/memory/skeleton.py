@@ -52,6 +52,7 @@ class Skeleton:
     balancer: BalancerMemory
     cache_layers: dict[str, KVCacheLayerConfig]
     row_width: int  # Values that the widest layer but experts holds at once, for each token.
+    piece_row_width: int  # The same within a piecewise graph.
     exchange: Exchange
     workspace: int  # What a layer's operator takes on top of those, however few the tokens.
     expert_workspace: int  # The same for routed experts alone, which graphs capture too.
@@ -113,6 +114,7 @@ def _build(config: VllmConfig, stage: Stage) -> Skeleton:
         balancer=balancer_memory(models, config.parallel_config.eplb_config),
         cache_layers=get_kv_cache_layer_configs(config),
         row_width=max(map(_row_width, layers)) + adapter_width,
+        piece_row_width=max(map(_piece_row_width, layers)) + adapter_width,
         exchange=choose_exchange(config, layers),
         workspace=max(map(_workspace, layers)),
         expert_workspace=max(map(_expert_workspace, layers)),
@@ -168,6 +170,11 @@ def _row_width(layer: torch.nn.Module) -> int:
     if (ours := our_part_of(layer)) is not None:
         return ours.row_width()
     return 0
+
+
+def _piece_row_width(layer: torch.nn.Module) -> int:
+    ours = our_part_of(layer)
+    return _row_width(layer) if ours is None else ours.piece_row_width()
 
 
 def _workspace(layer: torch.nn.Module) -> int:
