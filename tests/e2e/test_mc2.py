@@ -37,6 +37,7 @@ def served(checkpoints, request):
     speculation, draft = routed.speculation(checkpoints, kind, target, DRAFT_TOKENS)
     with Engine(
         target,
+        env={"HCCL_BUFFSIZE": "4096"},  # As one of the official tutorials has it.
         speculative_config=speculation,
         data_parallel_size=replicas,
         tensor_parallel_size=ranks,
@@ -119,6 +120,17 @@ def test_small_steps_go_by_mc2(served, lengths, ranks, mode):
     steps, products = serve(served, lengths, ranks)
     assert mode in {step[0] for rank in steps for step in rank}
     assert {path for rank in products for path, _, _ in rank} == {"MC2"}
+
+
+def buffers_mib(worker):
+    from vllm.distributed import get_dp_group, get_ep_group
+
+    return {group.device_group.buffer_mib for group in (get_dp_group(), get_ep_group())}
+
+
+def test_a_large_hccl_buffsize_is_for_mc2_alone(served):
+    engine, _, _ = served
+    assert set().union(*engine.on_workers(buffers_mib)) == {200}
 
 
 def test_steps_switch_paths_on_all_ranks_at_once(served):

@@ -88,6 +88,15 @@ def given_hccl_buffer_mib() -> int | None:
     return int(text)
 
 
+def hccl_buffer_mib() -> int:
+    """That of each communicator but MC2's, for which the official tutorials export gigabytes.
+
+    The official plugin gives its other communicators the default too.
+    """
+    given = given_hccl_buffer_mib()
+    return DEFAULT_HCCL_BUFFER_MIB if given is None else min(given, DEFAULT_HCCL_BUFFER_MIB)
+
+
 def mc2_is_disabled() -> bool:
     """For cabling that MC2 cannot use, which no call to the driver shows."""
     return os.environ.get("VLLM_ASCEND_DISABLE_MC2", "").lower() not in ("", "0", "false")

@@ -5,12 +5,15 @@ Ranks load weights and compile kernels further apart than that. Only the groups 
 are connected, since each takes 400 MB of buffers and dozens of streams.
 """
 
+import os
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from vllm.config import VllmConfig
 from vllm.distributed import GroupCoordinator, get_dp_group, get_ep_group
+
+from vllm_ascend.device import runtime
 
 if TYPE_CHECKING:  # The plan imports this module before vLLM's layers can be.
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -33,3 +36,12 @@ def may_use_mc2(config: VllmConfig) -> bool:
 def dispatch_group(moe: "FusedMoEConfig") -> GroupCoordinator:
     """The ranks whose rows a layer of experts gathers."""
     return get_ep_group() if moe.sp_size > 1 else get_dp_group()
+
+
+def limit_buffers() -> None:
+    """Call it before any communicator exists. os.environ keeps what the user gave, for MC2.
+
+    vLLM passes its groups no options, so they take the size that torch_npu reads once from the C
+    library's environment (GetHcclBufferSize in OptionsManager.cpp).
+    """
+    os.putenv("HCCL_BUFFSIZE", str(runtime.hccl_buffer_mib()))

@@ -4,6 +4,8 @@ As in torch_npu's ProcessGroupHCCL.cpp, that stream first waits for the caller's
 waits for it only in `Work.wait`. hazards.py reports what does not wait.
 """
 
+import ctypes
+import functools
 import os
 import time
 from collections import defaultdict
@@ -31,6 +33,16 @@ REDUCIBLE = {
 }
 TAGS = {"send": 0, "broadcast": 1}
 NAMED: dict[str, "ProcessGroupHCCL"] = {}  # The communicators whose names have been asked for.
+
+
+def buffer_setting() -> int:
+    """HCCL_BUFFSIZE as C++ sees it, which `os.putenv` changes without `os.environ`."""
+    getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+    return int(getenv(b"HCCL_BUFFSIZE") or 200)
+
+
+# torch_npu reads it only for its first communicator (OptionsManager.cpp).
+_default_buffer_mib = functools.cache(buffer_setting)
 
 
 class Work(dist.Work):
@@ -61,8 +73,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         super().__init__(rank, size)
         self._gloo = dist.ProcessGroupGloo(group.store, rank, size, group.timeout)
         config = {} if options is None else options.hccl_config
-        default_mib = int(os.environ.get("HCCL_BUFFSIZE") or 200)
-        self.buffer_mib = config.get("hccl_buffer_size", default_mib)
+        self.buffer_mib = config.get("hccl_buffer_size", _default_buffer_mib())
         self.bytes_sent = 0  # To other ranks, by MC2, all-gathers and reduce-scatters.
         self._use: str | None = None
         self._last_mc2_operator = "combine"

@@ -33,6 +33,7 @@ from vllm_ascend.deployment.plan.stages import stages_of
 from vllm_ascend.deployment.plan.states import limit_sequences
 from vllm_ascend.deployment.refusals.config import notes
 from vllm_ascend.device.runtime import current_chip
+from vllm_ascend.distributed.groups import limit_buffers
 from vllm_ascend.distributed.pipeline import warm_up_updates
 from vllm_ascend.spec_decode.options import uses_lookup
 from vllm_ascend.transfer import connectors
@@ -69,6 +70,8 @@ class AscendWorker(Worker):
         index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         self.device = torch.device("npu", index)
         current_platform.set_device(self.device)
+        if parallel.world_size_across_dp > 1:
+            limit_buffers()
         init_worker_distributed_environment(
             self.vllm_config,
             rank=self.rank,

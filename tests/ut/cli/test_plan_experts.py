@@ -53,6 +53,23 @@ def test_a_small_buffer_is_refused_with_the_least_that_works(plan, monkeypatch):
     assert "HCCL_BUFFSIZE=1G is not a whole number" in plan(32)
 
 
+def test_a_large_buffer_costs_only_what_mc2_can_use(plan, monkeypatch):
+    monkeypatch.setenv("HCCL_BUFFSIZE", "8192")
+    large = plan(32)
+    assert large["experts"]["mc2_tokens"] == 256  # The most that an A2 takes.
+    buffer_mib = large["experts"]["hccl_buffer_mib"]
+    assert buffer_mib < 2048
+    monkeypatch.setenv("HCCL_BUFFSIZE", str(buffer_mib - 1))
+    assert plan(32)["experts"]["mc2_tokens"] < 256
+
+
+def test_a_large_buffer_costs_nothing_without_mc2(plan, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_DISABLE_MC2", "1")
+    unset = plan(32)
+    monkeypatch.setenv("HCCL_BUFFSIZE", "8192")
+    assert plan(32)["memory"] == unset["memory"]
+
+
 def test_activations_do_not_grow_with_the_ranks(plan):
     first, *others = (plan(ranks)["memory"]["activations_gib"] for ranks in (16, 32, 64))
     assert max(others) <= first + 0.01

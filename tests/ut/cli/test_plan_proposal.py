@@ -80,8 +80,10 @@ def test_a_small_share_of_the_card_is_raised(dense):
     assert proposal["changes"] == {"--gpu-memory-utilization": 0.92}
 
 
-def test_a_large_hccl_buffer_goes_before_any_flag_changes(dense, monkeypatch):
-    arguments = ["--card-gib", 6, dense, "-tp", 2, *SMALL]
+def test_a_large_hccl_buffer_goes_before_any_flag_changes(tmp_path, monkeypatch):
+    write_config(tmp_path, "deepseek_v3", num_hidden_layers=2, first_k_dense_replace=1)
+    arguments = ["--card-gib", 11, tmp_path, "-dp", 32, "--enable-expert-parallel", *SMALL]
+    arguments += ["--max-model-len", 4096, "--max-num-batched-tokens", 2048]
     monkeypatch.setenv("HCCL_BUFFSIZE", "2048")
     facts, refusal = plan_and_refusal(*arguments)
     assert refusal and facts["proposal"]["changes"] == {"HCCL_BUFFSIZE": None}

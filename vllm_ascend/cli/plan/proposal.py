@@ -42,7 +42,7 @@ class Trial:
 def proposal(argv: list[str], arguments: Namespace, account: Account) -> Facts | None:
     """`account` is that of the command as given, which does not fit."""
     if given_hccl_buffer_mib() is not None:
-        # The official tutorials set it for MC2, but it enlarges every communicator.
+        # The official tutorials set it, and may give MC2 more than its decodes need.
         with set_env_var(BUFFER, ""):
             unset = count_memory(account.config, account.card)
             if unset.room > account.room:

@@ -139,9 +139,8 @@ def _between_stages(skeleton: Skeleton, num_tokens: int) -> int:
 
 
 def _hccl_buffers() -> int:
-    """CANN's page on HCCL_BUFFSIZE: each communicator takes twice that, 200 MB by default."""
-    given = runtime.given_hccl_buffer_mib()
-    return 2 * (runtime.DEFAULT_HCCL_BUFFER_MIB if given is None else given) * MiB_bytes
+    """CANN's page on HCCL_BUFFSIZE: each communicator takes twice its size."""
+    return 2 * runtime.hccl_buffer_mib() * MiB_bytes
 
 
 def _forward(skeleton: Skeleton, rows: int, in_pieces: bool = False) -> int:

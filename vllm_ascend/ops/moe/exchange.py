@@ -175,6 +175,8 @@ def _with_mc2(exchange: Exchange, config: VllmConfig) -> Exchange:
             f"rows from each rank to their experts. Unset it, set HCCL_BUFFSIZE={for_decodes}, "
             "or lower --max-num-seqs."
         )
+    else:  # More than the longest step needs would lie unused.
+        buffer_mib = min(buffer_mib, max(needed_mib(max_rows), runtime.DEFAULT_HCCL_BUFFER_MIB))
     mc2_rows = bisect.bisect_right(range(1, max_rows + 1), buffer_mib, key=needed_mib)
     # A slice holds as many copies as MC2 may bring, so that vLLM's profile covers both.
     like_mc2 = max(cdiv(shape.received_rows(mc2_rows), shape.top_k) for shape in shapes)

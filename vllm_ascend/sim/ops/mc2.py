@@ -4,7 +4,6 @@ The limits are from the tiling and the kernels of moe_distribute_dispatch_v2 and
 moe_distribute_combine_v2 in ops-transformer, and from op-plugin's pages.
 """
 
-import ctypes
 from typing import NamedTuple
 
 import torch
@@ -30,12 +29,6 @@ class Call(NamedTuple):
     experts: int
     buffer_mib: int
     quant_mode: int = 0
-
-
-def _window_mib() -> int:
-    """The buffer's size to older tiling, which reads the C library's environment at each call."""
-    getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
-    return int(getenv(b"HCCL_BUFFSIZE") or 200)
 
 
 def _aligned(size: int, unit: int) -> int:
@@ -86,7 +79,8 @@ def _checked_group(
         require(mask.dtype == torch.bool and mask.shape == ids.shape[:1], "the mask is a bool (BS)")
     num_rows, top_k = ids.shape
     check_limits(size, experts, num_rows, top_k, rows.shape[1], comm_alg, group.buffer_mib)
-    require(_window_mib() == group.buffer_mib, "HCCL_BUFFSIZE is the communicator's size")
+    # Older tiling reads the environment at each call.
+    require(hccl.buffer_setting() == group.buffer_mib, "HCCL_BUFFSIZE is the communicator's size")
     group.use_for("MC2")
     return group
 
