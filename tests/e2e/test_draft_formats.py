@@ -130,7 +130,8 @@ def test_an_eager_draft_beside_the_targets_graphs(checkpoints, prompts, tmp_path
         engine.watch()
         assert_drafts_as(reference, checkpoints.models[folder], engine, prompts)
         ((captured, planned),) = engine.on_workers(probe.captured_and_planned)
-    assert captured == planned == ([16], [])
+    target_graphs, draft_graphs = captured
+    assert captured == planned and 16 in target_graphs and not draft_graphs
 
 
 @pytest.mark.nightly

@@ -36,7 +36,6 @@ N, K = 3, 7
 GREEDY_DRAFTS = dict(draft_sample_method="greedy")
 # Text of two tokens has matches of every length, and at this temperature few copies are sure.
 TWO_TOKENS, TEMPERATURE = list(FAVOURITES[:2]), 2.0
-PROMPT = random.Random(0).choices(TWO_TOKENS, k=40)
 COOLER_DRAFTS = dict(draft_temperature_scale=0.25)  # So that they mostly sample those two.
 MOST_DEVIATIONS = 3.9  # A normal variable strays further once in 10,000 times.
 TARGETS = {
@@ -74,18 +73,18 @@ def assert_keeps_the_grammar(engine):
     assert all(re.fullmatch("(AB|BBA){6}<eos>", text) for text in texts), texts
 
 
-def excess_of_copies(answers, model, proposals):
+def excess_of_copies(prompt, answers, model, proposals):
     """In standard deviations, how much more often than the target the answers go on with a copy.
 
     Chi-squared hardly sees that, since a copy is as often the likelier token as the other. There
     is a figure for each kind of match: where a step starts with it, and inside a step.
     """
-    probabilities = (sampling.reference_logits(model, PROMPT, answers) / TEMPERATURE).softmax(-1)
+    probabilities = (sampling.reference_logits(model, prompt, answers) / TEMPERATURE).softmax(-1)
     step_starts = {tuple(each.context) for each in proposals}
     excess, variance = Counter(), Counter()
     for answer, distributions in zip(answers, probabilities, strict=True):
         for done in range(1, len(answer)):
-            context = PROMPT + answer[:done]
+            context = prompt + answer[:done]
             length, source = lookup.best_match(context)
             if length >= SHORT_MATCH:
                 kind = length >= LONG_MATCH, tuple(context) in step_starts
@@ -95,19 +94,21 @@ def excess_of_copies(answers, model, proposals):
     return [excess[kind] / math.sqrt(variance[kind]) for kind in excess]
 
 
-def assert_unbiased(engine, model):
+def assert_unbiased(engine, model, two_tokens=TWO_TOKENS):
+    prompt = random.Random(0).choices(two_tokens, k=40)
+
     def restricted(tokens):
-        mask = torch.full((VOCAB,), -torch.inf).index_fill(0, torch.tensor(TWO_TOKENS), 0)
+        mask = torch.full((VOCAB,), -torch.inf).index_fill(0, torch.tensor(two_tokens), 0)
         return SimpleNamespace(logits=model(tokens).logits + mask)
 
     answers = sampling.seeded_answers(
-        engine, PROMPT, temperature=TEMPERATURE, allowed_token_ids=TWO_TOKENS
+        engine, prompt, temperature=TEMPERATURE, allowed_token_ids=two_tokens
     )
     proposals = lookup.checked_proposals(engine)
-    deviations = excess_of_copies(answers, restricted, proposals)
+    deviations = excess_of_copies(prompt, answers, restricted, proposals)
     assert max(map(abs, deviations)) < MOST_DEVIATIONS, "biased towards or against copies"
     chi_squared, ruled_out = sampling.misfit_of(
-        answers, restricted, PROMPT, temperature=TEMPERATURE
+        answers, restricted, prompt, temperature=TEMPERATURE
     )
     assert chi_squared < sampling.CRITICAL and ruled_out == 0
     assert {0, 1} <= {each.start for each in proposals if len(each.tokens) == K}
@@ -196,8 +197,10 @@ def test_other_drafts_keep_the_distribution(checkpoints, model, kind, tokens, op
     target = checkpoints.target()
     speculation = lookup.with_lookup(checkpoints.speculation(kind, target, tokens, **options), K)
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [12]}
+    # A short match needs a draft that agrees with it, and this greedy one starts with the third.
+    two_tokens = list(FAVOURITES[1:]) if kind == "dspark" else TWO_TOKENS
     with start(target, speculation, max_num_seqs=12, compilation_config=graphs) as engine:
-        proposals = assert_unbiased(engine, model)
+        proposals = assert_unbiased(engine, model, two_tokens)
     if kind == "dflash2":  # It clears only its last candidates, which must include our token.
         for each in proposals:
             assert each.logits[: each.start].isfinite().sum(-1).tolist() == [4] * each.start
