@@ -18,6 +18,7 @@ OUR_ATTRIBUTES = {
     "takes_int8_rows",
     "_logprob_limits",
     "_transfer_check",
+    "_is_encoder_warm",
     "NAME",
     "IMPL",
     "BUILDER",
