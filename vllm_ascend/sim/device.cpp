@@ -12,14 +12,15 @@
 #include <torch/library.h>
 
 #include <array>
+#include <cwchar>
 #include <map>
 #include <mutex>
 
 namespace {
 
 constexpr auto kNpu = c10::DeviceType::PrivateUse1;
-constexpr uint16_t kPoison = 0x7FFF;  // NaN in fp16, bf16 and fp32; a huge integer.
-constexpr int kStreamPool = 32;       // torch_npu's NPUStream.cpp
+constexpr wchar_t kPoison = 0x7FFF7FFF;  // NaN in fp16, bf16 and fp32; a huge integer.
+constexpr int kStreamPool = 32;          // torch_npu's NPUStream.cpp
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kLargeAlignment = 16 << 10;  // kAlignRoundLarge, in NPUAllocatorConfig.h
 
@@ -53,13 +54,13 @@ auto find(std::map<uintptr_t, Block>& blocks, uintptr_t address) {
 
 void* poisoned(size_t size, bool untouched = false) {
   size_t unit = size < kHugePage ? 64 : kHugePage;  // Filling small pages is mostly faults.
-  auto* data = static_cast<uint16_t*>(std::aligned_alloc(unit, (size + 64 + unit) / unit * unit));
+  auto* data = static_cast<wchar_t*>(std::aligned_alloc(unit, (size + 64 + unit) / unit * unit));
   TORCH_CHECK_WITH(OutOfMemoryError, data, "The host has no memory left for the software NPU.");
   if (untouched) return data;
 #ifdef MADV_HUGEPAGE
   if (unit == kHugePage) madvise(data, size, MADV_HUGEPAGE);
 #endif
-  std::fill_n(data, (size + 1) / 2, kPoison);
+  std::wmemset(data, kPoison, size / sizeof kPoison + 1);  // -O1 would not vectorise a loop.
   return data;
 }
 
