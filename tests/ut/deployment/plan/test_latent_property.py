@@ -11,6 +11,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 from tests.support import latent
 from tests.support.ranks import on_two_ranks
 from tests.ut.deployment.plan import test_property as dense
+from vllm_ascend.attention.dense.fused import Requests
 from vllm_ascend.attention.latent import limits
 from vllm_ascend.attention.latent.sparse import Batch, best_keys
 from vllm_ascend.cli.check.probes.base import difference, noise, npu
@@ -43,7 +44,7 @@ class LatentRig(dense.Rig):
             assert max(b - a for a, b in itertools.pairwise([0, *ends])) <= limits.MAX_ROWS
             if graph.num_tokens <= MOST_COMPUTED:
                 query, parts = self.random_query(graph.num_tokens)
-                padded = metadata.arguments(graph.num_tokens)
+                padded = Requests(ends, lengths, table)
                 self.compare(
                     self.layer.impl._absorbed(self.layer, *parts, metadata, padded),
                     query,
