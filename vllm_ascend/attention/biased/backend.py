@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm_ascend.attention.biased.kernels.near_keys import NearKeys, find_near_keys
 from vllm_ascend.attention.biased.tiles import Tiles, cut
 from vllm_ascend.attention.dense.base import AscendAttention, DenseBackend
-from vllm_ascend.attention.dense.fused import FusedMetadata, FusedMetadataBuilder
+from vllm_ascend.attention.dense.fused import FusedMetadata, FusedMetadataBuilder, Requests
 from vllm_ascend.device.chips import BLOCK_SIZE
 from vllm_ascend.graph.acl_graph import AclGraph
 
@@ -64,11 +64,10 @@ class BiasedMetadata(FusedMetadata):
         return self.once(tiles, make)
 
     @override
-    def arguments(self, num_rows: int | None) -> dict[str, Any]:
+    def arguments(self, num_rows: int) -> dict[str, Any]:
         """The far call's, in a whole graph."""
 
         def make() -> dict[str, Any]:
-            assert num_rows is not None
             num_reqs = len(self.block_table)
             positions = self._first_positions()
             far_lens = self._far_lens(np.pad(positions, (0, num_reqs - len(positions))))
@@ -88,12 +87,10 @@ class BiasedMetadata(FusedMetadata):
 
 
 def _arguments(far_lens: np.ndarray, tile_rows: int, block_table: Tensor) -> dict[str, Any]:
-    return {
-        "actual_seq_lengths": list(range(tile_rows, tile_rows * len(far_lens) + 1, tile_rows)),
-        # No source says what a request without keys yields. Its result is given no weight.
-        "actual_seq_lengths_kv": far_lens.clip(min=1).tolist(),
-        "block_table": block_table,
-    }
+    query_ends = list(range(tile_rows, tile_rows * len(far_lens) + 1, tile_rows))
+    # No source says what a request without keys yields. Its result is given no weight.
+    kv_lens = far_lens.clip(min=1).tolist()
+    return Requests(query_ends, kv_lens, block_table).arguments()
 
 
 class BiasedMetadataBuilder(FusedMetadataBuilder):

@@ -133,7 +133,7 @@ class Requests(NamedTuple):
 
 
 def _fitted_arguments(
-    batch_lengths: lengths.Lengths, block_table: Tensor, num_rows: int | None
+    batch_lengths: lengths.Lengths, block_table: Tensor, num_rows: int
 ) -> dict[str, Any]:
     return Requests.fitted(batch_lengths, block_table, num_rows).arguments()
 
@@ -164,7 +164,7 @@ class FusedMetadata(AttentionMetadata):
     def real_requests(self) -> Requests:
         return self.once("real", lambda: Requests.fitted(self.lengths, self.block_table, None))
 
-    def arguments(self, num_rows: int | None) -> dict[str, Any]:
+    def arguments(self, num_rows: int) -> dict[str, Any]:
         """The operator's arguments that change from step to step."""
         return self.once(
             num_rows, lambda: _fitted_arguments(self.lengths, self.block_table, num_rows)

@@ -17,6 +17,7 @@ from vllm_ascend.models.deepseek import V3_ROUTING
 from vllm_ascend.models.encoder_warm_up import WarmsEncoder
 from vllm_ascend.models.glm5_next.attention import GlmKda, GlmSparseAttention
 from vllm_ascend.models.glm5_next.vision import DummyImages, ImageInfo
+from vllm_ascend.models.sharded_logits import ShardedLogits
 from vllm_ascend.ops import hyper_connections  # noqa: F401
 
 # transformers takes these for granted and so may not save them.
@@ -81,6 +82,4 @@ class AscendGlm5Next(WarmsEncoder, upstream.Glm5NextForConditionalGeneration):
         self.visual(weight.new_zeros(side**2, weight[0].numel()), [[1, side, side]])
 
     def compute_logits_local(self, hidden_states: Tensor) -> Tensor:
-        """vLLM's batch_shard.py looks for this method."""
-        model = self.language_model
-        return model.logits_processor(model.lm_head, hidden_states, skip_gather=True)
+        return ShardedLogits.compute_logits_local(self.language_model, hidden_states)

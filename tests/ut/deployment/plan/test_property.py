@@ -205,7 +205,10 @@ class Rig:
 
     def check_attention(self, metadata, graph, rows, kv_lens):
         """The real requests must not notice the padding, and the vendor's length rules hold."""
-        padded = metadata.arguments(graph.num_tokens if graph.cg_mode == FULL else None)
+        if graph.cg_mode == FULL:
+            padded = metadata.arguments(graph.num_tokens)
+        else:
+            padded = metadata.real_requests().arguments()
         ends, table = padded["actual_seq_lengths"], self.tables.input_block_tables[0][: len(rows)]
         real = {"actual_seq_lengths": np.cumsum(rows).tolist(), "actual_seq_lengths_kv": kv_lens}
         assert all(padded[name][: len(rows)] == lengths for name, lengths in real.items())
