@@ -124,14 +124,14 @@ def test_a_draft_follows_a_reloaded_target(checkpoints, prompts, tmp_path, write
 def test_an_eager_draft_beside_the_targets_graphs(checkpoints, prompts, tmp_path, write, shape):
     folder = checkpoints.target(**shape)
     reference = write(tmp_path, checkpoints.models[folder])
-    sizes = {"decode_cudagraph_capture_request_sizes": [4]}  # So that every batch is padded.
-    options = dict(max_num_seqs=4, compilation_config=sizes)
+    # One graph, so that every batch is padded.
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [4]}
+    options = dict(max_num_seqs=4, compilation_config=graphs)
     with serve(folder, tmp_path, {"enforce_eager": True}, **options) as engine:
         engine.watch()
         assert_drafts_as(reference, checkpoints.models[folder], engine, prompts)
         ((captured, planned),) = engine.on_workers(probe.captured_and_planned)
-    target_graphs, draft_graphs = captured
-    assert captured == planned and 16 in target_graphs and not draft_graphs
+    assert captured == planned == ([16], [])
 
 
 @pytest.mark.nightly
