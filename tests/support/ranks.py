@@ -1,25 +1,25 @@
 """Runs a function in several processes that have already imported vLLM."""
 
-import multiprocessing
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import cloudpickle
+from torch.multiprocessing import start_processes
 
 import tests.support.engine  # noqa: F401  It chooses what the processes preload.
 
 
-def _call(payload, *args):
-    return cloudpickle.loads(payload)(*args)
+def _call(rank, payload, folder):
+    result = cloudpickle.loads(payload)(rank, f"file://{folder}/store")
+    Path(folder, str(rank)).write_bytes(cloudpickle.dumps(result))
 
 
 def on_ranks(size, function):
-    """Returns function(rank, init_method) from each."""
-    context = multiprocessing.get_context("forkserver")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
-        payload = cloudpickle.dumps(function)
-        store = f"file://{folder}/store"
-        return list(pool.map(_call, [payload] * size, range(size), [store] * size))
+    """Returns function(rank, init_method) from each. A rank that fails ends the others."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (cloudpickle.dumps(function), folder)
+        start_processes(_call, arguments, nprocs=size, start_method="forkserver")
+        return [cloudpickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
 
 
 def on_two_ranks(function):
