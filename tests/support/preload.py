@@ -1,6 +1,7 @@
 """What every engine would import anyway. Importing it must not initialise the device."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -32,7 +33,9 @@ if vllm_ascend.software_chip():
     os.sched_yield = functools.partial(time.sleep, 0.001)
 
 # Freezing would not last: vLLM thaws and collects after each capture, which would walk and copy
-# all that was imported. Python cannot free what it no longer tracks, so a list keeps it all.
+# all that was imported. Python crashes if it frees a function that it no longer tracks, so a list
+# keeps it all, and an extra reference keeps the list when the interpreter exits.
 gc_untrack = importlib.import_module("vllm.utils.gc_utils").gc_untrack
 gc.collect()
-IMPORTED = gc_untrack([gc_untrack(each) for each in gc.get_objects()])
+imported = gc_untrack([gc_untrack(each) for each in gc.get_objects()])
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(imported))
