@@ -249,6 +249,8 @@ def test_the_api_takes_media_and_survives_bad_ones(checkpoints):
             with pytest.raises(httpx.HTTPStatusError, match="400 Bad Request") as refusal:
                 server.ask(parts, 4)
             assert cause in refusal.value.response.json()["error"]["message"]
+        stray_marker = {"type": "text", "text": "<|image_pad|>"}
+        assert len(answer_in(server.ask([good, stray_marker], 4))) == 4
         # The request that was too long had this picture. The second time, all media are cached.
         answers = [answer_in(server.ask(question, 12)) for _ in range(2)]
     assert_greedy(scene, [scene.prompt] * 2, answers, exact=False)
