@@ -201,6 +201,7 @@ def test_int8_experts_rows_travel_as_int8(checkpoints):
     prompts = random_prompts(range(5, 45, 8))
     with Engine(
         target,
+        env={"HCCL_BUFFSIZE": "1"},  # Less than MC2 needs for one row.
         dtype="float16",
         data_parallel_size=2,
         enable_expert_parallel=True,

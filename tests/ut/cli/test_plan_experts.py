@@ -43,12 +43,14 @@ def test_the_buffer_grows_with_the_decodes_and_is_counted(plan):
     assert grown >= 2 * (900 - 512) / 1024
 
 
-def test_a_small_buffer_is_refused_with_the_least_that_works(plan, monkeypatch):
-    monkeypatch.setenv("HCCL_BUFFSIZE", "451")
-    assert "HCCL_BUFFSIZE=451 is too small" in (refusal := plan(32))
-    assert "set HCCL_BUFFSIZE=452," in refusal
-    monkeypatch.setenv("HCCL_BUFFSIZE", "452")
-    assert plan(32)["experts"]["mc2_tokens"] == 64
+@pytest.mark.parametrize("given", ["1", "451", "452"])
+def test_a_small_buffer_grows_to_what_a_decode_needs(plan, monkeypatch, given):
+    monkeypatch.setenv("HCCL_BUFFSIZE", given)
+    experts = plan(32)["experts"]
+    assert (experts["mc2_tokens"], experts["hccl_buffer_mib"]) == (64, 452)
+
+
+def test_a_buffer_with_a_unit_is_refused(plan, monkeypatch):
     monkeypatch.setenv("HCCL_BUFFSIZE", "1G")
     assert "HCCL_BUFFSIZE=1G is not a whole number" in plan(32)
 

@@ -162,21 +162,13 @@ def _with_mc2(exchange: Exchange, config: VllmConfig) -> Exchange:
     def needed_mib(rows: int) -> int:
         return max(limits.buffer_mib(shape, rows) for shape in shapes)
 
-    decode_rows = rows_of(largest_decode(config))
+    for_decodes = needed_mib(rows_of(largest_decode(config)))
     max_rows = rows_of(config.scheduler_config.max_num_batched_tokens)
-    for_decodes = needed_mib(decode_rows)
-    buffer_mib = runtime.given_hccl_buffer_mib()
-    if buffer_mib is None:
-        for_prompts = min(needed_mib(max_rows), PROMPT_BUFFER_MIB)
-        buffer_mib = max(for_decodes, for_prompts, runtime.DEFAULT_HCCL_BUFFER_MIB)
-    elif buffer_mib < for_decodes:
-        raise ValueError(
-            f"HCCL_BUFFSIZE={buffer_mib} is too small for MC2 to send a decode's {decode_rows} "
-            f"rows from each rank to their experts. Unset it, set HCCL_BUFFSIZE={for_decodes}, "
-            "or lower --max-num-seqs."
-        )
-    else:  # More than the longest step needs would lie unused.
-        buffer_mib = min(buffer_mib, max(needed_mib(max_rows), runtime.DEFAULT_HCCL_BUFFER_MIB))
+    given_mib = runtime.given_hccl_buffer_mib()
+    # More than the longest step needs would lie unused.
+    useful_mib = max(needed_mib(max_rows), runtime.DEFAULT_HCCL_BUFFER_MIB)
+    for_prompts = min(useful_mib, PROMPT_BUFFER_MIB if given_mib is None else given_mib)
+    buffer_mib = max(for_decodes, for_prompts)
     mc2_rows = bisect.bisect_right(range(1, max_rows + 1), buffer_mib, key=needed_mib)
     # A slice holds as many copies as MC2 may bring, so that vLLM's profile covers both.
     like_mc2 = max(cdiv(shape.received_rows(mc2_rows), shape.top_k) for shape in shapes)
