@@ -215,7 +215,7 @@ def _budget_causes(config: VllmConfig) -> Iterator[str]:
         if budget is not None and budget < minimum:
             yield f"{flag} {budget} is too small for {purpose}. Drop it, or use at least {minimum}."
 
-    purpose = f"{query_len - 1} draft tokens"
+    purpose = "a step" if spec is None else f"{query_len - 1} draft tokens"
     yield from check(
         "--max-num-scheduled-tokens", scheduler.max_num_scheduled_tokens, query_len, purpose
     )
