@@ -9,6 +9,7 @@ from tests.support import quantised
 LATENT, TILE = 512, 128
 # Of one step between codes. Sums in fp32 differ by about a tenth of this with their order.
 NEAR_TIE = 0.01
+SAME_SCALES = 1e-5  # Of their sum. One token's differ by about a fiftieth of this with its batch.
 
 
 def _on_latents(model, change):
@@ -32,7 +33,11 @@ def with_the_engines_ties(model, rows):
     In any context a few values lie so close to halfway that fp32's last bit decides, and one such
     step moves a log-probability by more than the tests allow. Every scale, and every other code,
     is the reference's own.
+
+    Of two rows for one token, the later counts. vLLM pads a first decode with drafts that run as
+    token 0 and are always rejected, so an answer that starts with 0 has its rows written twice.
     """
+    rows = rows[::-1]  # Of equal distances, argmin takes the first.
     positions = torch.tensor([position for position, _ in rows])
     stored = torch.frombuffer(bytearray(b"".join(row for _, row in rows)), dtype=torch.int8)
     stored = stored.view(len(rows), -1)
@@ -42,6 +47,7 @@ def with_the_engines_ties(model, rows):
         tiles = latents.reshape(-1, LATENT // TILE, TILE)
         codes, scales = quantised.rounded_rows(tiles)
         distances = torch.cdist(scales[..., 0], stored_scales, p=1)
+        distances.clamp_(min=SAME_SCALES * scales.sum(1))
         distances.masked_fill_(torch.arange(len(tiles))[:, None] != positions, torch.inf)
         theirs = stored[distances.argmin(1), :LATENT].view_as(codes)
         is_fair = (theirs - tiles / scales).abs() < 0.5 + NEAR_TIE

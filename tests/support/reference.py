@@ -63,7 +63,7 @@ def assert_greedy(model, prompts, answers, exact):
             errors.append((expected[list(top)] - torch.tensor([*top.values()])).abs().max().item())
     median, most, worst = np.quantile(errors, [0.5, 0.9, 1])
     if exact:
-        assert worst < tolerance(exact)
+        assert worst < tolerance(exact), (median, most, worst)
     else:  # In bf16 a routed model flips experts now and then, so the worst case says little.
         assert median < NEAR_TIE and most < tolerance(exact), (median, most, worst)
 
