@@ -12,6 +12,7 @@ from tests.support import (
     glm5_next,
     hybrids,
     inkling,
+    int8_cache,
     kimi,
     latent,
     minimax_m3,
@@ -202,6 +203,8 @@ def test_each_cache_comes_back_from_the_store_and_then_from_the_host(checkpoints
         options.update(max_model_len=768)
     with running_store() as store, Engine(target, **options, **store.options()) as engine:
         engine.watch()
+        if "kv_cache_dtype" in options:  # Loads end in any order, so the batches vary.
+            engine.on_workers(int8_cache.repeat_ties)
         cold = run(engine, prompts)
         forget(engine)
         stored = run(engine, prompts)

@@ -1,7 +1,10 @@
 """transformers' models with their latents rounded as the int8 cache rounds them."""
 
 import copy
+import functools
+from collections import defaultdict
 
+import numpy as np
 import torch
 
 from tests.support import quantised
@@ -10,6 +13,7 @@ LATENT, TILE = 512, 128
 # Of one step between codes. Sums in fp32 differ by about a tenth of this with their order.
 NEAR_TIE = 0.01
 SAME_SCALES = 1e-5  # Of their sum. One token's differ by about a fiftieth of this with its batch.
+MOST_TIES = 4  # Steps between two roundings of one latent. Two tokens' codes are thousands apart.
 
 
 def _on_latents(model, change):
@@ -79,6 +83,30 @@ def watch_rows(worker):
 def rows_of(engine):
     ranks = engine.on_workers(lambda worker: list(worker.seen_rows))
     return [row for rank in ranks for row in rank]
+
+
+def repeat_ties(worker):
+    """A token that is computed again is read with its first codes, if only ties set them apart.
+
+    The batch decides fp32's last bit and so a tie, and one step can move a draft's logits by 2e-3.
+    """
+    first_codes = defaultdict(list)
+
+    @functools.cache
+    def as_first_rounded(position, stored):
+        row = np.frombuffer(stored, np.int8)
+        codes, rest = row[:LATENT], row[LATENT:]
+        for first in first_codes[position]:
+            if np.abs(first.astype(int) - codes).sum() <= MOST_TIES:
+                return np.concatenate([first, rest])
+        first_codes[position].append(codes)
+        return row
+
+    def repeat(rows):
+        stored = enumerate(row.tobytes() for row in rows.numpy())
+        return torch.from_numpy(np.stack([as_first_rounded(*entry) for entry in stored]))
+
+    _before_dequantising(repeat)
 
 
 def swap_two_tiles_scales(worker):
